@@ -1,0 +1,66 @@
+"""The errors that reach a client or an operator."""
+
+import enum
+import logging
+import traceback
+
+import msgspec
+
+
+class ErrorCode(enum.Enum):
+    BAD_USER_INPUT = "BAD_USER_INPUT"
+    CONTEXT_LENGTH_EXCEEDED = "CONTEXT_LENGTH_EXCEEDED"
+    MODEL_NOT_FOUND = "MODEL_NOT_FOUND"
+    OVERLOADED = "OVERLOADED"
+    UNAVAILABLE = "UNAVAILABLE"
+    INTERNAL = "INTERNAL"
+
+
+class Failure(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """Why a request failed. It is also the event that says so."""
+
+    code: ErrorCode
+    message: str
+    field: str | None = None
+    """As `api` spells it. Other fields stand in the message in backticks, for a door to respell."""
+    details: dict[str, int] = {}
+
+
+class RequestError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def error(code: ErrorCode, message: str, field: str | None = None, **details: int) -> RequestError:
+    return RequestError(Failure(code, message, field, details))
+
+
+def bad_input(field: str | None, message: str) -> RequestError:
+    return error(ErrorCode.BAD_USER_INPUT, message, field)
+
+
+def overloaded() -> RequestError:
+    message = "The queue is full. Try again shortly."
+    return error(ErrorCode.OVERLOADED, message, retry_after_seconds=1)
+
+
+def as_failure(problem: BaseException) -> Failure:
+    """What a client may be told. A fault of ours is logged instead."""
+    if isinstance(problem, RequestError):
+        return problem.failure
+    # An exception's message may quote a prompt, so only its type and place are logged.
+    place = "".join(traceback.format_tb(problem.__traceback__))
+    logging.getLogger("torchberry").error("%s in\n%s", type(problem).__name__, place)
+    return Failure(ErrorCode.INTERNAL, "The server failed on this request.")
+
+
+class ModelLoadError(Exception):
+    """Why a model cannot be served, as a clause that follows its name."""
+
+    # TorchServe gives no reason when a worker fails to load, so the command reads it from the log.
+    LOG_MARK = "The model cannot be served: "
+
+    @classmethod
+    def too_little_memory(cls, needed: int, free: int) -> "ModelLoadError":
+        return cls(f"it needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free")

@@ -1,0 +1,62 @@
+"""The news of a request, in the order it happens. `Ended` or a `Failure` comes last."""
+
+import enum
+
+import msgspec
+
+from api.errors import Failure
+
+
+class FinishReason(enum.Enum):
+    STOP = "STOP"
+    LENGTH = "LENGTH"
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    id: int
+    data: bytes
+
+
+class _Event(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, tag=True):
+    pass
+
+
+class Accepted(_Event, frozen=True):
+    """The request is valid, and has its place in the queue."""
+
+    prompt_tokens: int
+
+
+class Started(_Event, frozen=True):
+    """The prompt has been read."""
+
+    cached_tokens: int
+
+
+class Sampled(_Event, frozen=True):
+    """One more token of a choice, with the text that it lets out."""
+
+    index: int
+    token: Token
+    delta: str
+    finish_reason: FinishReason | None = None
+
+
+class Counted(_Event, frozen=True):
+    """Some of a prompt's tokens. A long prompt takes several of these, to keep replies small."""
+
+    tokens: list[Token]
+    ends_prompt: bool
+
+
+class Decoded(_Event, frozen=True):
+    """The next part of a detokenized text."""
+
+    text: str
+
+
+class Ended(_Event, frozen=True):
+    pass
+
+
+Event = Accepted | Started | Sampled | Counted | Decoded | Ended | Failure

@@ -1,0 +1,83 @@
+"""The messages between a gateway and a worker, as MessagePack in TorchServe's `Predictions`.
+
+docs/architecture.md gives the rules that both sides keep.
+"""
+
+from collections.abc import Callable
+
+import msgspec
+
+from api.events import Event
+from api.requests import Request
+
+INPUT_KEY = "data"
+CALL_BYTES = 4 << 20
+"""Of new work in one call, and so of one request."""
+REPLY_BYTES = 2 << 20
+"""Of events in one reply. A reply past TorchServe's own limit would kill the worker."""
+REPLY_WAIT_SECONDS = 0.02
+GATEWAY_SILENCE_SECONDS = 10.0
+WORKER_SILENCE_SECONDS = 2.0
+
+
+class Work(msgspec.Struct, array_like=True):
+    id: int
+    attempt: int
+    request: msgspec.Raw
+    """Encoded apart, so that a request that a worker cannot read fails alone."""
+    delivered: list[list[int]]
+    """For each choice, the tokens of earlier attempts. The worker carries on after them."""
+
+
+class Want(msgspec.Struct, array_like=True):
+    id: int
+    attempt: int
+    worker: str | None
+    """None until a worker has confirmed that it took this attempt."""
+    received: int
+
+
+class Call(msgspec.Struct):
+    gateway: str
+    number: int
+    new: list[Work] = []
+    wanted: list[Want] = []
+
+
+class News(msgspec.Struct, array_like=True):
+    """With no events, it confirms that the work was taken."""
+
+    id: int
+    attempt: int
+    start: int
+    events: list[msgspec.Raw]
+
+
+class ModelFacts(msgspec.Struct, frozen=True):
+    context_length: int
+    supports_chat: bool
+    runner: str
+    """Which path computes it, in words."""
+
+
+class Load(msgspec.Struct, frozen=True):
+    running: int = 0
+    queued: int = 0
+
+
+class Reply(msgspec.Struct):
+    worker: str
+    model: ModelFacts
+    load: Load
+    news: list[News] = []
+    declined: list[tuple[int, int]] = []
+    """Ids and attempts for which the worker has no room."""
+    gone: list[tuple[int, int]] = []
+    """Ids and attempts that the gateway believes this worker to have, and must send again."""
+
+
+encode = msgspec.msgpack.encode
+decode_call = msgspec.msgpack.Decoder(Call).decode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+decode_request: Callable[[msgspec.Raw], Request] = msgspec.msgpack.Decoder(Request).decode
+decode_event: Callable[[msgspec.Raw], Event] = msgspec.msgpack.Decoder(Event).decode

@@ -1,0 +1,1 @@
+"""Generation, as a library that knows no server."""

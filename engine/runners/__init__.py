@@ -1,0 +1,1 @@
+"""Models and kernels, behind one interface."""

@@ -1,0 +1,1 @@
+"""Our own runner for the Llama family: Llama, Mistral, Qwen 2 and 3, SmolLM."""

@@ -1,0 +1,64 @@
+"""The compiled kernel as ctypes sees it. The structures mirror kernel/kernel.h."""
+
+import ctypes
+import functools
+import importlib.util
+import itertools
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_void_p
+from typing import Any
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "outputs inputs")
+
+
+class Layer(Structure):
+    _fields_ = (
+        _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
+        + _fields(Matrix, "qkv out gate_up down")
+        + _fields(c_int32, "window")
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        _fields(c_int32, "precision hidden heads kv_heads head_dim layer_count")
+        + _fields(c_float, "norm_epsilon rotary_scale")
+        + _fields(c_void_p, "frequencies final_norm")
+        + _fields(POINTER(Layer), "layers")
+        + _fields(Matrix, "embedding lm_head")
+        + _fields(c_void_p, "cache")
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields(c_int32, "rows segment_count wanted_count") + _fields(
+        c_void_p, "tokens positions pages wanted segments logits"
+    )
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """None where torchberry was installed with no compiler."""
+    spec = importlib.util.find_spec(f"{__package__}._kernel")
+    if spec is None:
+        return None
+    kernel = ctypes.CDLL(spec.origin)
+    kernel.instruction_set_name.restype = c_char_p
+    kernel.open_workspace.restype = c_void_p
+    kernel.close_workspace.argtypes = [c_void_p]
+    kernel.step.argtypes = [c_int, POINTER(Model), POINTER(Batch), c_void_p]
+    return kernel
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, the fastest first."""
+    kernel = library()
+    if kernel is None:
+        return []
+    names = map(kernel.instruction_set_name, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]

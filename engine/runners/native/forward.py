@@ -1,0 +1,106 @@
+"""The Llama forward pass in plain torch: the oracle of every kernel, and the path with none."""
+
+import torch
+from torch.nn import functional
+
+from engine.runners.interface import Footprint
+from engine.runners.native.architecture import Architecture
+from engine.runners.native.weights import Checkpoint, Linear
+from engine.scheduling.batch import PAGE_SIZE, Segment
+
+
+class TorchRunner:
+    def __init__(self, shape: Architecture, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.description = f"torch forward pass on {device}"
+        self.device = device
+        self._shape = shape
+        self._checkpoint = checkpoint
+        # Most processors have no 16-bit products, and widening loses nothing.
+        self._dtype = torch.float32 if device.type == "cpu" else checkpoint.dtype
+        page = len(shape.windows) * 2 * PAGE_SIZE * shape.kv_heads * shape.head_dim
+        size = self._dtype.itemsize
+        self.footprint = Footprint(weights=checkpoint.parameters * size, page=page * size)
+
+    def allocate(self, page_count: int) -> None:
+        shape = self._shape
+        self._weights = self._checkpoint.load(self._keep, self.device)
+        self._frequencies = shape.frequencies.to(self.device)
+        self._cache = torch.empty(
+            (len(shape.windows), 2, page_count * PAGE_SIZE, shape.kv_heads, shape.head_dim),
+            dtype=self._dtype,
+            device=self.device,
+        )
+
+    @torch.inference_mode()
+    def run(self, batch: list[Segment]) -> torch.Tensor:
+        shape, weights = self._shape, self._weights
+        tokens = self._integers([token for segment in batch for token in segment.tokens])
+        positions = self._integers([place for segment in batch for place in segment.positions])
+        angles = positions[:, None, None] * self._frequencies
+        rotation = angles.cos() * shape.rotary_scale, angles.sin() * shape.rotary_scale
+        lengths = [len(segment.tokens) for segment in batch]
+        slots = [self._slots(segment) for segment in batch]
+        new_slots = torch.cat([own[-length:] for own, length in zip(slots, lengths, strict=True)])
+
+        residual = weights.embedding.weight[tokens].float()
+        for layer, window, (keys, values) in zip(
+            weights.layers, shape.windows, self._cache, strict=True
+        ):
+            qkv = linear(layer.qkv, self._rms_norm(residual, layer.attention_norm))
+            query, key, value = qkv.unflatten(1, (-1, shape.head_dim)).split(
+                [shape.heads, shape.kv_heads, shape.kv_heads], dim=1
+            )
+            query = rotate(self._rms_norm(query, layer.query_norm), *rotation)
+            key = rotate(self._rms_norm(key, layer.key_norm), *rotation)
+            keys[new_slots], values[new_slots] = key.to(keys.dtype), value.to(keys.dtype)
+            attended = [
+                attend(queries.to(keys.dtype), keys[own], values[own], window)
+                for queries, own in zip(query.split(lengths), slots, strict=True)
+            ]
+            residual += linear(layer.out, torch.cat(attended))
+            gate, up = linear(layer.gate_up, self._rms_norm(residual, layer.mlp_norm)).chunk(2, 1)
+            residual += linear(layer.down, functional.silu(gate) * up)
+
+        last_rows = self._integers(lengths).cumsum(0) - 1
+        wanted = last_rows[[index for index, segment in enumerate(batch) if segment.wants_logits]]
+        return linear(weights.lm_head, self._rms_norm(residual[wanted], weights.final_norm))
+
+    def _rms_norm(self, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+        if weight is None:
+            return x
+        return (
+            x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._shape.norm_epsilon) * weight
+        )
+
+    def _slots(self, segment: Segment) -> torch.Tensor:
+        """Where in the cache each token of the sequence lies, this step's included."""
+        index = torch.arange(segment.past + len(segment.tokens), device=self.device)
+        return self._integers(segment.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+
+    def _integers(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def _keep(self, matrix: Linear, _gated: bool) -> Linear:
+        bias = None if matrix.bias is None else matrix.bias.to(self.device, self._dtype)
+        return Linear(matrix.weight.to(self.device, self._dtype), bias)
+
+
+def linear(matrix: Linear, x: torch.Tensor) -> torch.Tensor:
+    return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+
+
+def rotate(heads: torch.Tensor, cosine: torch.Tensor, sine: torch.Tensor) -> torch.Tensor:
+    a, b = heads.chunk(2, -1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine], -1)
+
+
+def attend(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int
+) -> torch.Tensor:
+    """Each is [tokens, heads, head_dim]; the queries belong to the last of the keys' tokens."""
+    index = torch.arange(len(keys), device=keys.device)
+    distance = index[-len(queries) :, None] - index
+    visible = (distance >= 0) & (distance < (window or len(keys)))
+    query, key, value = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    mixed = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+    return mixed[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,130 @@
+"""The engine on threads of its own: work goes in from any thread, and events come back."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from api.archive import EngineSettings
+from api.errors import Failure, as_failure
+from api.events import Accepted, Ended, Event
+from api.exchange import Load, ModelFacts
+from api.requests import CountTokens, Detokenize, Generate, Request
+from engine.batcher import Batcher
+from engine.generation import Emit, Generation
+from engine.model import Model
+from engine.prompts import count_tokens, detokenize, plan_generation
+
+STALL_SECONDS = 120
+MOST_LOOKUPS = 256
+"""Token counts and detokenizations that may wait."""
+
+
+class _Job:
+    def __init__(self, emit: Emit, peers: set["_Job"]) -> None:
+        self.cancelled = False
+        self.generation: Generation | None = None
+        self._emit = emit
+        self._peers = peers
+        peers.add(self)
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Ended | Failure):
+            self._peers.discard(self)
+        self._emit(event)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._peers.discard(self)
+
+
+class Engine:
+    def __init__(self, model: Model, settings: EngineSettings) -> None:
+        self.facts = ModelFacts(
+            model.context_length, model.chat_template is not None, model.runner.description
+        )
+        self.news = threading.Event()
+        """Set after each burst of events, for whoever waits for them to clear."""
+        self._model = model
+        self._batcher = Batcher(model, settings.max_running)
+        self._most_generations = settings.max_running + settings.max_queued
+        self._generations: set[_Job] = set()
+        self._lookups: set[_Job] = set()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._step_began: float | None = None
+        # Two, so that one long text does not hold up the short ones.
+        self._readers = ThreadPoolExecutor(2, "reader")
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def load(self) -> Load:
+        running = self._batcher.running
+        return Load(running, max(0, len(self._generations) - running))
+
+    @property
+    def healthy(self) -> bool:
+        began = self._step_began
+        return self._thread.is_alive() and (not began or time.monotonic() - began < STALL_SECONDS)
+
+    def submit(
+        self, request: Request, delivered: list[list[int]], emit: Emit
+    ) -> Callable[[], None] | None:
+        """Returns at once: the function that cancels the request, or None if there is no room."""
+        if isinstance(request, Generate):
+            peers, most = self._generations, self._most_generations
+        else:
+            peers, most = self._lookups, MOST_LOOKUPS
+        if len(peers) >= most:
+            return None
+        job = _Job(emit, peers)
+        self._readers.submit(self._read, job, request, delivered)
+        return partial(self._cancel, job)
+
+    def _cancel(self, job: _Job) -> None:
+        job.cancel()
+        self._inbox.put(partial(self._drop, job))
+
+    def _read(self, job: _Job, request: Request, delivered: list[list[int]]) -> None:
+        if job.cancelled:
+            return
+        try:
+            if isinstance(request, CountTokens | Detokenize):
+                self._look_up(job, request)
+            else:
+                plan = plan_generation(self._model, request)
+                job.generation = Generation(self._model, plan, delivered, job.emit)
+                job.emit(Accepted(len(plan.prompt)))
+                self._inbox.put(partial(self._start, job))
+        except Exception as problem:
+            job.emit(as_failure(problem))
+            self.news.set()
+
+    def _look_up(self, job: _Job, request: CountTokens | Detokenize) -> None:
+        for event in (
+            count_tokens(self._model, request)
+            if isinstance(request, CountTokens)
+            else detokenize(self._model, request)
+        ):
+            job.emit(event)
+        job.emit(Ended())
+        self.news.set()
+
+    def _start(self, job: _Job) -> None:
+        if job.generation and not job.cancelled:
+            self._batcher.add(job.generation)
+
+    def _drop(self, job: _Job) -> None:
+        if job.generation:
+            self._batcher.remove(job.generation)
+
+    def _run(self) -> None:
+        while True:
+            while self._batcher.idle or not self._inbox.empty():
+                self._inbox.get()()
+            self._step_began = time.monotonic()
+            self._batcher.step()
+            self._step_began = None
+            self.news.set()

@@ -1,0 +1,1 @@
+"""The TorchServe client, and the state of running generations."""

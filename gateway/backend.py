@@ -1,0 +1,125 @@
+"""The client of one TorchServe: `Predictions` and `Ping` by gRPC, and its management API."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+import httpx
+from google.protobuf.empty_pb2 import Empty
+
+from api import exchange
+from api.stubs.inference_pb2 import PredictionsRequest
+from api.stubs.inference_pb2_grpc import InferenceAPIsServiceStub
+from gateway.keys import Keys, read_keys
+
+T = TypeVar("T")
+CALL_SECONDS = 6.0
+"""Just past the `responseTimeout` after which TorchServe replaces a worker."""
+
+
+@dataclass(frozen=True)
+class Address:
+    inference: str
+    """HOST:PORT"""
+    management: str
+    """A URL."""
+    key_file: Path
+
+
+class BackendError(Exception):
+    pass
+
+
+class WorkerDied(BackendError):
+    pass
+
+
+class ModelGone(BackendError):
+    pass
+
+
+class KeyRefused(BackendError):
+    pass
+
+
+class Backend:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._keys: Keys | None = None
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
+        self._channel = grpc.aio.insecure_channel(address.inference, options)
+        self._inference = InferenceAPIsServiceStub(self._channel)  # type: ignore[no-untyped-call]
+        self._http = httpx.AsyncClient(base_url=address.management, trust_env=False)
+
+    async def close(self) -> None:
+        await self._channel.close()
+        await self._http.aclose()
+
+    async def ping(self) -> bool:
+        try:
+            response = await self._rpc(self._inference.Ping, Empty())
+        except BackendError:
+            return False
+        return bool(json.loads(response.health)["status"] == "Healthy")
+
+    async def exchange(self, name: str, version: str, call: exchange.Call) -> exchange.Reply:
+        data = {exchange.INPUT_KEY: exchange.encode(call)}
+        request = PredictionsRequest(model_name=name, model_version=version, input=data)
+        response = await self._rpc(self._inference.Predictions, request)
+        return exchange.decode_reply(response.prediction)
+
+    async def manage(
+        self, method: str, path: str, seconds: float | None = CALL_SECONDS, **query: str | int
+    ) -> Any:
+        async def send(keys: Keys) -> Any:
+            key = keys.api if path == "/token" else keys.management
+            try:
+                response = await self._http.request(
+                    method,
+                    path,
+                    params=query,
+                    headers={"Authorization": key.header},
+                    timeout=seconds,
+                )
+            except httpx.HTTPError as problem:
+                raise BackendError(type(problem).__name__) from None
+            if response.is_success:
+                return response.json() if response.content else None
+            if response.status_code == 404:
+                raise ModelGone(response.text)
+            raise (KeyRefused if "Token" in response.text else BackendError)(response.text)
+
+        return await self._with_keys(send)
+
+    async def _rpc(self, method: Any, request: Any) -> Any:
+        async def send(keys: Keys) -> Any:
+            metadata = [("authorization", keys.inference.header)]
+            try:
+                return await method(request, metadata=metadata, timeout=CALL_SECONDS)
+            except grpc.aio.AioRpcError as problem:
+                details = problem.details() or ""
+                if problem.code() == grpc.StatusCode.PERMISSION_DENIED:
+                    raise KeyRefused(details) from None
+                # TorchServe tells these apart by their words alone.
+                if "Worker died" in details:
+                    raise WorkerDied(details) from None
+                if "ModelNotFoundException" in details or "ModelVersionNotFound" in details:
+                    raise ModelGone(details) from None
+                raise BackendError(details) from None
+
+        return await self._with_keys(send)
+
+    async def _with_keys(self, send: Callable[[Keys], Awaitable[T]]) -> T:
+        """A renewal voids the old key, and reaches the file a moment later."""
+        for pause in (0.0, 0.02, 0.1):
+            if self._keys:
+                try:
+                    return await send(self._keys)
+                except KeyRefused:
+                    await asyncio.sleep(pause)
+            self._keys = read_keys(self.address.key_file) or self._keys
+        raise KeyRefused(f"TorchServe takes no key of {self.address.key_file}")

@@ -1,0 +1,240 @@
+"""The gateway's side of the exchange with one model version. It does no I/O and reads no clock."""
+
+import itertools
+import secrets
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from api import exchange
+from api.errors import ErrorCode, Failure, bad_input, overloaded
+from api.events import Accepted, Ended, Event, Started
+from api.exchange import WORKER_SILENCE_SECONDS, Call, Load, ModelFacts, News, Reply, Want, Work
+from api.requests import Request
+
+PACE_SECONDS = 0.02
+EAGER_SECONDS = 0.002
+"""The pace while a first token is awaited, which is for a second at most."""
+RETRY_SECONDS = 0.1
+OVERDUE_SECONDS = 0.25
+"""A call this late is taken to be stuck, and another goes beside it."""
+MOST_EXTRA_CALLS = 4
+MOST_ITEMS = 8192
+PATIENCE_SECONDS = 120
+"""How long work waits while no worker answers."""
+
+SUSPECT_AFTER_CRASHES = 2
+MOST_CRASHES = 5
+CLEARING_EVENTS = 16
+"""An item that gets this much further after a crash did not cause it."""
+
+KILLER = Failure(ErrorCode.INTERNAL, "This request crashed the model's worker again and again.")
+NO_WORKER = Failure(ErrorCode.UNAVAILABLE, "No worker of this model is answering.")
+
+
+class Listener(Protocol):
+    def apply(self, event: Event) -> None: ...
+
+    def resume(self) -> list[list[int]]:
+        """A new attempt begins. Returns the tokens that it is to carry on from."""
+
+
+@dataclass(eq=False)
+class Item:
+    id: int
+    request: msgspec.Raw
+    listener: Listener
+    added: float
+    awaited: bool
+    """Nothing has come yet that its client could show."""
+    attempt: int = 0
+    sent: bool = False
+    worker: str | None = None
+    received: int = 0
+    ever_taken: bool = False
+    declines: int = 0
+    crashes: int = 0
+
+    @property
+    def suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER_CRASHES
+
+
+@dataclass
+class _Worker:
+    heard: float
+    number: int
+    load: Load
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.name = secrets.token_hex(8)
+        self.items: dict[int, Item] = {}
+        self.facts: ModelFacts | None = None
+        self.worker_count = 1
+        """As TorchServe's management API last gave it."""
+        self._workers: dict[str, _Worker] = {}
+        self._ids = itertools.count()
+        self._number = 0
+        self._open: dict[int, float] = {}
+        self._last_sent = self.last_answered = self._not_before = -float("inf")
+        self._urgent = False
+        # Calls go on until each worker has answered this one or a later one, or the time is up.
+        self._notice = (0, -float("inf"))
+
+    @property
+    def load(self) -> Load:
+        loads = [worker.load for worker in self._workers.values()]
+        return Load(sum(load.running for load in loads), sum(load.queued for load in loads))
+
+    def add(self, request: Request, listener: Listener, now: float) -> Item:
+        encoded = exchange.encode(request)
+        if len(encoded) > exchange.CALL_BYTES:
+            raise bad_input(None, f"The request is over {exchange.CALL_BYTES >> 20} MiB.")
+        if len(self.items) >= MOST_ITEMS:
+            raise overloaded()
+        item = Item(next(self._ids), msgspec.Raw(encoded), listener, now, awaited=True)
+        self.items[item.id] = item
+        self._urgent = True
+        return item
+
+    def cancel(self, item: Item, now: float) -> None:
+        if self.items.pop(item.id, None) and (item.sent or item.attempt):
+            self.call_every_worker(now)
+
+    def fail_all(self, failure: Failure) -> None:
+        for item in list(self.items.values()):
+            self._fail(item, failure)
+        self._notice = (0, -float("inf"))
+
+    def call_every_worker(self, now: float) -> None:
+        self._notice = (self._number + 1, now + WORKER_SILENCE_SECONDS)
+        self._urgent = True
+
+    def owes_calls(self, now: float) -> bool:
+        number, until = self._notice
+        told = sum(worker.number >= number for worker in self._workers.values())
+        return now < until and told < self.worker_count
+
+    def seconds_to_next_call(self, now: float) -> float | None:
+        """None while nothing is to be done until work or a reply comes."""
+        if not self.items and not self.owes_calls(now):
+            return None
+        spare = self.worker_count - len(self._open)
+        if spare <= -MOST_EXTRA_CALLS:
+            return None
+        if self._urgent and spare >= 0:
+            gap = 0.0
+        elif spare <= 0:
+            gap = OVERDUE_SECONDS
+        elif any(item.awaited and now - item.added < 1 for item in self.items.values()):
+            gap = EAGER_SECONDS
+        else:
+            gap = PACE_SECONDS / self.worker_count
+        return max(0.0, self._last_sent + gap - now, self._not_before - now)
+
+    def open_call(self, now: float) -> Call:
+        self._number += 1
+        self._open[self._number] = self._last_sent = now
+        self._urgent = False
+        new = self._new_work()
+        sent = (item for item in self.items.values() if item.sent)
+        wanted = [Want(item.id, item.attempt, item.worker, item.received) for item in sent]
+        return Call(self.name, self._number, new, wanted)
+
+    def on_reply(self, call: Call, reply: Reply, now: float) -> None:
+        del self._open[call.number]
+        self.last_answered = now
+        self.facts = reply.model
+        worker = self._workers.setdefault(reply.worker, _Worker(now, call.number, reply.load))
+        worker.heard = now
+        if call.number >= worker.number:
+            worker.number, worker.load = call.number, reply.load
+        for news in reply.news:
+            if item := self._current(news.id, news.attempt):
+                item.worker, item.ever_taken = reply.worker, True
+                self._deliver(item, news)
+        for id, attempt in reply.gone:
+            if item := self._current(id, attempt):
+                self._send_again(item)
+        for id, attempt in reply.declined:
+            if item := self._current(id, attempt):
+                self._on_declined(item)
+        self._give_up_on_silent_workers(now)
+
+    def on_failure(self, call: Call, now: float, worker_died: bool) -> None:
+        """The worker may or may not have taken the call's new work."""
+        del self._open[call.number]
+        self._not_before = now + RETRY_SECONDS
+        for work in call.new:
+            if (item := self._current(work.id, work.attempt)) and item.worker is None:
+                item.crashes += worker_died
+                self._send_again(item)
+        for item in list(self.items.values()):
+            if item.crashes >= MOST_CRASHES:
+                self._fail(item, KILLER)
+            elif now - max(item.added, self.last_answered) > PATIENCE_SECONDS:
+                self._fail(item, NO_WORKER)
+
+    def _new_work(self) -> list[Work]:
+        new: list[Work] = []
+        room = exchange.CALL_BYTES
+        trying_suspect = any(item.sent and item.suspect for item in self.items.values())
+        for item in self.items.values():
+            if item.sent or (item.suspect and trying_suspect):
+                continue
+            if new and len(item.request) > room:
+                self._urgent = True
+                break
+            delivered = item.listener.resume()
+            room -= len(item.request) + 5 * sum(map(len, delivered))
+            trying_suspect |= item.suspect
+            item.sent = True
+            new.append(Work(item.id, item.attempt, item.request, delivered))
+        return new
+
+    def _current(self, id: int, attempt: int) -> Item | None:
+        item = self.items.get(id)
+        return item if item and item.attempt == attempt else None
+
+    def _deliver(self, item: Item, news: News) -> None:
+        for encoded in news.events[item.received - news.start :]:
+            event = exchange.decode_event(encoded)
+            item.received += 1
+            item.awaited &= isinstance(event, Accepted | Started)
+            if isinstance(event, Ended | Failure):
+                del self.items[item.id]
+            item.listener.apply(event)
+        if item.received >= CLEARING_EVENTS:
+            item.crashes = 0
+
+    def _on_declined(self, item: Item) -> None:
+        item.declines += 1
+        if item.ever_taken:  # an answer that has begun waits for room
+            item.awaited = False
+        elif item.declines >= self.worker_count:
+            self._fail(item, overloaded().failure)
+            return
+        self._send_again(item)
+
+    def _give_up_on_silent_workers(self, now: float) -> None:
+        for name, worker in list(self._workers.items()):
+            if now - worker.heard > WORKER_SILENCE_SECONDS:
+                del self._workers[name]
+                lost = [item for item in self.items.values() if item.worker == name]
+                for item in lost:
+                    if (item.suspect and len(lost) == 1) or item.crashes + 1 >= MOST_CRASHES:
+                        self._fail(item, KILLER)
+                    else:
+                        item.crashes += 1
+                        self._send_again(item)
+
+    def _send_again(self, item: Item) -> None:
+        item.attempt += 1
+        item.sent, item.worker, item.received = False, None, 0
+
+    def _fail(self, item: Item, failure: Failure) -> None:
+        del self.items[item.id]
+        item.listener.apply(failure)

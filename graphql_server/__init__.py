@@ -1,0 +1,1 @@
+"""The Strawberry schema and its transports."""

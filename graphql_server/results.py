@@ -1,0 +1,169 @@
+"""The schema's output types. They only describe: the values are the gateway's own objects."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import strawberry
+
+from api import events
+from api.errors import ErrorCode
+from gateway import gateway
+from gateway.generation import Status
+from graphql_server.scalars import Base64, UInt64
+
+strawberry.enum(ErrorCode, description="What `extensions.code` of an error holds.")
+strawberry.enum(Status, name="GenerationStatus", description="How far a generation has come.")
+strawberry.enum(
+    events.FinishReason,
+    description="Why a choice ended. STOP is an end token or a stop text; LENGTH is the limit.",
+)
+
+TOKENS_PER_TURN = 256
+
+
+def field(description: str) -> Any:
+    return strawberry.field(description=description)
+
+
+@strawberry.type(description="One token of a prompt or an output.")
+class Token:
+    @strawberry.field(description="Its id in the model's vocabulary.")
+    @staticmethod
+    def token_id(root: events.Token) -> int:
+        return root.id
+
+    @strawberry.field(description="Its bytes as text, with U+FFFD for part of a character.")
+    @staticmethod
+    def text(root: events.Token) -> str:
+        return root.data.decode(errors="replace")
+
+    @strawberry.field(description="Its bytes. A generated end or control token has none.")
+    @staticmethod
+    def bytes(root: events.Token) -> Base64:
+        return Base64(root.data)
+
+
+def _tokens(root: Any) -> Any:
+    return root.tokens if len(root.tokens) <= TOKENS_PER_TURN else _in_turns(list(root.tokens))
+
+
+async def _in_turns(tokens: list[events.Token]) -> AsyncIterator[events.Token]:
+    """Writing out a long list takes seconds, in which other clients' streams must flow."""
+    for count, token in enumerate(tokens, 1):
+        yield token
+        if count % TOKENS_PER_TURN == 0:
+            await asyncio.sleep(0)
+
+
+def tokens_field(description: str) -> Any:
+    return strawberry.field(resolver=_tokens, graphql_type=list[Token], description=description)
+
+
+@strawberry.type(description="What a generation has read and written.")
+class Usage:
+    prompt_tokens: int = field("The prompt's length, a chat template's tokens included.")
+    cached_tokens: int = field("Prompt tokens that came from the prefix cache.")
+    completion_tokens: int = field("Tokens written, end tokens included.")
+    total_tokens: int = field("`promptTokens` and `completionTokens` together.")
+
+
+@strawberry.type(description="One answer.")
+class Choice:
+    index: int = field("Which choice.")
+    text: str = field("Its text.")
+    tokens: list[Token] = tokens_field("All its tokens, those of a stop text included.")
+    finish_reason: events.FinishReason | None = field("Null while it is being written.")
+    seed: UInt64 | None = field("The seed that reproduces this choice.")
+
+
+@strawberry.type(description="Why a generation failed.")
+class GenerationError:
+    code: ErrorCode = field("The kind of failure.")
+    message: str = field("The failure in words.")
+
+
+@strawberry.type(description="A completion or a chat reply.")
+class Generation:
+    model: str = field("The name of the model that writes it.")
+    status: Status = field("How far it has come.")
+    choices: list[Choice] = field("Its answers.")
+    usage: Usage = field("Its tokens so far.")
+    error: GenerationError | None = field("Why it FAILED.")
+
+
+@strawberry.type(
+    description="News of one choice; apply it as `text.slice(0, offset) + delta`. A reader that"
+    " falls behind gets several tokens in one chunk. One that has to wait gets an empty chunk,"
+    " QUEUED."
+)
+class GenerationChunk:
+    index: int = field("Which choice.")
+    offset: int = field("Where `delta` starts in the choice's text, in UTF-16 code units.")
+    delta: str = field("The text since the last chunk.")
+    tokens: list[Token] = tokens_field("The tokens since the last chunk.")
+    text: str = field(
+        "The choice's text so far. It is sent whole each time: long answers want `delta`."
+    )
+    finish_reason: events.FinishReason | None = field("On a choice's last chunk.")
+    status: Status = field("DONE on the last chunk.")
+    usage: Usage | None = field("On the last chunk.")
+    generation: Generation = field("The whole generation so far.")
+
+
+@strawberry.type(description="The tokens of one prompt.")
+class TokensInfo:
+    tokens: list[Token] = tokens_field("In order.")
+
+    @strawberry.field(description="How many there are.")
+    @staticmethod
+    def count(root: gateway.CountedPrompt) -> int:
+        return len(root.tokens)
+
+
+@strawberry.type(
+    description="Exactly the tokens that a completion or chat would read."
+    " Too many for the model is no error."
+)
+class TokenCount:
+    total_tokens: int = field("Of all the prompts.")
+    context_length: int = field("How many the model holds, prompt and output together.")
+    tokens_info: list[gateway.CountedPrompt] = strawberry.field(
+        graphql_type=list[TokensInfo], description="One for each prompt."
+    )
+
+
+@strawberry.type(description="The count of one prompt.")
+class TokenCountChunk:
+    index: int = field("Which prompt.")
+    total_tokens: int = field("The sum so far.")
+
+    @strawberry.field(graphql_type=TokensInfo, description="Its tokens.")
+    @staticmethod
+    def tokens_info(root: gateway.CountedPrompt) -> gateway.CountedPrompt:
+        return root
+
+
+@strawberry.type(description="One version of a model in TorchServe.")
+class Model:
+    name: str = field("What `model` takes.")
+    version: str = field("What may follow the name, after `@`.")
+    ready: bool = field("A worker of it answers.")
+    is_default: bool = field("It serves requests that name no model.")
+
+    @strawberry.field(description="Prompt and output together. Null until a worker has answered.")
+    @staticmethod
+    def context_length(root: gateway.ServedModel) -> int | None:
+        return root.facts.context_length if root.facts else None
+
+    @strawberry.field(description="It has a chat template. Null until a worker has answered.")
+    @staticmethod
+    def supports_chat(root: gateway.ServedModel) -> bool | None:
+        return root.facts.supports_chat if root.facts else None
+
+
+@strawberry.type(description="Whether the server can answer, and how busy it is.")
+class Health:
+    ready: bool = field("TorchServe answers Ping, and the default model has a ready worker.")
+    running: int = field("Generations in the engines right now, across all models.")
+    queued: int = field("Generations that wait for a place there.")

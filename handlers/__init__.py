@@ -1,0 +1,1 @@
+"""The TorchServe handler: the worker's side of the exchange."""

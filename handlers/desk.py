@@ -1,0 +1,145 @@
+"""The worker's side of the exchange: takes new work, drops unwanted work, and gathers news."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from api import exchange
+from api.errors import as_failure
+from api.events import Event
+from api.exchange import Call, Load, ModelFacts, News, Reply, Work
+from api.requests import Request
+
+# While another gateway has called this recently, waiting for news would keep it waiting too.
+SHARED_SECONDS = 0.2
+
+
+class Engine(Protocol):
+    facts: ModelFacts
+    news: threading.Event
+
+    @property
+    def load(self) -> Load: ...
+
+    def submit(
+        self, request: Request, delivered: list[list[int]], emit: Callable[[Event], None]
+    ) -> Callable[[], None] | None: ...
+
+
+class _Item:
+    """The engine's threads only append to `unread`, and the desk only takes from its front."""
+
+    def __init__(self, attempt: int) -> None:
+        self.attempt = attempt
+        self.cancel: Callable[[], None] = lambda: None
+        self.unread: list[msgspec.Raw] = []
+        self.read = 0
+
+    def emit(self, event: Event) -> None:
+        self.unread.append(msgspec.Raw(exchange.encode(event)))
+
+    def confirm(self, received: int) -> None:
+        if received > self.read:
+            del self.unread[: received - self.read]
+            self.read = received
+
+
+@dataclass
+class _Caller:
+    heard: float
+    number: int = -1
+    items: dict[int, _Item] = field(default_factory=dict)
+
+
+class Desk:
+    def __init__(self, engine: Engine, clock: Callable[[], float] = time.monotonic) -> None:
+        self.name = secrets.token_hex(8)
+        self._engine = engine
+        self._clock = clock
+        self._gateways: dict[str, _Caller] = {}
+        self._lock = threading.Lock()
+
+    def answer(self, call: Call) -> Reply:
+        with self._lock:
+            reply = Reply(self.name, self._engine.facts, Load())
+            now = self._clock()
+            gateway = self._gateways.setdefault(call.gateway, _Caller(now))
+            gateway.heard = now
+            if call.number > gateway.number:
+                gateway.number = call.number
+                self._follow(call, gateway.items, reply)
+                if self._may_wait(gateway, reply):
+                    self._await_news(gateway.items)
+                reply.news = _gather(gateway.items, {work.id for work in call.new})
+            else:  # overtaken by a newer call, which may already have cancelled this work
+                reply.gone = [(work.id, work.attempt) for work in call.new]
+            reply.load = self._engine.load
+            return reply
+
+    def drop_silent_gateways(self) -> None:
+        with self._lock:
+            for name, gateway in list(self._gateways.items()):
+                if self._clock() - gateway.heard > exchange.GATEWAY_SILENCE_SECONDS:
+                    for item in self._gateways.pop(name).items.values():
+                        item.cancel()
+
+    def _follow(self, call: Call, items: dict[int, _Item], reply: Reply) -> None:
+        """Makes the items held here those that the call asks of this worker."""
+        wanted = {want.id: want for want in call.wanted if want.worker in (None, self.name)}
+        for id, item in list(items.items()):
+            if id in wanted and wanted[id].attempt == item.attempt:
+                item.confirm(wanted[id].received)
+            else:
+                items.pop(id).cancel()
+        reply.gone = [(id, w.attempt) for id, w in wanted.items() if w.worker and id not in items]
+        for work in call.new:
+            if taken := self._take(work):
+                items[work.id] = taken
+            else:
+                reply.declined.append((work.id, work.attempt))
+
+    def _take(self, work: Work) -> _Item | None:
+        item = _Item(work.attempt)
+        try:
+            request = exchange.decode_request(work.request)
+        except msgspec.DecodeError as problem:
+            item.emit(as_failure(problem))
+            return item
+        cancel = self._engine.submit(request, work.delivered, item.emit)
+        if cancel is None:
+            return None
+        item.cancel = cancel
+        return item
+
+    def _may_wait(self, gateway: _Caller, reply: Reply) -> bool:
+        others = (other for other in self._gateways.values() if other is not gateway)
+        shared = any(gateway.heard - other.heard < SHARED_SECONDS for other in others)
+        return bool(gateway.items) and not (shared or reply.declined or reply.gone)
+
+    def _await_news(self, items: dict[int, _Item]) -> None:
+        self._engine.news.clear()
+        if not any(item.unread for item in items.values()):
+            self._engine.news.wait(exchange.REPLY_WAIT_SECONDS)
+
+
+def _gather(items: dict[int, _Item], new: set[int]) -> list[News]:
+    """Takes one event from each item in turn, until the reply is full."""
+    news = {
+        id: News(id, item.attempt, item.read, [])
+        for id, item in items.items()
+        if item.unread or id in new
+    }
+    room = exchange.REPLY_BYTES
+    turns = list(news)
+    for id in turns:  # an item with more to give goes to the back of this list
+        taken, unread = news[id].events, items[id].unread
+        if len(taken) < len(unread) and len(event := unread[len(taken)]) <= room:
+            room -= len(event)
+            taken.append(event)
+            turns.append(id)
+    return list(news.values())

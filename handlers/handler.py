@@ -1,0 +1,70 @@
+"""What TorchServe loads in each worker. An archive's own handler file only imports `handle`."""
+
+import gc
+import logging
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from api import archive, exchange
+from api.errors import ModelLoadError
+from engine.model import load_model
+from engine.service import Engine
+from handlers.desk import Desk
+
+log = logging.getLogger("torchberry")
+
+
+class Handler:
+    def initialize(self, context: Any) -> None:
+        # At INFO TorchServe's worker writes two lines for every call.
+        logging.getLogger().setLevel(logging.WARNING)
+        try:
+            self._engine = _load_engine(context)
+        except Exception as problem:
+            reason = str(problem).strip().partition("\n")[0] or type(problem).__name__
+            log.error("%s%s", ModelLoadError.LOG_MARK, reason)
+            raise
+        self._desk = Desk(self._engine)
+        gc.collect()
+        gc.freeze()  # a full collection of torch and transformers would pause every stream
+        threading.Thread(target=self._watch, name="watch", daemon=True).start()
+
+    def handle(self, requests: list[dict[str, bytes]], _context: Any) -> list[bytes]:
+        calls = (exchange.decode_call(request[exchange.INPUT_KEY]) for request in requests)
+        return [exchange.encode(self._desk.answer(call)) for call in calls]
+
+    def _watch(self) -> None:
+        while self._engine.healthy:
+            self._desk.drop_silent_gateways()
+            time.sleep(0.5)
+        log.error("The engine has died or stalled. The worker exits, for TorchServe to replace it.")
+        os._exit(1)
+
+
+def _load_engine(context: Any) -> Engine:
+    section = context.model_yaml_config.get(archive.SECTION, {})
+    if (version := section.get("format", archive.FORMAT_VERSION)) != archive.FORMAT_VERSION:
+        raise ModelLoadError(f"its archive has format {version}, which needs a newer torchberry")
+    gpu = context.system_properties.get("gpu_id")
+    on_gpu = gpu is not None and torch.cuda.is_available()
+    settings = msgspec.convert(section, archive.EngineSettings)
+    folder = Path(context.system_properties["model_dir"])
+    model = load_model(folder, settings, torch.device(f"cuda:{gpu}" if on_gpu else "cpu"))
+    return Engine(model, settings)
+
+
+_handler = Handler()
+
+
+def handle(requests: list[dict[str, bytes]] | None, context: Any) -> list[bytes] | None:
+    """TorchServe calls this with no requests once, to load the model."""
+    if requests is None:
+        _handler.initialize(context)
+        return None
+    return _handler.handle(requests, context)
