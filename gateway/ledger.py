@@ -13,7 +13,8 @@ from api.events import Accepted, Ended, Event, Started
 from api.exchange import WORKER_SILENCE_SECONDS, Call, Load, ModelFacts, News, Reply, Want, Work
 from api.requests import Request
 
-PACE_SECONDS = 0.02
+PACE_SECONDS = 0.04
+"""A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
 EAGER_SECONDS = 0.002
 """The pace while a first token is awaited, which is for a second at most."""
 RETRY_SECONDS = 0.1

@@ -122,9 +122,9 @@ def _in_pairs_of_panels(rows: torch.Tensor, gated: bool) -> torch.Tensor:
     if not gated:
         missing = -len(rows) % (2 * PANEL)
         return functional.pad(rows, (0, 0, 0, missing)) if missing else rows
-    halves = rows.unflatten(0, (2, -1))
+    halves = rows.view(2, -1, rows.shape[1])
     halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % PANEL))
-    return halves.unflatten(1, (-1, PANEL)).transpose(0, 1).flatten(0, 2)
+    return halves.view(2, -1, PANEL, rows.shape[1]).transpose(0, 1).flatten(0, 2)
 
 
 def _untouched(size: int) -> torch.Tensor:

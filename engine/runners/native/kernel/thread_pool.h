@@ -74,7 +74,7 @@ class ThreadPool {
   // the step is over: sleeping then frees this one.
   template <class Condition>
   void await(const Condition& holds) {
-    const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
     while (!holds()) {
       if (std::chrono::steady_clock::now() < give_up) continue;
       std::unique_lock<std::mutex> lock(mutex_);

@@ -1,0 +1,56 @@
+"""torchberry as its users reach it: `torchberry serve`, and a GraphQL subscription."""
+
+import contextlib
+import json
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from websockets.asyncio.client import connect
+from websockets.typing import Subprotocol
+
+from benchmarks.processes import ServerProcess, start_server
+
+SUBSCRIPTION = """subscription ($input: CompletionInput!) {
+  completion(input: $input) { delta tokens { tokenId } }
+}"""
+
+
+@dataclass(frozen=True)
+class Torchberry:
+    process: ServerProcess
+    name: str = "torchberry"
+
+    async def stream(self, prompt: list[int], output_tokens: int) -> AsyncIterator[int]:
+        lengths = {"minTokens": output_tokens, "maxTokens": output_tokens}
+        async for chunk in self.chunks({"tokens": prompt, "temperature": 0, **lengths}):
+            yield len(chunk["tokens"])
+
+    async def complete(self, prompt: str, output_tokens: int) -> str:
+        chunks = self.chunks({"prompt": prompt, "temperature": 0, "maxTokens": output_tokens})
+        return "".join([chunk["delta"] async for chunk in chunks])
+
+    async def chunks(self, input: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        url = self.process.url.replace("http", "ws", 1)
+        protocols = [Subprotocol("graphql-transport-ws")]
+        async with connect(url, subprotocols=protocols, proxy=None) as socket:
+            await socket.send(json.dumps({"type": "connection_init"}))
+            await socket.recv()
+            payload = {"query": SUBSCRIPTION, "variables": {"input": input}}
+            await socket.send(json.dumps({"type": "subscribe", "id": "1", "payload": payload}))
+            while (message := json.loads(await socket.recv()))["type"] != "complete":
+                if message["type"] == "error" or "errors" in message["payload"]:
+                    raise RuntimeError(message["payload"])
+                yield message["payload"]["data"]["completion"]
+
+
+@contextlib.contextmanager
+def start_torchberry(*models: str) -> Iterator[Torchberry]:
+    command = (sys.executable, "-m", "torchberry", "serve", *models, "--port", "0")
+    with (
+        tempfile.TemporaryDirectory() as state,
+        start_server(*command, "--state-dir", state) as run,
+    ):
+        yield Torchberry(run)

@@ -1,0 +1,45 @@
+"""Runs a server as a process, and reads the memory and processor time of its whole tree."""
+
+import contextlib
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+class ServerProcess:
+    def __init__(self, pid: int, url: str) -> None:
+        self.url = url
+        self._root = psutil.Process(pid)
+
+    def peak_bytes(self) -> int:
+        """The sum of each process's own peak, start-up included: never less than their joint one."""
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self._tree())
+        return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 for status in statuses)
+
+    def idle_share_of_a_core(self, seconds: float) -> float:
+        before = self._processor_seconds()
+        time.sleep(seconds)
+        return (self._processor_seconds() - before) / seconds
+
+    def _processor_seconds(self) -> float:
+        return float(sum(sum(each.cpu_times()[:2]) for each in self._tree()))
+
+    def _tree(self) -> list[psutil.Process]:
+        return [self._root, *self._root.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def start_server(*command: str) -> Iterator[ServerProcess]:
+    """The server prints `Ready: URL` when it can answer."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            ready = next((line for line in process.stdout or [] if line.startswith("Ready: ")), "")
+            if not ready:
+                raise RuntimeError(f"{' '.join(command)} did not start")
+            yield ServerProcess(process.pid, ready.split()[1])
+        finally:
+            process.terminate()

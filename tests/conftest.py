@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import settings
+
+from tests.rigs.models import SMOL, save_tiny_model
+from tests.rigs.server import serve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One real server for all tests that leave it as they found it."""
+    limits = ("--max-running", 16, "--max-queued", 4, "--allow-origin", "http://Localhost:5173/")
+    with serve(tmp_path_factory.mktemp("server"), SMOL, *limits) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    save_tiny_model(folder)
+    return folder
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

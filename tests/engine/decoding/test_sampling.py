@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+from api.controls import Controls
+from engine.decoding.sampling import choose, weigh
+
+
+def random_scores(seed, size=700, spread=3):
+    return (np.random.default_rng(seed).normal(size=size) * spread).astype(np.float32)
+
+
+def transformers_probabilities(scores, controls):
+    warpers = [
+        hf.TemperatureLogitsWarper(controls.temperature),
+        hf.TopKLogitsWarper(controls.top_k if controls.top_k > 0 else len(scores)),
+        hf.TopPLogitsWarper(controls.top_p),
+        hf.MinPLogitsWarper(controls.min_p),
+    ]
+    rows = hf.LogitsProcessorList(warpers)(None, torch.tensor(scores[None], dtype=torch.float64))
+    return rows.softmax(-1)[0].numpy()
+
+
+@settings(max_examples=300)
+@given(
+    seed=st.integers(0, 1000),
+    temperature=st.sampled_from([0.05, 0.7, 1.0, 3.0]),
+    top_k=st.sampled_from([-1, 0, 1, 5, 200, 700, 10**6]),
+    top_p=st.sampled_from([0.0, 0.3, 0.9, 0.99, 1.0]),
+    min_p=st.sampled_from([0.0, 0.05, 1.0]),
+)
+def test_the_filters_leave_transformers_distribution(seed, **fields):
+    scores, controls = random_scores(seed), Controls(**fields)
+    weights = weigh(scores, controls)
+    right = transformers_probabilities(scores, controls)
+    np.testing.assert_allclose(weights / weights.sum(), right, atol=1e-5)
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_draws_follow_that_distribution(varying):
+    scores, controls = random_scores(0, spread=0.7), Controls(temperature=0.9, top_p=0.8)
+    draws = [
+        choose(scores, controls, **{"seed": 0, "position": 0, varying: n}) for n in range(20000)
+    ]
+    right, counts = transformers_probabilities(scores, controls), np.bincount(draws, minlength=700)
+    assert counts[right == 0].sum() == 0
+    assert chisquare(counts[right > 0], right[right > 0] * len(draws)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("temperature", [0, 5e-324, 1e-300, 1e-40, 1e-20])
+def test_a_tiny_temperature_picks_the_likeliest_token(temperature):
+    scores = random_scores(1)
+    assert choose(scores, Controls(temperature=temperature), 0, 0) == scores.argmax()
+
+
+def test_a_huge_temperature_keeps_bans_and_the_order_of_tokens():
+    scores = np.array([1, -np.inf, 3, 2, 0], np.float32)
+    assert weigh(scores, Controls(temperature=1e308)).tolist() == [1, 0, 1, 1, 1]
+    assert weigh(scores, Controls(temperature=1e308, top_p=0.5)).tolist() == [0, 0, 1, 1, 0]
+
+
+def test_ties_go_to_the_lowest_id_except_in_top_k_which_keeps_them():
+    scores = np.array([0, 2, 2, 2], np.float32)
+    assert choose(scores, Controls(temperature=0), 0, 0) == 1
+    assert weigh(scores, Controls(top_p=0)).tolist() == [0, 1, 0, 0]
+    assert weigh(scores, Controls(top_k=1)).tolist() == [0, 1, 1, 1]

@@ -1,0 +1,128 @@
+import pytest
+
+from api.errors import ErrorCode
+from api.events import Decoded, Ended
+from gateway.generation import Status
+from gateway.lookup import Lookup
+from tests.rigs.engine import ids
+from tests.rigs.exchange import POISON, World, right_tokens
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_token_is_lost_or_doubled_and_no_work_is_left_behind(seed):
+    world = World(seed, gateways=2, workers=3)
+    world.loss, world.delay = 0.1, 0.5
+    rng, started, cancelled = world.rng, [], []
+    for number in range(120):
+        ledger, length = rng.choice(world.ledgers), rng.randint(1, 300)
+        started.append((ledger, world.start(ledger, number, length), right_tokens(number, length)))
+        if rng.random() < 0.15:
+            ledger, generation, _ = rng.choice(started[-5:])
+            ledger.cancel(generation.item, world.now)
+            cancelled.append(generation)
+        if number % 30 == 15:
+            world.kill(rng.randrange(3))
+        world.run(rng.random() * 0.4)
+    world.run(30)
+    for _, generation, right in started:
+        if generation in cancelled:
+            assert ids(generation) == right[: len(ids(generation))]
+        else:
+            assert (generation.status, ids(generation)) == (Status.DONE, right)
+    assert any(generation.item.attempt and ids(generation) for _, generation, _ in started)
+    assert not any(ledger.items for ledger in world.ledgers)
+    assert not any(worker.engine.jobs or worker.desk._gateways for worker in world.workers)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cancellation_reaches_its_worker_within_a_second_and_then_calls_stop(seed):
+    world = World(seed, gateways=1, workers=3)
+    generation = world.start(world.ledgers[0], 1, 900)
+    world.run(0.5)
+    assert any(worker.engine.jobs for worker in world.workers)
+    world.ledgers[0].cancel(generation.item, world.now)
+    world.run(1)
+    calls = world.calls
+    assert not any(worker.engine.jobs for worker in world.workers)
+    world.run(5)
+    assert world.calls == calls
+
+
+def test_the_pace_of_calls_does_not_grow_with_the_streams():
+    world = World(0, gateways=1, workers=1)
+    for seed in range(100):
+        world.start(world.ledgers[0], seed, 900)
+    world.run(4)
+    assert 70 <= world.calls <= 110
+
+
+def test_the_work_of_a_silent_gateway_is_dropped():
+    world = World(0, gateways=1, workers=1)
+    world.start(world.ledgers[0], 1, 5000)
+    world.run(0.1)
+    world.ledgers.clear()
+    world.run(9)
+    assert world.workers[0].engine.jobs
+    world.run(2)
+    assert not world.workers[0].engine.jobs
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_request_that_kills_workers_fails_alone(workers):
+    world = World(0, gateways=1, workers=workers)
+    seeds = [1, 2, 3, POISON, 4, 5]
+    generations = {seed: world.start(world.ledgers[0], seed, 200) for seed in seeds}
+    world.run(60)
+    assert generations.pop(POISON).error.code == ErrorCode.INTERNAL
+    assert all(ids(each) == right_tokens(seed, 200) for seed, each in generations.items())
+    assert world.deaths <= 5
+
+
+def test_a_stream_that_gets_on_between_crashes_is_never_blamed():
+    world = World(0, gateways=1, workers=1)
+    generation = world.start(world.ledgers[0], 1, 900)
+    for _ in range(7):
+        world.run(0.8)
+        world.kill(0)
+        world.run(3)
+    world.run(10)
+    assert ids(generation) == right_tokens(1, 900)
+
+
+def test_a_full_worker_refuses_new_work_but_a_resumed_answer_waits_for_room():
+    world = World(0, gateways=2, workers=1, room=1)
+    first, second = world.ledgers
+    begun, refused = world.start(first, 1, 300), world.start(first, 2, 300)
+    world.run(0.5)
+    assert refused.error.code == ErrorCode.OVERLOADED
+    world.kill(0)
+    world.ledgers = [second]
+    world.run(3.1)
+    world.start(second, 3, 200)
+    world.run(0.1)
+    world.ledgers = [first, second]
+    world.run(10)
+    assert begun.item.declines > 0
+    assert ids(begun) == right_tokens(1, 300)
+
+
+def test_work_fails_when_no_worker_comes_back():
+    world = World(0, gateways=1, workers=1)
+    generation = world.start(world.ledgers[0], 1, 900)
+    world.run(0.5)
+    world.workers.clear()
+    world.run(119)
+    assert generation.error is None
+    world.run(2)
+    assert generation.error.code == ErrorCode.UNAVAILABLE
+
+
+@pytest.mark.anyio
+async def test_a_lookup_that_starts_over_repeats_nothing():
+    lookup = Lookup()
+    for attempt in ("ab", "a", "abc"):
+        lookup.resume()
+        for text in attempt:
+            lookup.apply(Decoded(text))
+    lookup.apply(Ended())
+    assert [event.text async for event in lookup] == ["a", "b", "c"]

@@ -1,0 +1,72 @@
+"""cases.json: small inputs with their right values, from transformers in float32."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.rigs.server import Refusal
+
+CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
+INFO = "tokensInfo { count tokens { tokenId } }"
+
+
+def expand(value):
+    if isinstance(value, list):
+        return [expand(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "$repeat" in value:
+        return value["$repeat"][0] * value["$repeat"][1]
+    return {key: expand(each) for key, each in value.items()}
+
+
+def fold(chunks):
+    """Builds the whole result as a page would: `text.slice(0, offset) + delta`."""
+    choices = {}
+    for chunk in chunks:
+        choice = choices.setdefault(chunk["index"], {"text": "", "tokens": []})
+        kept = choice["text"].encode("utf-16-le")[: 2 * chunk["offset"]].decode("utf-16-le")
+        assert kept == choice["text"]
+        choice.update(text=kept + chunk["delta"], finishReason=chunk["finishReason"])
+        choice["tokens"] += chunk["tokens"]
+        assert chunk["text"] == choice["text"]
+    assert [chunk["status"] == "DONE" for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    return {"choices": [choices[index] for index in sorted(choices)], "usage": chunks[-1]["usage"]}
+
+
+def observe(server, kind, field, input):
+    if field == "tokenCount":
+        if kind == "query":
+            infos = server.query(field, input, INFO)["tokensInfo"]
+        else:
+            infos = [chunk["tokensInfo"] for chunk in server.subscribe(field, input, INFO)]
+        return {
+            "counts": [info["count"] for info in infos],
+            "promptTokenIds": [[token["tokenId"] for token in info["tokens"]] for info in infos],
+        }
+    if kind == "query":
+        result = server.query(field, input)
+    else:
+        result = fold(list(server.subscribe(field, input)))
+    first = result["choices"][0]
+    return {
+        "text": first["text"],
+        "finishReason": first["finishReason"],
+        "tokenIds": [token["tokenId"] for token in first["tokens"]],
+        "promptTokens": result["usage"]["promptTokens"],
+        "completionTokens": result["usage"]["completionTokens"],
+    }
+
+
+@pytest.mark.parametrize("kind", ["query", "subscription"])
+@pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
+def test_case(server, case, kind):
+    arguments, expected = (server, kind, case["field"], expand(case["input"])), case["expect"]
+    try:
+        seen = observe(*arguments)
+    except Refusal as refusal:
+        seen = {"error": refusal.extensions["code"]}
+    if "repeatable" in expected:
+        seen["repeatable"] = observe(*arguments) == seen
+    assert {key: seen.get(key) for key in expected} == expected, case["why"]

@@ -1,0 +1,40 @@
+import os
+import threading
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from api import exchange
+from api.errors import ModelLoadError
+from api.exchange import Call, Want, Work
+from engine.runners.native.cpu import CpuRunner
+from handlers.handler import Handler
+from tests.rigs.exchange import request_for
+
+
+def context(folder, **section):
+    properties = {"model_dir": str(folder), "gpu_id": None}
+    return SimpleNamespace(model_yaml_config={"torchberry": section}, system_properties=properties)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_worker_whose_engine_dies_exits(tiny_folder, monkeypatch):
+    exited = threading.Event()
+    monkeypatch.setattr(os, "_exit", lambda _status: exited.set())
+    monkeypatch.setattr(CpuRunner, "run", lambda *_: 1 / 0)
+    handler = Handler()
+    handler.initialize(context(tiny_folder, kv_tokens=64))
+    work = Work(0, 0, msgspec.Raw(exchange.encode(request_for(0, 10))), [])
+    call = Call("gateway", 1, [work], [Want(0, 0, None, 0)])
+    handler.handle([{"data": exchange.encode(call)}], None)
+    assert exited.wait(30)
+
+
+@pytest.mark.parametrize(
+    ("section", "told"), [({"format": 2}, "format 2"), ({"kv_tokens": 10**12}, "GB of memory")]
+)
+def test_the_reason_for_a_failed_load_is_logged(tiny_folder, caplog, section, told):
+    with pytest.raises(ModelLoadError):
+        Handler().initialize(context(tiny_folder, **section))
+    assert told in caplog.text.partition(ModelLoadError.LOG_MARK)[2]

@@ -1,0 +1,64 @@
+"""Drives the engine step by step, with no threads and no server."""
+
+import functools
+
+import torch
+
+from api.archive import EngineSettings
+from api.controls import Controls
+from api.errors import RequestError
+from api.requests import Completion
+from engine.batcher import Batcher
+from engine.generation import Generation
+from engine.model import load_model
+from engine.prompts import plan_generation
+from gateway.generation import Generation as Result
+
+
+@functools.cache
+def load(folder, kv_tokens=4096):
+    return load_model(folder, EngineSettings(kv_tokens=kv_tokens), torch.device("cpu"))
+
+
+def completion(prompt, **controls):
+    form = {"prompt": prompt} if isinstance(prompt, str) else {"tokens": prompt}
+    return Completion(**form, controls=Controls(**{"seed": [0], **controls}))
+
+
+def ids(result, index=0):
+    return [token.id for token in result.choices[index].tokens]
+
+
+class Rig:
+    def __init__(self, model, max_running=64):
+        self.model = model
+        self.batcher = Batcher(model, max_running)
+
+    def start(self, request, result=None):
+        """With the `result` of an earlier attempt, carries on from it."""
+        result = result or Result("model", request.controls.seed)
+        try:
+            request.check()
+            plan = plan_generation(self.model, request)
+            result.in_engine = Generation(self.model, plan, result.resume(), result.apply)
+            self.batcher.add(result.in_engine)
+        except RequestError as problem:
+            result.apply(problem.failure)
+        return result
+
+    def run(self, *requests):
+        results = [self.start(request) for request in requests]
+        self.finish()
+        return results
+
+    def finish(self):
+        for _ in range(100_000):
+            if self.batcher.idle:
+                pool = self.batcher.scheduler.pool
+                assert pool.available == pool.size
+                return
+            self.batcher.step()
+        raise AssertionError("the engine does not finish")
+
+    def complete(self, prompt, **controls):
+        return self.run(completion(prompt, **controls))[0]

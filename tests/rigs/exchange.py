@@ -1,0 +1,122 @@
+"""Real ledgers and desks round a stand-in engine, on a simulated clock and network."""
+
+import heapq
+import itertools
+import random
+from types import SimpleNamespace
+
+from api import exchange
+from api.controls import Controls
+from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from api.exchange import Load, ModelFacts
+from api.requests import Completion
+from gateway.generation import Generation
+from gateway.ledger import Ledger
+from handlers.desk import Desk
+
+TICK = 0.01
+POISON = 666
+
+
+def next_token(seed, written):
+    """It depends on all before it, so one lost or doubled token spoils the rest."""
+    return hash((seed, *written)) % 1000
+
+
+def right_tokens(seed, length):
+    written = []
+    while len(written) < length:
+        written.append(next_token(seed, written))
+    return written
+
+
+def request_for(seed, length):
+    return Completion(tokens=[1], controls=Controls(seed=[seed], max_tokens=length))
+
+
+class CountingEngine:
+    facts = ModelFacts(1000, False, "a stand-in")
+    news = SimpleNamespace(clear=lambda: None, wait=lambda _: None)
+
+    def __init__(self, room):
+        self.room, self.jobs = room, {}
+
+    @property
+    def load(self):
+        return Load(len(self.jobs))
+
+    def submit(self, request, delivered, emit):
+        if len(self.jobs) >= self.room:
+            return None
+        self.jobs[emit] = request.controls, list(delivered[0])
+        emit(Accepted(1))
+        emit(Started(0))
+        return lambda: self.jobs.pop(emit, None)
+
+    def step(self):
+        for emit, (controls, written) in list(self.jobs.items()):
+            if len(written) == controls.max_tokens:
+                emit(Ended())
+                del self.jobs[emit]
+                continue
+            written.append(next_token(controls.seed[0], written))
+            reason = FinishReason.LENGTH if len(written) == controls.max_tokens else None
+            emit(Sampled(0, Token(written[-1], b"x"), "x", reason))
+
+
+class Worker:
+    def __init__(self, world, room, starts):
+        self.engine, self.starts = CountingEngine(room), starts
+        self.desk = Desk(self.engine, lambda: world.now)
+
+
+class World:
+    def __init__(self, seed, gateways, workers, room=100):
+        self.rng, self.now, self.room = random.Random(seed), 0.0, room
+        self.ledgers = [Ledger() for _ in range(gateways)]
+        for ledger in self.ledgers:
+            ledger.worker_count = workers
+        self.workers = [Worker(self, room, 0) for _ in range(workers)]
+        self.loss = self.delay = self.calls = self.deaths = 0
+        self._agenda, self._order = [], itertools.count()
+
+    def start(self, ledger, seed, length):
+        generation = Generation("model", [seed])
+        generation.item = ledger.add(request_for(seed, length), generation, self.now)
+        return generation
+
+    def kill(self, index):
+        self.deaths += 1
+        self.workers[index] = Worker(self, self.room, self.now + 3)
+
+    def run(self, seconds):
+        for _ in range(round(seconds / TICK)):
+            self.now += TICK
+            for index, worker in enumerate(self.workers):
+                worker.engine.step()
+                worker.desk.drop_silent_gateways()
+                jobs = worker.engine.jobs.values()
+                if any(controls.seed == [POISON] and len(done) > 4 for controls, done in jobs):
+                    self.kill(index)
+            for ledger in self.ledgers:
+                if ledger.seconds_to_next_call(self.now) == 0:
+                    self.calls += 1
+                    self._later(self._answer, ledger, ledger.open_call(self.now))
+            while self._agenda and self._agenda[0][0] <= self.now:
+                _, _, action, arguments = heapq.heappop(self._agenda)
+                action(*arguments)
+
+    def _later(self, action, *arguments):
+        delay = (
+            self.rng.random() ** 8 * self.delay
+        )  # mostly short, so that late calls are overtaken
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action, arguments))
+
+    def _answer(self, ledger, call):
+        ready = [worker for worker in self.workers if worker.starts <= self.now]
+        if ready and self.rng.random() >= self.loss:
+            reply = self.rng.choice(ready).desk.answer(exchange.decode_call(exchange.encode(call)))
+            reply = exchange.decode_reply(exchange.encode(reply))
+            if self.rng.random() >= self.loss:
+                return self._later(lambda: ledger.on_reply(call, reply, self.now))
+        return self._later(lambda: ledger.on_failure(call, self.now, worker_died=False))

@@ -1,0 +1,61 @@
+"""The real models that tests use, and tiny random ones."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from torchberry.sources import Source, fetch
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google/flan-t5-small"
+
+
+@functools.cache
+def folder_of(model):
+    return fetch(Source(model)).small[0].parent
+
+
+@functools.cache
+def tokenizer_of(model):
+    return AutoTokenizer.from_pretrained(folder_of(model))
+
+
+@functools.cache
+def reference_of(model):
+    """transformers' own model, in float32: the oracle."""
+    return AutoModelForCausalLM.from_pretrained(folder_of(model), dtype=torch.float32).eval()
+
+
+def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
+    """No size is a multiple of a vector's width. Returns the model as stored, in float32."""
+    sizes = {
+        "vocab_size": 261,
+        "hidden_size": 60,
+        "intermediate_size": 77,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 10,
+        "max_position_embeddings": 512,
+        "bos_token_id": 256,
+        "eos_token_id": 256,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | changes))
+    for name, parameter in model.named_parameters():
+        # transformers starts biases at 0 and norms at 1, which would hide their absence.
+        parameter.data.normal_("norm" in name and name.endswith("weight"), 0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
+    byte_tokenizer().save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def byte_tokenizer():
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: id for id, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")

@@ -1,0 +1,152 @@
+import http.server
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+
+import psutil
+import pytest
+
+from tests.rigs.server import COMMAND, alive, serve, wait_until
+from torchberry.ports import free_ports
+from torchberry.sources import Source
+
+
+def run(*arguments, input="", **environment):
+    command, env = [*COMMAND, *map(str, arguments)], os.environ | environment
+    return subprocess.run(
+        command, input=input, capture_output=True, text=True, env=env, timeout=300
+    )
+
+
+@pytest.fixture
+def refused(tmp_path):
+    """Runs a `serve` that must fail, and returns its one line."""
+
+    def refused(*arguments, **environment):
+        state = tmp_path / "state"
+        result = run("serve", "--port", 0, "--state-dir", state, *arguments, **environment)
+        assert result.returncode == 1
+        assert len(result.stderr.splitlines()) == 1, result.stderr
+        everything = psutil.process_iter(["cwd"])
+        assert not alive(p for p in everything if str(state) in (p.info["cwd"] or ""))
+        return result.stderr
+
+    return refused
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A stand-in for Hugging Face that has nothing to give."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            gated = "gated" in self.path
+            self.send_response(403 if gated else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        server.shutdown()
+
+
+@pytest.mark.parametrize("flag", ["--port", "--management-port"])
+def test_a_busy_port(refused, tiny_folder, flag):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"Port {port} is in use. Choose another with {flag}" in refused(
+            tiny_folder, flag, port
+        )
+
+
+def test_an_unknown_or_gated_model(refused, hub):
+    assert "Cannot serve a/unknown: it is not a folder, nor a model" in refused("a/unknown", **hub)
+    assert "Cannot serve a/gated: it is gated" in refused("a/gated", **hub)
+    assert "neither a folder nor" in refused("./no/such/folder", **hub)
+
+
+def test_too_little_memory_for_the_weights(refused, tiny_folder, tmp_path):
+    huge = shutil.copytree(tiny_folder, tmp_path / "huge")
+    with (huge / "model.safetensors").open("wb") as sparse:
+        sparse.truncate(psutil.virtual_memory().total)
+    assert "GB of memory" in refused(huge)
+
+
+def test_too_little_memory_for_the_cache(refused, tiny_folder):
+    assert "GB of memory" in refused(tiny_folder, TORCHBERRY_KV_TOKENS=str(10**12))
+
+
+def test_a_folder_that_is_not_a_model(refused, tiny_folder, tmp_path):
+    broken = shutil.copytree(tiny_folder, tmp_path / "broken")
+    config = json.loads((broken / "config.json").read_text())
+    (broken / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
+    assert "its weights lack model.layers.3" in refused(broken)
+    (broken / "model.safetensors.index.json").unlink()
+    assert "only safetensors are loaded" in refused(broken)
+
+
+def test_unsafe_settings(refused, tiny_folder):
+    assert "must be loopback" in refused(tiny_folder, "--host", "0.0.0.0")
+    assert "--allow-origin takes" in refused(tiny_folder, "--allow-origin", "*")
+
+
+def test_a_state_folder_in_use(refused, server, tiny_folder):
+    assert "Another torchberry" in refused(tiny_folder, "--state-dir", server.state)
+    assert server.ask("{ health { ready } }")["ready"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_signal_leaves_no_process(tmp_path, tiny_folder, number):
+    folder = shutil.copytree(tiny_folder, tmp_path / "my model, [v2]")
+    (folder / "yaml.py").write_text("raise SystemExit('a model\\'s own code has run')")
+    with serve(tmp_path, f"{folder}/") as server:
+        assert (
+            server.query("completion", {"prompt": "a", "maxTokens": 1})["model"] == "my-model-v2-"
+        )
+        processes = server.processes()
+        assert len(processes) == 3
+        server.process.send_signal(number)
+        assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
+        wait_until(lambda: not alive(processes), seconds=10 * (number == signal.SIGKILL))
+
+
+def test_the_command_ends_with_a_reason_when_torchserve_does(tmp_path, tiny_folder):
+    with serve(tmp_path, tiny_folder) as server:
+        processes = server.processes()
+        processes[1].kill()
+        assert server.process.wait(60) == 1
+        assert "TorchServe ended" in server.output.read_text().splitlines()[-1]
+        wait_until(lambda: not alive(processes))
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [("org/Model-1.5B", "Model-1.5B"), ("/models/a..b/", "a-b"), ("a/模型", "model")],
+)
+def test_a_model_is_named_for_its_last_part(given, name):
+    assert Source(given).name == name
+
+
+def test_chat_holds_a_conversation(server):
+    turns = ["Hi", "Name a fruit."]
+    result = run("chat", "--port", server.port, "--temperature", 0, input="\r\n".join(turns))
+    first, second = result.stdout.removesuffix("\n").split("\n", 1)
+    history = [("USER", turns[0]), ("ASSISTANT", first), ("USER", turns[1])]
+    messages = [{"role": role, "content": content} for role, content in history]
+    assert first == "Hello! How can I help you today?"
+    assert (
+        second
+        == server.query("chat", {"messages": messages, "temperature": 0})["choices"][0]["text"]
+    )
+
+
+def test_chat_says_what_is_wrong(server):
+    nobody = run("chat", "--port", free_ports(1)[0], input="Hi")
+    assert (nobody.returncode, "No server answers" in nobody.stderr) == (1, True)
+    unknown = run("chat", "--port", server.port, "--model", "other", input="Hi")
+    assert (unknown.returncode, "is not served" in unknown.stderr) == (1, True)
