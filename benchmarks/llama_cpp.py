@@ -1,4 +1,4 @@
-"""llama.cpp's HTTP server, from the xllamacpp wheel, in its fastest settings for these workloads."""
+"""llama.cpp's HTTP server, from the xllamacpp wheel, in its fastest settings for this work."""
 
 import contextlib
 import json

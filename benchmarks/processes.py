@@ -16,7 +16,7 @@ class ServerProcess:
         self._root = psutil.Process(pid)
 
     def peak_bytes(self) -> int:
-        """The sum of each process's own peak, start-up included: never less than their joint one."""
+        """The sum of each process's peak, start-up included: never less than their joint one."""
         statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self._tree())
         return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 for status in statuses)
 

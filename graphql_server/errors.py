@@ -25,6 +25,8 @@ def give_code(error: GraphQLError) -> None:
     cause: Exception | None = error
     while isinstance(cause, GraphQLError):
         cause = cause.original_error
+    if isinstance(cause, RecursionError) and not error.path:
+        cause, error.message = None, "The document is nested too deeply."
     if isinstance(cause, (InvalidValue, *UNUSABLE_DOCUMENT)) or not (cause or error.path):
         error.extensions = {"code": ErrorCode.BAD_USER_INPUT.value}
         if path := VARIABLE_PATH.match(error.message):

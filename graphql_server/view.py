@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from cross_web import HTTPException
+from graphql import GraphQLError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -80,6 +81,10 @@ class _SocketHandler(BaseGraphQLTransportWSHandler[Context, None]):
             error_message.encode("ascii", "replace")[:120].decode()
         )
 
+    @staticmethod
+    def _get_pre_execution_close_reason(error: GraphQLError) -> None:
+        """A syntax error fails its own operation. Strawberry would close the whole socket."""
+
     async def _refuse(self, message: Any, text: str, extensions: dict[str, Any]) -> None:
         payload: Any = [{"message": text, "extensions": extensions}]
         await self.send_message({"id": message.get("id"), "type": "error", "payload": payload})
@@ -109,7 +114,7 @@ class View(GraphQL[Context, None]):
         return await response(scope, receive, send)
 
     async def get_context(self, request: Request | WebSocket, response: Any) -> Context:
-        return Context(self._gateway, by_get=request.scope.get("method") == "GET")
+        return Context(self._gateway, request.scope.get("method"))
 
     def should_render_graphql_ide(self, request: Any) -> bool:
         return False

@@ -69,7 +69,8 @@ def test_a_seeded_request_is_the_same_among_15_others(smol, alone):
 
 def test_a_seeded_request_is_the_same_from_the_prefix_cache(smol, alone):
     first, second = smol.run(SEEDED) + smol.run(SEEDED)
-    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 48)
+    whole_pages = (len(tokenizer_of(SMOL).encode(STORY)) - 1) // 16
+    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 16 * whole_pages)
     assert ids(second) == alone
 
 

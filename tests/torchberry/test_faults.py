@@ -47,8 +47,8 @@ def test_streams_carry_on_after_kill_9_with_the_same_tokens(server):
 
 
 def test_streams_run_on_through_renewals_of_keys_that_expire_in_seconds(tmp_path):
-    with serve(tmp_path, SMOL, TS_TOKEN_EXPIRATION_MIN="0.05") as server:
-        keys, stream = set(), server.subscribe("completion", seeded(1, 8000))
+    with serve(tmp_path, SMOL, TS_TOKEN_EXPIRATION_TIME_MIN="0.05") as server:
+        keys, stream = set(), server.subscribe("completion", seeded(1, 3000))
         while len(keys) < 5:
             assert next(stream)["finishReason"] is None
             keys.add(server.keys()["inference"]["key"])

@@ -1,0 +1,46 @@
+# `make serve` and `make test` set up all they need in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+SETUP := pyproject.toml setup.py constraints.txt $(wildcard engine/runners/native/kernel/*)
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iapi/stubs=proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto
+
+.PHONY: serve test lint benchmark stubs constraints
+
+serve: $(VENV)/.installed
+	exec $(BIN)/torchberry serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
+	diff -r --exclude '__*' build/stubs/api/stubs api/stubs
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+stubs: $(VENV)/.dev
+	$(call PROTOC,.)
+
+# Pins what is installed now. torch's CPU and CUDA builds share one pin.
+constraints: $(VENV)/.dev $(VENV)/.benchmark
+	$(BIN)/pip freeze --exclude-editable | grep -Eiv '^(nvidia|cuda|triton)' | sed 's/+.*//' > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SETUP) | $(BIN)/pip
+	@echo "Installing torchberry into $(VENV). The first time takes a few minutes."
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: $(SETUP) | $(BIN)/pip
+	$(PIP) --editable '.[$*]'
+	touch $@ $(VENV)/.installed
