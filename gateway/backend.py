@@ -88,7 +88,7 @@ class Backend:
             except httpx.HTTPError as problem:
                 raise BackendError(type(problem).__name__) from None
             if response.is_success:
-                return response.json() if response.content else None
+                return response.json() if response.text.strip() else None
             if response.status_code == 404:
                 raise ModelGone(response.text)
             raise (KeyRefused if "Token" in response.text else BackendError)(response.text)
