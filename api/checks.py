@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 
 from api.errors import bad_input
 
@@ -44,3 +44,16 @@ def check_one_of(**given: object) -> None:
     if sum(value is not None for value in given.values()) != 1:
         names = " and ".join(f"`{name}`" for name in given)
         raise bad_input(next(iter(given)), f"Give exactly one of {names}.")
+
+
+def check_sequences(field: str, sequences: list[list[int]], most: int, longest: int) -> None:
+    check_count(field, sequences, 0, most)
+    if not all(1 <= len(sequence) <= longest for sequence in sequences):
+        raise bad_input(field, f"Each sequence in `{field}` takes 1 to {longest} ids.")
+
+
+def refuse_with(what: str, refused: Mapping[str, object]) -> None:
+    """`refused` tells, for each field, whether it asks for anything."""
+    for field, asks in refused.items():
+        if asks:
+            raise bad_input(field, f"`{field}` cannot be used with {what}.")

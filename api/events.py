@@ -10,11 +10,15 @@ from api.errors import Failure
 class FinishReason(enum.Enum):
     STOP = "STOP"
     LENGTH = "LENGTH"
+    TIMEOUT = "TIMEOUT"
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     id: int
     data: bytes
+    logprob: float | None = None
+    alternatives: "list[Token] | None" = None
+    logits: bytes | None = None
 
 
 class _Event(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, tag=True):
@@ -40,6 +44,9 @@ class Sampled(_Event, frozen=True):
     token: Token
     delta: str
     finish_reason: FinishReason | None = None
+    held: str = ""
+    """Text kept back since it may begin a stop. It belongs to the choice if time runs out here."""
+    score: float | None = None
 
 
 class Counted(_Event, frozen=True):

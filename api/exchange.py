@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from api.errors import bad_input
 from api.events import Event
 from api.requests import Request
 
@@ -74,6 +75,13 @@ class Reply(msgspec.Struct):
     """Ids and attempts for which the worker has no room."""
     gone: list[tuple[int, int]] = []
     """Ids and attempts that the gateway believes this worker to have, and must send again."""
+    more: bool = False
+    """Events were left out, for lack of room."""
+
+
+def check_size(size: int, field: str | None = None) -> None:
+    if size > CALL_BYTES:
+        raise bad_input(field, f"The request is over {CALL_BYTES >> 20} MiB.")
 
 
 encode = msgspec.msgpack.encode

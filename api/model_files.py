@@ -9,6 +9,14 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+OLDER_TOKENIZERS = (
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "added_tokens.json",
+)
+"""Without a tokenizer.json, transformers converts these."""
 OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",

@@ -5,8 +5,9 @@ import enum
 import msgspec
 
 from api import limits
-from api.checks import check_count, check_one_of, check_texts
+from api.checks import check_count, check_one_of, check_range, check_texts
 from api.controls import Controls
+from api.embeddings import Replacement, SoftPrompt, check_embeddings
 from api.errors import bad_input
 
 
@@ -30,11 +31,18 @@ class _Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, ta
 class Completion(_Request, frozen=True, kw_only=True):
     prompt: str | None = None
     tokens: list[int] | None = None
+    soft_prompts: list[SoftPrompt] = []
+    replace_embeddings: list[Replacement] = []
+    position_ids: list[int] = []
+    generation_offset: int | None = None
     controls: Controls = msgspec.field(default_factory=Controls)
 
     def check(self) -> None:
         check_one_of(prompt=self.prompt, tokens=self.tokens)
         check_texts("prompt", [self.prompt or ""], limits.TEXT_CHARACTERS)
+        check_embeddings(self.soft_prompts, self.replace_embeddings)
+        check_range("position_ids", min(self.position_ids, default=0), 0)
+        check_range("generation_offset", self.generation_offset, 0)
         self.controls.check()
 
 

@@ -1,54 +1,108 @@
-"""One request in the engine: it turns each row of logits into a token and its events."""
+"""One request in the engine: what its choices or its beams have in common."""
 
-from collections.abc import Callable
+import abc
+from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
+from api.errors import RequestError, bad_input
 from api.events import Ended, Event, FinishReason, Sampled, Started, Token
-from engine.decoding.sampling import Scores, choose
+from engine.decoding.sampling import Scores
 from engine.model import Model
-from engine.prompts import Plan
+from engine.plan import Plan
+from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 from engine.text.output import OutputText
 
-Emit = Callable[[Event], None]
+
+class Outlet(Protocol):
+    """Where a request's events go."""
+
+    @property
+    def full(self) -> bool:
+        """So much is unread that the request must wait."""
+
+    def emit(self, event: Event) -> None: ...
 
 
-class Generation:
-    def __init__(self, model: Model, plan: Plan, delivered: list[list[int]], emit: Emit) -> None:
-        """Tokens that an earlier attempt delivered are replayed in silence."""
-        self.emit = emit
-        self.sequence = Sequence(list(plan.prompt))
-        self.finished = False
+class Generation(abc.ABC):
+    def __init__(self, model: Model, plan: Plan, outlet: Outlet) -> None:
+        self.outlet = outlet
+        self.sequences: set[Sequence] = set()
+        """Those in the scheduler. Once it has started, a generation with none is over."""
         self._model = model
         self._plan = plan
-        self._started = False
-        self._written = 0
-        self._end_tokens = [id for id in model.end_tokens if id < model.vocabulary]
-        self._text = OutputText(plan.stops, plan.opens_text and model.tokenizer.drops_first_space)
-        for token in delivered[0] if delivered else []:
-            self._append(token)
+        self._announced = False
 
-    def advance(self, logits: Scores) -> None:
-        controls = self._plan.controls
-        if not self._started:
-            self._started = True
-            self.emit(Started(min(self.sequence.cached, len(self._plan.prompt))))
-        scores = logits[: self._model.vocabulary]
-        if self._written < controls.min_tokens:
-            scores[self._end_tokens] = -np.inf
-        self.emit(self._append(choose(scores, controls, controls.seed[0], self._written)))
-        if self.finished:
-            self.emit(Ended())
+    def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._begin()
+        self._end_if_over()
 
-    def _append(self, id: int) -> Sampled:
-        plan, tokenizer = self._plan, self._model.tokenizer
-        self.sequence.tokens.append(id)
-        self._written += 1
-        ended, full = id in self._model.end_tokens, self._written == plan.max_tokens
-        data = b"" if ended or id in tokenizer.special else tokenizer.data(id)
-        may_stop = self._written >= plan.controls.min_tokens
-        delta, stopped = self._text.add(data, may_stop, is_last=ended or full)
-        reason = FinishReason.STOP if ended or stopped else FinishReason.LENGTH if full else None
+    def advance(self, sequence: Sequence, logits: Scores) -> None:
+        if not self._announced:
+            self._announced = True
+            self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
+        if not np.isfinite(logits.max()):
+            raise FloatingPointError("the model's logits are not finite")
+        self._take(sequence, logits)
+        self._end_if_over()
+
+    def stop(self) -> None:
+        for sequence in list(self.sequences):
+            self._remove(sequence)
+
+    @abc.abstractmethod
+    def _begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def _take(self, sequence: Sequence, logits: Scores) -> None: ...
+
+    def _add(self, output: list[int]) -> Sequence:
+        sequence = Sequence(self._plan.prompt.start + output, self._plan.prompt.layout, self)
+        self._scheduler.add(sequence)
+        self.sequences.add(sequence)
+        return sequence
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+        self.sequences.remove(sequence)
+
+    def _end_if_over(self) -> None:
+        if not self.sequences:
+            self.outlet.emit(Ended())
+
+
+def history_of(sequence: Sequence) -> list[int]:
+    """What penalties and bans look back on: not an encoder's input."""
+    start = sequence.layout.decoder_start
+    return sequence.tokens[start:] if start else sequence.tokens
+
+
+def nothing_allowed() -> RequestError:
+    return bad_input(None, "The request's bans leave no token that could come next.")
+
+
+class Writer:
+    """Turns one choice's tokens into its events."""
+
+    def __init__(self, model: Model, plan: Plan, index: int) -> None:
+        self.index = index
+        self.output: list[int] = []
+        self.finished = False
+        self._tokenizer = model.tokenizer
+        self._endings = plan.endings
+        self._text = OutputText(plan.stops, plan.drops_first_space)
+
+    def write(self, token: Token, score: float | None = None) -> Sampled:
+        self.output.append(token.id)
+        reason = self._endings.reason(self.output)
+        silent = token.id in self._endings.end_tokens or token.id in self._tokenizer.special
+        data = b"" if silent else self._tokenizer.data(token.id)
+        may_stop = len(self.output) >= self._endings.least
+        delta, stopped = self._text.add(data, may_stop, is_last=reason is not None)
+        reason = FinishReason.STOP if stopped else reason
         self.finished = reason is not None
-        return Sampled(0, Token(id, data), delta, reason)
+        score = score if self.finished else None
+        return Sampled(self.index, replace(token, data=data), delta, reason, self._text.held, score)

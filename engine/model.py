@@ -9,16 +9,18 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
-from api.machine import available_memory, usable_cores
-from engine.runners.interface import Runner
+from api.machine import usable_cores
+from engine.runners.interface import Runner, Traits
+from engine.runners.memory import spare_memory
 from engine.runners.selection import select_runner
 from engine.scheduling.batch import PAGE_SIZE, pages_for
 from engine.text.chat import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 
-WORKING_BYTES = 256 << 20
 LEAST_KV_TOKENS = 256
 LEAST_PREFIX_CACHE_BYTES = 256 << 20
+POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+UNSTATED_POSITIONS = 2048
 
 
 @dataclass(frozen=True)
@@ -28,52 +30,75 @@ class Model:
     runner: Runner
     vocabulary: int
     """Ids below this are known to both the tokenizer and the weights."""
-    end_tokens: frozenset[int]
+    end_tokens: list[int]
+    decoder_start_token: int | None
+    """None unless it is an encoder-decoder model."""
+    forced_first_token: int | None
     context_length: int
+    """Prompt and output together; for an encoder-decoder model, each of them."""
     page_count: int
     most_idle_pages: int
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.decoder_start_token is not None
 
 
 def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> Model:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     runner = select_runner(folder, config, device, settings.threads or usable_cores())
     pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokenizer = Tokenizer(pretrained)
-    positions = config.max_position_embeddings
-    page_count = _page_count(runner, settings, positions)
+    tokenizer, traits = Tokenizer(pretrained), runner.traits
+
+    positions, parts = _positions(config), 1 + config.is_encoder_decoder
+    page_count = _page_count(traits, settings, parts * pages_for(positions))
     runner.allocate(page_count)
-    prefix_cache_bytes = max(LEAST_PREFIX_CACHE_BYTES, runner.footprint.weights // 2)
+    prefix_cache_bytes = max(LEAST_PREFIX_CACHE_BYTES, traits.weight_bytes // 2)
+
+    # Only special tokens are taken from here: a model's sampling defaults are not ours.
+    sources: list[Any] = [config, config.get_text_config(decoder=True)]
+    if (folder / "generation_config.json").exists():
+        sources.insert(0, GenerationConfig.from_pretrained(folder))
+    ends = _first_stated(sources, "eos_token_id")
+    start = first = None
+    if config.is_encoder_decoder:
+        start = _first_stated(sources, "decoder_start_token_id", "bos_token_id")
+        first = _first_stated(sources, "forced_bos_token_id")
+        if start is None:
+            raise ModelLoadError("its config names no decoder_start_token_id")
     return Model(
         tokenizer=tokenizer,
         chat_template=ChatTemplate(pretrained) if pretrained.chat_template else None,
         runner=runner,
-        vocabulary=min(tokenizer.size, config.vocab_size),
-        end_tokens=_end_tokens(folder, config),
-        context_length=min(positions, page_count * PAGE_SIZE),
+        vocabulary=min(tokenizer.size, traits.logit_width),
+        end_tokens=[ends] if isinstance(ends, int) else ends or [],
+        decoder_start_token=start,
+        forced_first_token=first,
+        context_length=min(positions, page_count // parts * PAGE_SIZE),
         page_count=page_count,
-        most_idle_pages=prefix_cache_bytes // runner.footprint.page,
+        most_idle_pages=prefix_cache_bytes // traits.page_bytes,
     )
 
 
-def _page_count(runner: Runner, settings: EngineSettings, positions: int) -> int:
+def _page_count(traits: Traits, settings: EngineSettings, context_pages: int) -> int:
     """By default half of what the weights leave, so that other models and programs have room."""
-    cost = runner.footprint
-    on_gpu = runner.device.type == "cuda"
-    free = torch.cuda.mem_get_info(runner.device)[0] if on_gpu else available_memory()
     least = pages_for(settings.kv_tokens or LEAST_KV_TOKENS)
-    needed = cost.weights + WORKING_BYTES + least * cost.page
-    if needed > free:
-        raise ModelLoadError.too_little_memory(needed, free)
+    spare = spare_memory(traits.device, least * traits.page_bytes)
     if settings.kv_tokens:
         return least
-    half = (free - cost.weights - WORKING_BYTES) // 2 // cost.page
-    return max(least, min(half, settings.max_running * pages_for(positions)))
+    return least + min(spare // 2 // traits.page_bytes, settings.max_running * context_pages)
 
 
-def _end_tokens(folder: Path, config: Any) -> frozenset[int]:
-    ids = None
-    if (folder / "generation_config.json").exists():
-        ids = GenerationConfig.from_pretrained(folder).eos_token_id
-    if ids is None:
-        ids = config.eos_token_id
-    return frozenset([ids] if isinstance(ids, int) else ids or [])
+def _positions(config: Any) -> int:
+    parts = [getattr(config, name, None) for name in ("encoder", "decoder", "text_config")]
+    if any(parts):
+        return min(_positions(part) for part in parts if part)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":  # past this, the frequencies of cached keys change
+        return int(rotary["original_max_position_embeddings"])
+    return int(_first_stated([config], *POSITION_LIMITS) or UNSTATED_POSITIONS)
+
+
+def _first_stated(sources: list[Any], *names: str) -> Any:
+    values = (getattr(source, name, None) for name in names for source in sources)
+    return next((value for value in values if value is not None), None)

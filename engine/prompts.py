@@ -1,98 +1,88 @@
-"""Reads prompts into tokens and back, and makes the refusals that need the model."""
+"""Reads a request's prompt into the tokens and the layout that a sequence starts from."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from api.controls import Controls
-from api.errors import ErrorCode, bad_input, error
-from api.events import Counted, Decoded, Token
-from api.requests import Chat, CountTokens, Detokenize, Generate, Message
+from api.checks import refuse_with
+from api.errors import bad_input
+from api.requests import Chat, Completion, Generate, Message
 from engine.model import Model
-from engine.text.output import Stops
-
-TOKENS_PER_EVENT = 4096
-CHARACTERS_PER_EVENT = 65536
+from engine.scheduling.batch import Layout
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A generation that the model can run."""
-
-    prompt: list[int]
-    max_tokens: int
-    controls: Controls
-    stops: Stops
-    opens_text: bool
-    """The output is a text of its own, not the rest of the prompt's."""
+class Prompt:
+    field: str
+    """Which field of the request it came from."""
+    ids: list[int]
+    layout: Layout
+    start: list[int]
+    """A sequence's tokens before any output."""
 
 
-def plan_generation(model: Model, request: Generate) -> Plan:
+def read_prompt(model: Model, request: Generate) -> Prompt:
     if isinstance(request, Chat):
-        field, prompt = "messages", _chat_tokens(model, request.messages)
+        field, ids = "messages", chat_tokens(model, request.messages)
     elif request.prompt is not None:
-        field, prompt = "prompt", model.tokenizer.encode(request.prompt)
+        field, ids = "prompt", model.tokenizer.encode(request.prompt)
     else:
-        field, prompt = "tokens", request.tokens or []
-    if not prompt:
+        field, ids = "tokens", request.tokens or []
+    if not ids:
         raise bad_input(field, "The prompt has no tokens.")
-    check_ids(model, field, prompt)
-    controls = request.controls
-    max_tokens = _max_tokens(model, field, len(prompt), controls)
-    return Plan(prompt, max_tokens, controls, Stops(controls.stop), isinstance(request, Chat))
-
-
-def count_tokens(model: Model, request: CountTokens) -> Iterator[Counted]:
-    prompts = (
-        [_chat_tokens(model, request.messages)]
-        if request.messages
-        else map(model.tokenizer.encode, request.prompts or [])
+    check_ids(model, field, ids)
+    layout = Layout(
+        embeddings=_embeddings(model, request, len(ids)) if isinstance(request, Completion) else {},
+        positions=_positions(model, request, len(ids)) if isinstance(request, Completion) else [],
+        source_length=len(ids) * model.has_encoder,
     )
-    for ids in prompts:
-        for start in range(0, len(ids) or 1, TOKENS_PER_EVENT):
-            end = start + TOKENS_PER_EVENT
-            yield Counted(
-                [Token(id, model.tokenizer.data(id)) for id in ids[start:end]], end >= len(ids)
-            )
+    if model.decoder_start_token is None:
+        return Prompt(field, ids, layout, ids)
+    filler = [0] * (layout.decoder_start - len(ids))
+    return Prompt(field, ids, layout, [*ids, *filler, model.decoder_start_token])
 
 
-def detokenize(model: Model, request: Detokenize) -> Iterator[Decoded]:
-    check_ids(model, "token_ids", request.token_ids)
-    text = model.tokenizer.decode(request.token_ids)
-    for start in range(0, len(text), CHARACTERS_PER_EVENT):
-        yield Decoded(text[start : start + CHARACTERS_PER_EVENT])
-
-
-def check_ids(model: Model, field: str, ids: list[int]) -> None:
-    for id in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= id < model.vocabulary:
-            message = (
-                f"`{field}` holds the id {id}; the model's run from 0 to {model.vocabulary - 1}."
-            )
-            raise bad_input(field, message)
-
-
-def _chat_tokens(model: Model, messages: list[Message]) -> list[int]:
+def chat_tokens(model: Model, messages: list[Message]) -> list[int]:
     if model.chat_template is None:
         raise bad_input("messages", "This model has no chat template. Ask for a completion.")
     return model.chat_template.encode(messages)
 
 
-def _max_tokens(model: Model, prompt_field: str, prompt_tokens: int, controls: Controls) -> int:
-    room = model.context_length - prompt_tokens
-    sizes = f"The prompt has {prompt_tokens} tokens and the model holds {model.context_length}"
-    lengths = {
-        prompt_field: 1,
-        "max_tokens": controls.max_tokens,
-        "min_tokens": controls.min_tokens,
+def check_ids(model: Model, field: str, ids: list[int]) -> None:
+    for id in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= id < model.vocabulary:
+            last = model.vocabulary - 1
+            raise bad_input(field, f"`{field}` holds the id {id}; the model's are 0 to {last}.")
+
+
+def _embeddings(model: Model, request: Completion, length: int) -> dict[int, bytes]:
+    width = model.runner.traits.embedding_width
+    size = 4 * width
+    spans = [("soft_prompts", p.start, p.end, p.embeddings or b"") for p in request.soft_prompts]
+    for each in request.replace_embeddings:
+        spans.append(("replace_embeddings", each.position, each.position + 1, each.embedding))
+    vectors: dict[int, bytes] = {}
+    for field, start, end, packed in spans:
+        if end > length:
+            raise bad_input(field, f"`{field}` reaches past the prompt's {length} tokens.")
+        if len(packed) != (end - start) * size:
+            counts = f"{len(packed) // 4} values for {end - start} positions"
+            raise bad_input(field, f"`{field}` has {counts}, and the model takes {width} for each.")
+        vectors |= {start + i: packed[i * size : (i + 1) * size] for i in range(end - start)}
+    return vectors
+
+
+def _positions(model: Model, request: Completion, length: int) -> list[int]:
+    """Of the prompt and the first output token; empty if they are the usual ones."""
+    given, offset = request.position_ids, request.generation_offset
+    if given and len(given) != length:
+        message = f"`position_ids` has {len(given)} entries, and the prompt {length} tokens."
+        raise bad_input("position_ids", message)
+    usual = list(range(length))
+    positions = given or usual
+    following = positions[-1] + 1
+    asked = {
+        "position_ids": positions != usual,
+        "generation_offset": offset not in (None, following),
     }
-    for field, length in lengths.items():
-        if (length or 0) > room:
-            advice = f", so `{field}` can be {room} at most." if room > 0 else ". Shorten it."
-            raise error(
-                ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-                sizes + advice,
-                field,
-                prompt_tokens=prompt_tokens,
-                context_length=model.context_length,
-            )
-    return controls.max_tokens or room
+    if model.has_encoder or not model.runner.traits.takes_positions:
+        refuse_with("this model, which takes no positions", asked)
+    return [*positions, following if offset is None else offset] if any(asked.values()) else []

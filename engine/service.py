@@ -9,13 +9,13 @@ from functools import partial
 
 from api.archive import EngineSettings
 from api.errors import Failure, as_failure
-from api.events import Accepted, Ended, Event
+from api.events import Ended, Event
 from api.exchange import Load, ModelFacts
-from api.requests import CountTokens, Detokenize, Generate, Request
-from engine.batcher import Batcher
-from engine.generation import Emit, Generation
+from api.requests import Generate, Request
+from engine.batcher import Batcher, prepare
+from engine.generation import Generation, Outlet
+from engine.lookups import look_up
 from engine.model import Model
-from engine.prompts import count_tokens, detokenize, plan_generation
 
 STALL_SECONDS = 120
 MOST_LOOKUPS = 256
@@ -23,17 +23,21 @@ MOST_LOOKUPS = 256
 
 
 class _Job:
-    def __init__(self, emit: Emit, peers: set["_Job"]) -> None:
+    def __init__(self, outlet: Outlet, peers: set["_Job"]) -> None:
         self.cancelled = False
         self.generation: Generation | None = None
-        self._emit = emit
+        self._outlet = outlet
         self._peers = peers
         peers.add(self)
+
+    @property
+    def full(self) -> bool:
+        return self._outlet.full
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Ended | Failure):
             self._peers.discard(self)
-        self._emit(event)
+        self._outlet.emit(event)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -43,7 +47,7 @@ class _Job:
 class Engine:
     def __init__(self, model: Model, settings: EngineSettings) -> None:
         self.facts = ModelFacts(
-            model.context_length, model.chat_template is not None, model.runner.description
+            model.context_length, model.chat_template is not None, model.runner.traits.description
         )
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""
@@ -70,7 +74,7 @@ class Engine:
         return self._thread.is_alive() and (not began or time.monotonic() - began < STALL_SECONDS)
 
     def submit(
-        self, request: Request, delivered: list[list[int]], emit: Emit
+        self, request: Request, delivered: list[list[int]], outlet: Outlet
     ) -> Callable[[], None] | None:
         """Returns at once: the function that cancels the request, or None if there is no room."""
         if isinstance(request, Generate):
@@ -79,7 +83,7 @@ class Engine:
             peers, most = self._lookups, MOST_LOOKUPS
         if len(peers) >= most:
             return None
-        job = _Job(emit, peers)
+        job = _Job(outlet, peers)
         self._readers.submit(self._read, job, request, delivered)
         return partial(self._cancel, job)
 
@@ -91,25 +95,15 @@ class Engine:
         if job.cancelled:
             return
         try:
-            if isinstance(request, CountTokens | Detokenize):
-                self._look_up(job, request)
-            else:
-                plan = plan_generation(self._model, request)
-                job.generation = Generation(self._model, plan, delivered, job.emit)
-                job.emit(Accepted(len(plan.prompt)))
+            if isinstance(request, Generate):
+                job.generation = prepare(self._model, request, delivered, job)
                 self._inbox.put(partial(self._start, job))
+                return
+            for event in look_up(self._model, request):
+                job.emit(event)
+            job.emit(Ended())
         except Exception as problem:
             job.emit(as_failure(problem))
-            self.news.set()
-
-    def _look_up(self, job: _Job, request: CountTokens | Detokenize) -> None:
-        for event in (
-            count_tokens(self._model, request)
-            if isinstance(request, CountTokens)
-            else detokenize(self._model, request)
-        ):
-            job.emit(event)
-        job.emit(Ended())
         self.news.set()
 
     def _start(self, job: _Job) -> None:
@@ -125,6 +119,7 @@ class Engine:
             while self._batcher.idle or not self._inbox.empty():
                 self._inbox.get()()
             self._step_began = time.monotonic()
-            self._batcher.step()
+            if not self._batcher.step():
+                time.sleep(0.005)  # all wait for their events to be read
             self._step_began = None
             self.news.set()

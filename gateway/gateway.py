@@ -8,16 +8,18 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from api import limits
 from api.errors import ErrorCode, Failure
 from api.events import Counted, Decoded, Token
 from api.exchange import Load, ModelFacts
-from api.requests import CountTokens, Detokenize, Generate, Request
+from api.requests import Completion, CountTokens, Detokenize, Generate, Request
 from gateway.backend import Backend
 from gateway.catalog import Catalog, Entry
 from gateway.generation import Generation
-from gateway.ledger import Listener
+from gateway.ledger import Item, Listener
 from gateway.link import Link
 from gateway.lookup import Lookup
+from gateway.soft_prompts import SoftPrompts
 
 PROBE_SECONDS = 1.0
 
@@ -52,16 +54,24 @@ class Gateway:
     def __init__(self, backend: Backend, default_model: str, aliases: dict[str, str]) -> None:
         self._backend = backend
         self._catalog = Catalog(backend, default_model, aliases)
+        self._soft_prompts = SoftPrompts()
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Generate) -> AsyncIterator[Generation]:
         """Leaving the block cancels whatever is still running."""
+        loop = asyncio.get_running_loop()
+        arrived = loop.time()
         link = await self._admit(request)
-        # Drawn here, so that another worker can carry on. Below 2^53, JavaScript holds it exactly.
-        seeds = request.controls.seed or [secrets.randbits(53)]
-        request = replace(request, controls=replace(request.controls, seed=seeds))
-        generation = Generation(link.name, seeds)
-        with _running(link, request, generation):
+        request = self._completed(request, link)
+        generation = Generation(link.name, request)
+        with _running(link, request, generation) as item, contextlib.ExitStack() as timers:
+
+            def time_out() -> None:
+                link.cancel(item)
+                generation.time_out()
+
+            if seconds := request.controls.timeout_seconds:
+                timers.callback(loop.call_at(arrived + seconds, time_out).cancel)
             yield generation
 
     async def count_tokens(self, request: CountTokens) -> AsyncIterator[CountedPrompt]:
@@ -101,6 +111,18 @@ class Gateway:
         request.check()
         return await self._catalog.find(request.model)
 
+    def _completed(self, request: Generate, link: Link) -> Generate:
+        """With all that any worker needs to run it, or to carry it on."""
+        # Below 2^53, JavaScript holds every choice's seed exactly.
+        seeds = request.controls.seed or [secrets.randbelow(2**53 - limits.CHOICES)]
+        request = replace(request, controls=replace(request.controls, seed=seeds))
+        if not isinstance(request, Completion):
+            return request
+        model = f"{link.name}@{link.version}"
+        return replace(
+            request, soft_prompts=self._soft_prompts.resolve(model, request.soft_prompts)
+        )
+
     async def _describe(self, entry: Entry) -> ServedModel:
         link = entry.link
         ready = entry.has_ready_worker and await link.probe(PROBE_SECONDS)
@@ -110,11 +132,11 @@ class Gateway:
 
 
 @contextlib.contextmanager
-def _running(link: Link, request: Request, listener: Listener) -> Iterator[None]:
+def _running(link: Link, request: Request, listener: Listener) -> Iterator[Item]:
     # The name has done its job, and may hold anything. Cancelling awaits nothing, because a task
     # whose client has left may not get to await again.
     item = link.add(replace(request, model=None), listener)
     try:
-        yield
+        yield item
     finally:
         link.cancel(item)

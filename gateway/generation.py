@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import enum
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from api.errors import Failure, RequestError
 from api.events import Accepted, Ended, Event, FinishReason, Sampled, Started, Token
+from api.requests import Completion, Generate
 
 QUEUED_NOTICE_SECONDS = 0.25
 
@@ -27,10 +29,16 @@ class Choice:
     deltas: list[str] = field(default_factory=list)
     """One for each token."""
     finish_reason: FinishReason | None = None
+    score: float | None = None
+    held: str = ""
+    """What may yet begin a stop. A choice that runs out of time ends with it."""
 
     @property
     def text(self) -> str:
-        return "".join(self.deltas)
+        return self.text_between(0, len(self.tokens), self.finish_reason)
+
+    def text_between(self, start: int, end: int, finish_reason: FinishReason | None) -> str:
+        return "".join(self.deltas[start:end]) + (self.held if finish_reason else "")
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,8 @@ class Update:
 
     @property
     def text(self) -> str:
-        return "".join(self.generation.choices[self.index].deltas[: self.token_count])
+        choice = self.generation.choices[self.index]
+        return choice.text_between(0, self.token_count, self.finish_reason)
 
 
 @dataclass
@@ -72,12 +81,20 @@ class _Cursor:
 
 
 class Generation:
-    def __init__(self, model: str, seeds: list[int]) -> None:
+    def __init__(self, model: str, request: Generate) -> None:
+        """The request has its seed, and its soft prompts their ids."""
+        controls = request.controls
+        soft_prompts = request.soft_prompts if isinstance(request, Completion) else []
         self.model = model
+        self.soft_prompt_ids = [prompt.id for prompt in soft_prompts]
         self.status = Status.QUEUED
-        self.choices = [Choice(index, seed) for index, seed in enumerate(seeds)]
+        self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None
         self._prompt_tokens = self._cached_tokens = 0
+        # A search starts again on another worker, so its results count only once all have come.
+        self._searched: list[Sampled] | None = [] if controls.beams else None
+        # A row of logits is some hundred kilobytes, and clients limit a message's size.
+        self._most_merged = 1 if controls.logits else sys.maxsize
         self._changed = asyncio.Event()
         self._over = asyncio.Event()
 
@@ -87,26 +104,38 @@ class Generation:
         return Usage(self._prompt_tokens, self._cached_tokens, written)
 
     def resume(self) -> list[list[int]]:
+        if self._searched:
+            self._searched.clear()
         return [[token.id for token in choice.tokens] for choice in self.choices]
 
     def apply(self, event: Event) -> None:
         match event:
+            case Sampled() if self._searched is not None:
+                self._searched.append(event)
             case Sampled():
-                choice = self.choices[event.index]
-                choice.tokens.append(event.token)
-                choice.deltas.append(event.delta)
-                choice.finish_reason = event.finish_reason
+                self._append(event)
             case Accepted():
                 self._prompt_tokens = event.prompt_tokens
             case Started() if self.status is Status.QUEUED:
                 self.status, self._cached_tokens = Status.RUNNING, event.cached_tokens
             case Ended():
+                for sampled in self._searched or []:
+                    self._append(sampled)
+                # A search may find fewer sequences than were asked for.
+                self.choices = [choice for choice in self.choices if choice.finish_reason]
                 self.status = Status.DONE
                 self._over.set()
             case Failure():
                 self.status, self.error = Status.FAILED, event
                 self._over.set()
         self._changed.set()
+
+    def time_out(self) -> None:
+        if not self._over.is_set():
+            self._searched = None
+            for choice in self.choices:
+                choice.finish_reason = choice.finish_reason or FinishReason.TIMEOUT
+            self.apply(Ended())
 
     async def result(self) -> "Generation":
         await self._over.wait()
@@ -136,24 +165,40 @@ class Generation:
             else:
                 await self._next_change()
 
+    def _append(self, event: Sampled) -> None:
+        choice = self.choices[event.index]
+        choice.tokens.append(event.token)
+        choice.deltas.append(event.delta)
+        choice.finish_reason, choice.held, choice.score = (
+            event.finish_reason,
+            event.held,
+            event.score,
+        )
+
     async def _next_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
     def _update(self, choice: Choice, cursor: _Cursor, is_last: bool) -> Update:
-        delta = "".join(choice.deltas[cursor.token_count :])
+        start, end = (
+            cursor.token_count,
+            min(len(choice.tokens), cursor.token_count + self._most_merged),
+        )
+        finish_reason = choice.finish_reason if end == len(choice.tokens) else None
+        is_last &= finish_reason is not None
+        delta = choice.text_between(start, end, finish_reason)
         update = Update(
             generation=self,
             index=choice.index,
             offset=cursor.offset,
             delta=delta,
-            tokens=choice.tokens[cursor.token_count :],
-            token_count=len(choice.tokens),
-            finish_reason=choice.finish_reason,
+            tokens=choice.tokens[start:end],
+            token_count=end,
+            finish_reason=finish_reason,
             status=self.status if is_last or self.status is Status.QUEUED else Status.RUNNING,
             usage=self.usage if is_last else None,
         )
-        cursor.token_count, cursor.finished = len(choice.tokens), choice.finish_reason is not None
+        cursor.token_count, cursor.finished = end, finish_reason is not None
         cursor.offset += len(delta.encode("utf-16-le")) // 2
         return update
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import msgspec
 
 from api import exchange
-from api.errors import ErrorCode, Failure, bad_input, overloaded
+from api.errors import ErrorCode, Failure, overloaded
 from api.events import Accepted, Ended, Event, Started
 from api.exchange import WORKER_SILENCE_SECONDS, Call, Load, ModelFacts, News, Reply, Want, Work
 from api.requests import Request
@@ -92,8 +92,7 @@ class Ledger:
 
     def add(self, request: Request, listener: Listener, now: float) -> Item:
         encoded = exchange.encode(request)
-        if len(encoded) > exchange.CALL_BYTES:
-            raise bad_input(None, f"The request is over {exchange.CALL_BYTES >> 20} MiB.")
+        exchange.check_size(len(encoded))
         if len(self.items) >= MOST_ITEMS:
             raise overloaded()
         item = Item(next(self._ids), msgspec.Raw(encoded), listener, now, awaited=True)
@@ -149,6 +148,7 @@ class Ledger:
         del self._open[call.number]
         self.last_answered = now
         self.facts = reply.model
+        self._urgent |= reply.more
         worker = self._workers.setdefault(reply.worker, _Worker(now, call.number, reply.load))
         worker.heard = now
         if call.number >= worker.number:

@@ -37,5 +37,5 @@ def give_code(error: GraphQLError) -> None:
     error.message = QUOTED_FIELD.sub(lambda name: to_camel_case(name[0]), failure.message)
     error.extensions = {"code": failure.code.value}
     if failure.field:
-        error.extensions["field"] = to_camel_case(failure.field)
+        error.extensions["field"] = to_camel_case(failure.field.partition(".")[0])
     error.extensions |= {to_camel_case(name): value for name, value in failure.details.items()}

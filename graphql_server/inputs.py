@@ -5,10 +5,16 @@ from typing import Any
 import strawberry
 
 from api import requests
-from api.controls import Controls
+from api.controls import Beams, BeamSearchType, Controls
+from api.embeddings import Replacement, SoftPrompt, pack
 from graphql_server.scalars import UInt64
 
 strawberry.enum(requests.Role, description="Who wrote a message.")
+strawberry.enum(
+    BeamSearchType,
+    description="DETERMINISTIC keeps the likeliest sequences. STOCHASTIC is an exact sample without"
+    " replacement. NAIVE_SAMPLING samples each step's candidates, as transformers does.",
+)
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
 
@@ -37,32 +43,113 @@ class MessageInput:
         return requests.Message(**given(self, "role", "content", "name"))
 
 
+@strawberry.input(description="Search for the best answers instead of sampling each alone.")
+class BeamsInput:
+    width: int = strawberry.field(description="How many sequences are kept, 1 to 31.")
+    type: BeamSearchType | None = optional("Default: DETERMINISTIC.")
+    length_penalty: float | None = optional("A score is divided by length^this. Default: 1.")
+    early_stopping: bool | None = optional("End as soon as `width` sequences have finished.")
+    compat_pre_normalization: bool | None = optional("Take log-softmax before the penalties.")
+    compat_no_post_normalization: bool | None = optional(
+        "And not after them, as transformers does."
+    )
+
+
+@strawberry.input(description="A number added to one token's logit.")
+class LogitBiasInput:
+    token_id: int = strawberry.field(description="Which token.")
+    bias: float = strawberry.field(description="From -100 to 100.")
+
+
+@strawberry.input(
+    description="Embeddings for the prompt's positions `start` to `end - 1`:"
+    " given inline, or by an earlier id."
+)
+class SoftPromptInput:
+    start: int = strawberry.field(description="The first position, from 0.")
+    end: int = strawberry.field(description="The position after the last.")
+    embeddings: list[float] | None = optional("One vector for each position, end to end.")
+    soft_prompt_id: UInt64 | None = optional("From `softPromptIds` of an earlier generation.")
+
+    def to_soft_prompt(self) -> SoftPrompt:
+        fields = given(self, "embeddings", "soft_prompt_id")
+        vectors = pack(fields["embeddings"]) if "embeddings" in fields else None
+        return SoftPrompt(self.start, self.end, vectors, fields.get("soft_prompt_id"))
+
+
+@strawberry.input(description="A vector in place of one prompt token's embedding.")
+class EmbeddingReplacementInput:
+    position: int = strawberry.field(description="Which token of the prompt, from 0.")
+    embedding: list[float] = strawberry.field(description="As wide as the model's embeddings.")
+
+
 @strawberry.input
 class ControlsInput:
     """The fields that completions and chats share."""
 
     model: str | None = optional(MODEL)
+
     max_tokens: int | None = optional("The most tokens to write. Default: all that fit.")
     min_tokens: int | None = optional("No end token or stop ends a shorter output. Default: 0.")
+    max_total_tokens: int | None = optional("Like `maxTokens`, counting the prompt too.")
+    min_total_tokens: int | None = optional("Like `minTokens`, counting the prompt too.")
+    timeout_seconds: float | None = optional("From arrival, queueing included. 0 is none.")
     stop: list[str] | None = optional("Texts that end a choice. The text that matched is left out.")
-    seed: list[UInt64] | None = optional("Makes a sample repeatable. Default: a random one.")
+    stop_tokens: list[list[int]] | None = optional("Sequences of ids that end a choice, and stay.")
+    eos_tokens: list[int] | None = optional("Replaces the model's own end tokens.")
+
+    n: int | None = optional("How many choices to return, 1 to 128.")
+    seed: list[UInt64] | None = optional("One seed, or one for each choice. Default: random.")
     temperature: float | None = optional("0 picks the likeliest token. Default: 1.")
     top_k: int | None = optional("Sample from this many of the likeliest tokens. Default: all.")
     top_p: float | None = optional("Sample from the likeliest tokens that hold this mass, 0 to 1.")
     min_p: float | None = optional("Drop tokens below this share of the likeliest one, 0 to 1.")
+    beams: BeamsInput | None = optional("Turns on beam search.")
+
+    repetition_penalty: float | None = optional("Above 1, discourages any token seen before.")
+    frequency_penalty: float | None = optional("Taken off a logit for each use in the output.")
+    presence_penalty: float | None = optional("Taken off a logit once it is in the output.")
+    no_repeat_ngram: int | None = optional("No run of so many tokens comes twice. 0 and 1 are off.")
+    encoder_repetition_penalty: float | None = optional("Above 1, discourages the input's tokens.")
+    encoder_no_repeat_ngram: int | None = optional("No run of so many is copied from the input.")
+    logit_bias: list[LogitBiasInput] | None = optional("Makes tokens more or less likely.")
+    bad_words: list[str] | None = optional("Texts never to write, as they are or after a space.")
+    bad_word_tokens: list[list[int]] | None = optional("Sequences of ids never to write.")
+    forced_output_tokens: list[int] | None = optional("Emit exactly these tokens, to score them.")
+
+    logprobs: bool | None = optional("Fill in `Token.logprob`.")
+    top_logprobs: int | None = optional("Fill in `Token.alternatives` with this many, up to 20.")
+    logits: bool | None = optional("Fill in `Token.logits`.")
 
     def controls(self) -> Controls:
-        return Controls(**given(self, *Controls.__struct_fields__))
+        fields = given(self, *Controls.__struct_fields__)
+        fields["logit_bias"] = [(each.token_id, each.bias) for each in self.logit_bias or []]
+        if self.beams:
+            fields["beams"] = Beams(**given(self.beams, *Beams.__struct_fields__))
+        return Controls(**fields)
 
 
 @strawberry.input(description="A prompt to continue, and how.")
 class CompletionInput(ControlsInput):
     prompt: str | None = optional("Give either `prompt` or `tokens`.")
     tokens: list[int] | None = optional("The prompt as token ids, used as they are.")
+    soft_prompts: list[SoftPromptInput] | None = optional("Vectors for ranges of the prompt.")
+    replace_embeddings: list[EmbeddingReplacementInput] | None = optional(
+        "Vectors for single tokens."
+    )
+    position_ids: list[int] | None = optional("One for each prompt token. Default: 0, 1, 2...")
+    generation_offset: int | None = optional("The position of the first output token.")
 
     def to_request(self) -> requests.Completion:
-        fields = given(self, "model", "prompt", "tokens")
-        return requests.Completion(**fields, controls=self.controls())
+        return requests.Completion(
+            **given(self, "model", "prompt", "tokens", "position_ids", "generation_offset"),
+            soft_prompts=[prompt.to_soft_prompt() for prompt in self.soft_prompts or []],
+            replace_embeddings=[
+                Replacement(each.position, pack(each.embedding))
+                for each in self.replace_embeddings or []
+            ],
+            controls=self.controls(),
+        )
 
 
 @strawberry.input(description="A conversation to answer, and how.")

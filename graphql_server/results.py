@@ -16,7 +16,8 @@ strawberry.enum(ErrorCode, description="What `extensions.code` of an error holds
 strawberry.enum(Status, name="GenerationStatus", description="How far a generation has come.")
 strawberry.enum(
     events.FinishReason,
-    description="Why a choice ended. STOP is an end token or a stop text; LENGTH is the limit.",
+    description="Why a choice ended. STOP is an end token, a stop text or a stop token sequence."
+    " LENGTH is the length limit. TIMEOUT is `timeoutSeconds`; the text so far is kept.",
 )
 
 TOKENS_PER_TURN = 256
@@ -28,6 +29,10 @@ def field(description: str) -> Any:
 
 @strawberry.type(description="One token of a prompt or an output.")
 class Token:
+    logprob: float | None = field("By the model alone, before any control. Never below -9999.")
+    alternatives: "list[Token] | None" = field("The likeliest tokens at this step, best first.")
+    logits: Base64 | None = field("The model's raw output at this step, as little-endian float32.")
+
     @strawberry.field(description="Its id in the model's vocabulary.")
     @staticmethod
     def token_id(root: events.Token) -> int:
@@ -45,14 +50,17 @@ class Token:
 
 
 def _tokens(root: Any) -> Any:
-    return root.tokens if len(root.tokens) <= TOKENS_PER_TURN else _in_turns(list(root.tokens))
+    tokens = root.tokens
+    rich = tokens and (tokens[0].alternatives or tokens[0].logits)
+    per_turn = TOKENS_PER_TURN // (16 if rich else 1)
+    return tokens if len(tokens) <= per_turn else _in_turns(list(tokens), per_turn)
 
 
-async def _in_turns(tokens: list[events.Token]) -> AsyncIterator[events.Token]:
+async def _in_turns(tokens: list[events.Token], per_turn: int) -> AsyncIterator[events.Token]:
     """Writing out a long list takes seconds, in which other clients' streams must flow."""
     for count, token in enumerate(tokens, 1):
         yield token
-        if count % TOKENS_PER_TURN == 0:
+        if count % per_turn == 0:
             await asyncio.sleep(0)
 
 
@@ -75,6 +83,7 @@ class Choice:
     tokens: list[Token] = tokens_field("All its tokens, those of a stop text included.")
     finish_reason: events.FinishReason | None = field("Null while it is being written.")
     seed: UInt64 | None = field("The seed that reproduces this choice.")
+    score: float | None = field("A beam's final score.")
 
 
 @strawberry.type(description="Why a generation failed.")
@@ -89,6 +98,7 @@ class Generation:
     status: Status = field("How far it has come.")
     choices: list[Choice] = field("Its answers.")
     usage: Usage = field("Its tokens so far.")
+    soft_prompt_ids: list[UInt64] = field("One for each of `softPrompts`, to use it again by.")
     error: GenerationError | None = field("Why it FAILED.")
 
 

@@ -14,6 +14,7 @@ from api.errors import as_failure
 from api.events import Event
 from api.exchange import Call, Load, ModelFacts, News, Reply, Work
 from api.requests import Request
+from engine.generation import Outlet
 
 # While another gateway has called this recently, waiting for news would keep it waiting too.
 SHARED_SECONDS = 0.2
@@ -27,7 +28,7 @@ class Engine(Protocol):
     def load(self) -> Load: ...
 
     def submit(
-        self, request: Request, delivered: list[list[int]], emit: Callable[[Event], None]
+        self, request: Request, delivered: list[list[int]], outlet: Outlet
     ) -> Callable[[], None] | None: ...
 
 
@@ -39,12 +40,20 @@ class _Item:
         self.cancel: Callable[[], None] = lambda: None
         self.unread: list[msgspec.Raw] = []
         self.read = 0
+        self._emitted_bytes = self._read_bytes = 0
+
+    @property
+    def full(self) -> bool:
+        return self._emitted_bytes - self._read_bytes > exchange.REPLY_BYTES
 
     def emit(self, event: Event) -> None:
-        self.unread.append(msgspec.Raw(exchange.encode(event)))
+        encoded = exchange.encode(event)
+        self._emitted_bytes += len(encoded)
+        self.unread.append(msgspec.Raw(encoded))
 
     def confirm(self, received: int) -> None:
         if received > self.read:
+            self._read_bytes += sum(map(len, self.unread[: received - self.read]))
             del self.unread[: received - self.read]
             self.read = received
 
@@ -75,7 +84,7 @@ class Desk:
                 self._follow(call, gateway.items, reply)
                 if self._may_wait(gateway, reply):
                     self._await_news(gateway.items)
-                reply.news = _gather(gateway.items, {work.id for work in call.new})
+                _gather(gateway.items, {work.id for work in call.new}, reply)
             else:  # overtaken by a newer call, which may already have cancelled this work
                 reply.gone = [(work.id, work.attempt) for work in call.new]
             reply.load = self._engine.load
@@ -110,7 +119,7 @@ class Desk:
         except msgspec.DecodeError as problem:
             item.emit(as_failure(problem))
             return item
-        cancel = self._engine.submit(request, work.delivered, item.emit)
+        cancel = self._engine.submit(request, work.delivered, item)
         if cancel is None:
             return None
         item.cancel = cancel
@@ -127,7 +136,7 @@ class Desk:
             self._engine.news.wait(exchange.REPLY_WAIT_SECONDS)
 
 
-def _gather(items: dict[int, _Item], new: set[int]) -> list[News]:
+def _gather(items: dict[int, _Item], new: set[int], reply: Reply) -> None:
     """Takes one event from each item in turn, until the reply is full."""
     news = {
         id: News(id, item.attempt, item.read, [])
@@ -135,11 +144,16 @@ def _gather(items: dict[int, _Item], new: set[int]) -> list[News]:
         if item.unread or id in new
     }
     room = exchange.REPLY_BYTES
-    turns = list(news)
+    # Those that have had least go first, in case there is no room for one event of each.
+    turns = sorted(news, key=lambda id: items[id].read)
     for id in turns:  # an item with more to give goes to the back of this list
         taken, unread = news[id].events, items[id].unread
-        if len(taken) < len(unread) and len(event := unread[len(taken)]) <= room:
+        if len(taken) == len(unread):
+            continue
+        if len(event := unread[len(taken)]) > room:
+            reply.more = True
+        else:
             room -= len(event)
             taken.append(event)
             turns.append(id)
-    return list(news.values())
+    reply.news = list(news.values())

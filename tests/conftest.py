@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.rigs.models import SMOL, save_tiny_model
+from tests.rigs.models import GPT2, SMOL, T5, save_tiny_model
 from tests.rigs.server import serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 def server(tmp_path_factory):
     """One real server for all tests that leave it as they found it."""
     limits = ("--max-running", 16, "--max-queued", 4, "--allow-origin", "http://Localhost:5173/")
-    with serve(tmp_path_factory.mktemp("server"), SMOL, *limits) as running:
+    with serve(tmp_path_factory.mktemp("server"), SMOL, GPT2, T5, *limits) as running:
         yield running
 
 

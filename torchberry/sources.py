@@ -37,13 +37,15 @@ class Files:
 
 def fetch(source: Source) -> Files:
     folder = source.folder or _download(source.given)
-    for required in (model_files.CONFIG, model_files.TOKENIZER):
-        if not (folder / required).exists():
-            raise ModelLoadError(f"it has no {required}")
+    if not (folder / model_files.CONFIG).exists():
+        raise ModelLoadError(f"it has no {model_files.CONFIG}")
+    tokenizers = (model_files.TOKENIZER, *model_files.OLDER_TOKENIZERS)
+    if not any((folder / name).exists() for name in tokenizers):
+        raise ModelLoadError(f"it has no {model_files.TOKENIZER}, so it cannot generate text")
     weights = model_files.weight_files(folder)
     if missing := [file.name for file in weights if not file.exists()]:
         raise ModelLoadError(f"it has no {missing[0]}")
-    names = (model_files.CONFIG, model_files.TOKENIZER, model_files.WEIGHTS_INDEX)
+    names = (model_files.CONFIG, *tokenizers, model_files.WEIGHTS_INDEX)
     small = [folder / name for name in (*names, *model_files.OPTIONAL)]
     return Files([file for file in small if file.exists()], weights)
 
@@ -63,7 +65,8 @@ def _download(repository: str) -> Path:
                     raise
             return (folder / name).exists()
 
-        for name in (model_files.TOKENIZER, *model_files.OPTIONAL):
+        older = () if get(model_files.TOKENIZER) else model_files.OLDER_TOKENIZERS
+        for name in (*older, *model_files.OPTIONAL):
             get(name)
         if not get(model_files.WEIGHTS) and get(model_files.WEIGHTS_INDEX):
             for file in model_files.weight_files(folder):

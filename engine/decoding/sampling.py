@@ -1,11 +1,14 @@
 """Temperature, top-k, top-p and min-p, and the draw itself."""
 
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
 from api.controls import Controls
 
 Scores = NDArray[np.float32]
+Real = TypeVar("Real", np.float32, np.float64)
 BLOCK = 256
 
 
@@ -15,20 +18,35 @@ def randomness(seed: int, position: int) -> np.random.Generator:
 
 
 def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int:
-    best = int(scores.argmax())
-    if not np.isfinite(scores[best]):
-        raise FloatingPointError("the model's logits are not finite")
     if controls.temperature == 0:
-        return best
+        return int(scores.argmax())
     return draw(weigh(scores, controls), randomness(seed, position))
+
+
+def sharpness(controls: Controls) -> float:
+    # Beyond these bounds the result is the same, and float32 would make it NaN.
+    return 1 / min(max(controls.temperature, 1e-30), 1e30)
+
+
+def log_softmax(scores: NDArray[Real]) -> NDArray[Real]:
+    with np.errstate(over="ignore"):
+        shifted = scores - scores.max()
+    logprobs: NDArray[Real] = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
+def best_first(scores: NDArray[Real], count: int) -> NDArray[np.intp]:
+    """The ids of the `count` best scores, the lower id first on a tie. Banned ids are left out."""
+    rank = -min(count, len(scores))
+    floor = max(np.partition(scores, rank)[rank], np.finfo(scores.dtype).min)
+    ids = np.flatnonzero(scores >= floor)
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
 
 def weigh(scores: Scores, controls: Controls) -> Scores:
     """Each token's probability as a share of the likeliest one's; 0 where a filter drops it."""
-    # Beyond these bounds the result is the same, and float32 would make it NaN.
-    sharpness = np.float32(1 / min(max(controls.temperature, 1e-30), 1e30))
     with np.errstate(over="ignore"):
-        weights: Scores = np.exp((scores - scores.max()) * sharpness)
+        weights: Scores = np.exp((scores - scores.max()) * np.float32(sharpness(controls)))
     if 0 < controls.top_k < len(scores):
         weights *= scores >= np.partition(scores, -controls.top_k)[-controls.top_k]
     if controls.top_p < 1:

@@ -9,22 +9,26 @@ from engine.scheduling.batch import Segment
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """What a model costs in memory, in bytes."""
-
-    weights: int
-    page: int
+class Traits:
+    description: str
+    """Which path computes the model, in words."""
+    device: torch.device
+    weight_bytes: int
+    page_bytes: int
+    embedding_width: int
+    logit_width: int
+    takes_positions: bool = True
 
 
 class Runner(Protocol):
     """Owns a model's weights and the tensors of its KV cache."""
 
-    description: str
-    device: torch.device
-    footprint: Footprint
+    traits: Traits
 
     def allocate(self, page_count: int) -> None:
         """Makes room for the pages that segments will name."""
+
+    def copy_page(self, source: int, target: int) -> None: ...
 
     def run(self, batch: list[Segment]) -> torch.Tensor:
         """Caches the segments' tokens; returns a float32 row for each that wants logits."""

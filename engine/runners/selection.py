@@ -13,17 +13,24 @@ from engine.runners.native.cpu import CpuRunner
 from engine.runners.native.forward import TorchRunner
 from engine.runners.native.weights import Checkpoint
 
+GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
+
 
 def select_runner(folder: Path, config: Any, device: torch.device, threads: int) -> Runner:
-    if feature := why_not_native(config):
-        raise ModelLoadError(f"{feature} is not supported")
+    # transformers would put an untrained head on any encoder or classifier, and write nonsense.
+    if config.architectures and not any(name.endswith(GENERATING) for name in config.architectures):
+        raise ModelLoadError(f"it is a {config.architectures[0]}, which cannot generate text")
+    torch.set_num_threads(threads)
+    if why_not_native(config):
+        # Imported only here, since transformers' model code takes seconds and much memory.
+        from engine.runners.general.probe import load_runner
+
+        return load_runner(folder, config, device)
     shape = read_architecture(config)
     checkpoint = Checkpoint(folder, shape)
-    if device.type == "cpu" and (instruction_sets := binding.instruction_sets()):
+    if device.type != "cpu":
+        return TorchRunner(shape, checkpoint, device)
+    if instruction_sets := binding.instruction_sets():
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
         return CpuRunner(shape, checkpoint, instruction_sets[0], threads)
-    torch.set_num_threads(threads)
-    runner = TorchRunner(shape, checkpoint, device)
-    if device.type == "cpu":
-        runner.description += ", as no C++ compiler built the kernel at install"
-    return runner
+    return TorchRunner(shape, checkpoint, device, ", as no C++ compiler built the kernel")

@@ -43,6 +43,13 @@ class PagePool:
             self._users[page] += 1
         return page
 
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._users[page] += 1
+
+    def is_shared(self, page: int) -> bool:
+        return self._users[page] > 1
+
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key

@@ -1,10 +1,14 @@
 """Continuous batching: admits sequences, cuts prompts into chunks, and preempts for pages."""
 
 from collections import deque
+from collections.abc import Container
 
 from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import Sequence
+
+Copies = list[tuple[int, int]]
+"""Pages, from and to."""
 
 
 class Scheduler:
@@ -22,27 +26,44 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
+    def fork(self, parent: Sequence, token: int) -> Sequence:
+        """The parent and one more token. It has the parent's pages and its place in line."""
+        child, line = parent.twin(), self._line_of(parent)
+        child.tokens.append(token)
+        self.pool.share(child.pages)
+        line.insert(line.index(parent), child)
+        return child
+
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._line_of(sequence).remove(sequence)
         self._release(sequence)
 
-    def schedule(self, prompt_budget: int) -> dict[Sequence, Segment]:
-        """Every sequence that is generating, and up to `prompt_budget` tokens of prompts."""
+    def schedule(
+        self, prompt_budget: int, paused: Container[Sequence] = ()
+    ) -> tuple[dict[Sequence, Segment], Copies]:
+        """Every sequence that is generating, and about `prompt_budget` tokens of prompts.
+
+        The pages must be copied, in order, before the batch runs.
+        """
         self._admit()
-        chunks = self._chunks(prompt_budget)
+        chunks = self._chunks(prompt_budget, paused)
         batch = {}
+        copies: Copies = []
         for sequence in self.running:  # preemption shortens the list as we go
             count = 1 if sequence.pending == 1 else chunks.get(sequence, 0)
-            if count and self._give_pages(sequence, count):
+            if count and sequence not in paused and self._give_pages(sequence, count, copies):
                 batch[sequence] = sequence.segment(count)
-        return batch
+        return batch, copies
 
     def advance(self, batch: dict[Sequence, Segment]) -> None:
         """Notes that the batch has run, and publishes the pages that it filled."""
         for sequence, segment in batch.items():
-            sequence.computed += len(segment.tokens)
+            sequence.computed = segment.end
             for index in range(segment.past // PAGE_SIZE, sequence.computed // PAGE_SIZE):
                 self.pool.publish(sequence.pages[index], sequence.key(index))
+
+    def _line_of(self, sequence: Sequence) -> list[Sequence] | deque[Sequence]:
+        return self.running if sequence in self.running else self.waiting
 
     def _admit(self) -> None:
         if not self.waiting:
@@ -55,9 +76,9 @@ class Scheduler:
             self._take_cached(sequence)
             promised += sequence.missing_pages + 1
 
-    def _chunks(self, budget: int) -> dict[Sequence, int]:
+    def _chunks(self, budget: int, paused: Container[Sequence]) -> dict[Sequence, int]:
         """Short prompts go first, and on every other step the oldest, so that none starves."""
-        reading = [sequence for sequence in self.running if sequence.pending > 1]
+        reading = [s for s in self.running if s.pending > 1 and s not in paused]
         for sequence in reading:
             self._take_cached(sequence)
         self._oldest_first = not self._oldest_first
@@ -71,7 +92,9 @@ class Scheduler:
             under_way.add(key)
             fits = sequence.pending <= budget
             chunks[sequence] = sequence.pending if fits else budget - budget % PAGE_SIZE
-            budget -= chunks[sequence]
+            if budget and (source := sequence.layout.decoder_start - sequence.computed) > 0:
+                chunks[sequence] = max(chunks[sequence], source + 1)  # an encoder runs whole
+            budget = max(0, budget - chunks[sequence])
         return chunks
 
     def _take_cached(self, sequence: Sequence) -> None:
@@ -80,11 +103,19 @@ class Scheduler:
             sequence.computed += PAGE_SIZE
             sequence.cached += PAGE_SIZE
 
-    def _give_pages(self, sequence: Sequence, count: int) -> bool:
+    def _give_pages(self, sequence: Sequence, count: int, copies: Copies) -> bool:
+        def must_copy() -> bool:
+            """A fork shares its parent's last page until one of them writes to it."""
+            return bool(sequence.computed % PAGE_SIZE) and self.pool.is_shared(sequence.pages[-1])
+
         needed = pages_for(sequence.computed + count) - len(sequence.pages)
-        while self.pool.available < needed:
+        while self.pool.available < needed + must_copy():
             if self._preempt() is sequence:
                 return False
+        if must_copy():
+            shared, sequence.pages[-1] = sequence.pages[-1], self.pool.take()
+            copies.append((shared, sequence.pages[-1]))
+            self.pool.release([shared])
         sequence.pages.extend(self.pool.take() for _ in range(needed))
         return True
 

@@ -1,14 +1,18 @@
 """A run of tokens, and how much of it the KV cache holds."""
 
-from array import array
+import copy
+import marshal
 from hashlib import blake2b
+from typing import Any
 
-from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
+from engine.scheduling.batch import PAGE_SIZE, PLAIN, Layout, Segment, pages_for
 
 
 class Sequence:
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], layout: Layout = PLAIN, owner: Any = None) -> None:
         self.tokens = tokens
+        self.layout = layout
+        self.owner = owner
         self.computed = 0
         self.cached = 0
         """How many of the computed tokens came from the prefix cache."""
@@ -23,12 +27,17 @@ class Sequence:
     def missing_pages(self) -> int:
         return pages_for(len(self.tokens)) - len(self.pages)
 
+    def twin(self) -> "Sequence":
+        twin = copy.copy(self)
+        twin.tokens, twin.pages, twin._keys = self.tokens[:], self.pages[:], self._keys[:]
+        return twin
+
     def key(self, page_index: int) -> bytes:
         """Stands for everything that decides what a full page holds."""
         while (known := len(self._keys)) <= page_index:
-            tokens = array("i", self.tokens[known * PAGE_SIZE : (known + 1) * PAGE_SIZE])
-            before = self._keys[-1] if known else b""
-            self._keys.append(blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            # An encoder reads both ways, so all of its input decides even the first page.
+            before = self._keys[-1] if known else self._hash(b"", 0, self.layout.source_length)
+            self._keys.append(self._hash(before, known * PAGE_SIZE, (known + 1) * PAGE_SIZE))
         return self._keys[page_index]
 
     def next_key(self) -> bytes | None:
@@ -38,6 +47,12 @@ class Sequence:
         return self.key(self.computed // PAGE_SIZE)
 
     def segment(self, count: int) -> Segment:
-        start, end = self.computed, self.computed + count
-        tokens = self.tokens[start:end]
-        return Segment(tokens, range(start, end), start, self.pages, end == len(self.tokens))
+        end = self.computed + count
+        wants_logits = end == len(self.tokens)
+        return Segment(self.tokens, self.computed, end, self.pages, wants_logits, self.layout)
+
+    def _hash(self, before: bytes, start: int, end: int) -> bytes:
+        positions = list(self.layout.positions_of(start, end))
+        inputs = before, self.tokens[start:end], positions, self.layout.embeddings_of(start, end)
+        # Version 2 writes equal values alike, whether or not they are the same object.
+        return blake2b(marshal.dumps(inputs, 2), digest_size=16).digest()

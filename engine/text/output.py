@@ -26,17 +26,17 @@ class OutputText:
         self._stops = stops
         self._drop_space = drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self.held = ""
 
     def add(self, data: bytes, may_stop: bool, is_last: bool) -> tuple[str, bool]:
         """Returns the text to send, and whether a stop has ended it."""
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
-        text = self._held + self._decoder.decode(data, is_last)
-        cut = self._stops.find(text, len(self._held)) if may_stop else None
+        text = self.held + self._decoder.decode(data, is_last)
+        cut = self._stops.find(text, len(self.held)) if may_stop else None
         if cut is not None:
-            self._held = ""
+            self.held = ""
             return text[:cut], True
         safe = len(text) if is_last else self._stops.safe_length(text)
-        self._held = text[safe:]
+        self.held = text[safe:]
         return text[:safe], False

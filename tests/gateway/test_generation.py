@@ -5,6 +5,7 @@ import pytest
 from api.errors import RequestError, overloaded
 from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
 from gateway.generation import Generation, Status
+from tests.rigs.engine import completion
 
 pytestmark = pytest.mark.anyio
 
@@ -14,7 +15,7 @@ def sampled(delta, reason=None):
 
 
 async def test_a_waiting_reader_hears_queued_and_a_slow_one_gets_merged_updates():
-    generation = Generation("model", [0])
+    generation = Generation("model", completion("a"))
     updates = aiter(generation)
     queued = await anext(updates)
     assert (queued.status, queued.delta, queued.tokens) == (Status.QUEUED, "", [])
@@ -34,7 +35,7 @@ async def test_a_waiting_reader_hears_queued_and_a_slow_one_gets_merged_updates(
 
 
 async def test_text_written_before_a_failure_is_delivered_first():
-    generation = Generation("model", [0])
+    generation = Generation("model", completion("a"))
     for event in (Started(0), sampled("a"), overloaded().failure):
         generation.apply(event)
     updates = aiter(generation)

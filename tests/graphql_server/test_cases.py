@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs.server import Refusal
+from tests.rigs.models import SMOL, reference_of
+from tests.rigs.server import CHUNK, Refusal
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
 INFO = "tokensInfo { count tokens { tokenId } }"
@@ -18,6 +19,14 @@ def expand(value):
         return value
     if "$repeat" in value:
         return value["$repeat"][0] * value["$repeat"][1]
+    if "$embeddingRows" in value:
+        return (
+            reference_of(SMOL)
+            .get_input_embeddings()
+            .weight[value["$embeddingRows"]]
+            .flatten()
+            .tolist()
+        )
     return {key: expand(each) for key, each in value.items()}
 
 
@@ -29,6 +38,7 @@ def fold(chunks):
         kept = choice["text"].encode("utf-16-le")[: 2 * chunk["offset"]].decode("utf-16-le")
         assert kept == choice["text"]
         choice.update(text=kept + chunk["delta"], finishReason=chunk["finishReason"])
+        choice["score"] = chunk["generation"]["choices"][chunk["index"]]["score"]
         choice["tokens"] += chunk["tokens"]
         assert chunk["text"] == choice["text"]
     assert [chunk["status"] == "DONE" for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
@@ -48,9 +58,15 @@ def observe(server, kind, field, input):
     if kind == "query":
         result = server.query(field, input)
     else:
-        result = fold(list(server.subscribe(field, input)))
-    first = result["choices"][0]
+        result = fold(
+            list(server.subscribe(field, input, CHUNK + " generation { choices { score } }"))
+        )
+    first, texts = result["choices"][0], [choice["text"] for choice in result["choices"]]
     return {
+        "texts": texts,
+        "distinct": len(set(texts)) == len(texts),
+        "scores": [choice["score"] for choice in result["choices"]],
+        "logprobs": [token["logprob"] for token in first["tokens"]],
         "text": first["text"],
         "finishReason": first["finishReason"],
         "tokenIds": [token["tokenId"] for token in first["tokens"]],
@@ -69,4 +85,8 @@ def test_case(server, case, kind):
         seen = {"error": refusal.extensions["code"]}
     if "repeatable" in expected:
         seen["repeatable"] = observe(*arguments) == seen
+    if "excludes" in expected:
+        seen["excludes"] = [text for text in expected["excludes"] if text not in seen["text"]]
+    numbers = expected.keys() & {"scores", "logprobs"}
+    expected = expected | {key: pytest.approx(expected[key], abs=0.01) for key in numbers}
     assert {key: seen.get(key) for key in expected} == expected, case["why"]

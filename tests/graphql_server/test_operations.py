@@ -13,10 +13,12 @@ HI = [{"role": "USER", "content": "Hi"}]
 
 
 def test_models_and_health(server):
-    (model, *_) = server.ask(
-        "{ models { name version ready isDefault contextLength supportsChat } }"
-    )
-    assert list(model.values()) == ["SmolLM2-135M-Instruct", "1.0", True, True, 8192, True]
+    models = server.ask("{ models { name version ready isDefault contextLength supportsChat } }")
+    assert [list(model.values()) for model in models] == [
+        ["SmolLM2-135M-Instruct", "1.0", True, True, 8192, True],
+        ["distilgpt2", "1.0", True, False, 1024, False],
+        ["flan-t5-small", "1.0", True, False, 512, False],
+    ]
     assert server.ask("{ health { ready } }") == {"ready": True}
     assert server.http.get(server.url.replace("graphql", "health")).status_code == 200
 
@@ -78,11 +80,81 @@ def test_a_long_text_is_counted_whole_and_detokenized_again(server):
                 "topK": [-2],
                 "topP": [1.1, -0.1],
                 "minP": [1.1],
+                "maxTotalTokens": [1],
+                "minTotalTokens": [-1],
+                "timeoutSeconds": [-1],
+                "stopTokens": [[[]], [[49152]], [[1] * 257]],
+                "eosTokens": [[-1]],
+                "n": [0, 129],
+                "repetitionPenalty": [0, 1e-300, 1e300],
+                "encoderRepetitionPenalty": [0.5, 1.5],
+                "frequencyPenalty": [2.1],
+                "presencePenalty": [-2.1],
+                "noRepeatNgram": [-1],
+                "encoderNoRepeatNgram": [-1, 2],
+                "logitBias": [[{"tokenId": 1, "bias": 101}], [{"tokenId": 1, "bias": 1}] * 2],
+                "badWords": [[""], ["\ud83c"]],
+                "badWordTokens": [[[]], [[1, -1]]],
+                "forcedOutputTokens": [[49152]],
+                "topLogprobs": [1, -1],
+                "beams": [
+                    {"width": 0},
+                    {"width": 32},
+                    {"width": 2, "lengthPenalty": 1e300},
+                    {"width": 2, "compatNoPostNormalization": True},
+                    {"width": 2, "type": "STOCHASTIC", "lengthPenalty": 2},
+                    {"width": 2, "type": "STOCHASTIC", "earlyStopping": True},
+                ],
+                "positionIds": [[-1], [0, 1]],
+                "generationOffset": [-1],
+                "replaceEmbeddings": [
+                    [{"position": 0, "embedding": [0] * 575}],
+                    [{"position": 1, "embedding": [0] * 576}],
+                    [{"position": -1, "embedding": [0] * 576}],
+                    [{"position": 0, "embedding": [1e39] * 576}],
+                    [{"position": 0, "embedding": [0] * 576}] * 2,
+                ],
+                "softPrompts": [
+                    [{"start": 0, "end": 1}],
+                    [{"start": 0, "end": 1, "embeddings": [0] * 576, "softPromptId": "1"}],
+                    [{"start": 0, "end": 0, "embeddings": []}],
+                    [{"start": 0, "end": 1, "embeddings": []}],
+                    [{"start": 0, "end": 2**31 - 1, "embeddings": [0] * 576}],
+                    [{"start": 0, "end": 1, "embeddings": [0] * 576}] * 2,
+                ],
                 "seed": [["1", "2"], [-1], [2**53], [str(2**64)], [1.5], [True], ["x"]],
             }.items()
             for value in values
         ),
         ("completion", {"prompt": "a", "minTokens": 3, "maxTokens": 2}, "minTokens"),
+        *(
+            ("completion", {"prompt": "a b c", **others, name: value}, name)
+            for others, name, value in [
+                ({}, "maxTotalTokens", 3),
+                ({"maxTokens": 2}, "maxTotalTokens", 9),
+                ({"minTokens": 2}, "minTotalTokens", 9),
+                ({"maxTokens": 2}, "minTotalTokens", 9),
+                ({"maxTokens": 2}, "forcedOutputTokens", [1, 2, 3]),
+                ({"forcedOutputTokens": [1]}, "n", 2),
+                ({"forcedOutputTokens": [1]}, "beams", {"width": 2}),
+                ({"n": 3}, "seed", [1, 2]),
+                ({"beams": {"width": 2}, "n": 2}, "seed", [1, 2]),
+                ({"beams": {"width": 2}}, "n", 3),
+                ({"beams": {"width": 2}}, "stop", ["x"]),
+                ({"beams": {"width": 2}}, "logits", True),
+                ({"beams": {"width": 2}}, "temperature", 0.5),
+                ({"beams": {"width": 2}}, "topK", 5),
+                ({"beams": {"width": 2}}, "topP", 0.5),
+                ({"beams": {"width": 2, "type": "NAIVE_SAMPLING"}}, "temperature", 0),
+                ({"model": "flan-t5-small"}, "maxTotalTokens", 20),
+                ({"model": "flan-t5-small"}, "minTotalTokens", 20),
+                ({"model": "flan-t5-small"}, "generationOffset", 20),
+                ({"model": "flan-t5-small"}, "eosTokens", [32100]),
+                ({"logits": True}, "maxTokens", 8000),
+                ({"n": 128}, "maxTokens", 8000),
+            ]
+        ),
+        ("chat", {"messages": HI, "model": "distilgpt2"}, "messages"),
         ("chat", {"messages": []}, "messages"),
         ("chat", {"messages": [{"role": "USER"}]}, "messages"),
         ("chat", {"messages": [{"role": "user", "content": "a"}]}, "messages"),

@@ -1,6 +1,7 @@
 """Drives the engine step by step, with no threads and no server."""
 
 import functools
+from types import SimpleNamespace
 
 import torch
 
@@ -8,10 +9,8 @@ from api.archive import EngineSettings
 from api.controls import Controls
 from api.errors import RequestError
 from api.requests import Completion
-from engine.batcher import Batcher
-from engine.generation import Generation
+from engine.batcher import Batcher, prepare
 from engine.model import load_model
-from engine.prompts import plan_generation
 from gateway.generation import Generation as Result
 
 
@@ -22,6 +21,7 @@ def load(folder, kv_tokens=4096):
 
 def completion(prompt, **controls):
     form = {"prompt": prompt} if isinstance(prompt, str) else {"tokens": prompt}
+    form |= {name: controls.pop(name) for name in Completion.__struct_fields__ if name in controls}
     return Completion(**form, controls=Controls(**{"seed": [0], **controls}))
 
 
@@ -36,11 +36,11 @@ class Rig:
 
     def start(self, request, result=None):
         """With the `result` of an earlier attempt, carries on from it."""
-        result = result or Result("model", request.controls.seed)
+        result = result or Result("model", request)
         try:
             request.check()
-            plan = plan_generation(self.model, request)
-            result.in_engine = Generation(self.model, plan, result.resume(), result.apply)
+            outlet = SimpleNamespace(emit=result.apply, full=False)
+            result.in_engine = prepare(self.model, request, result.resume(), outlet)
             self.batcher.add(result.in_engine)
         except RequestError as problem:
             result.apply(problem.failure)

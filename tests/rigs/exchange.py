@@ -45,7 +45,8 @@ class CountingEngine:
     def load(self):
         return Load(len(self.jobs))
 
-    def submit(self, request, delivered, emit):
+    def submit(self, request, delivered, outlet):
+        emit = outlet.emit
         if len(self.jobs) >= self.room:
             return None
         self.jobs[emit] = request.controls, list(delivered[0])
@@ -81,7 +82,7 @@ class World:
         self._agenda, self._order = [], itertools.count()
 
     def start(self, ledger, seed, length):
-        generation = Generation("model", [seed])
+        generation = Generation("model", request_for(seed, length))
         generation.item = ledger.add(request_for(seed, length), generation, self.now)
         return generation
 

@@ -4,17 +4,24 @@ import functools
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from torchberry.sources import Source, fetch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
 T5 = "google/flan-t5-small"
 
 
 @functools.cache
 def folder_of(model):
-    return fetch(Source(model)).small[0].parent
+    return fetch(Source(str(model))).small[0].parent
 
 
 @functools.cache
@@ -25,11 +32,23 @@ def tokenizer_of(model):
 @functools.cache
 def reference_of(model):
     """transformers' own model, in float32: the oracle."""
-    return AutoModelForCausalLM.from_pretrained(folder_of(model), dtype=torch.float32).eval()
+    return _in_float32(folder_of(model))
+
+
+def _loader(config):
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def _in_float32(folder):
+    loader = _loader(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
-    """No size is a multiple of a vector's width. Returns the model as stored, in float32."""
+    """No size is a multiple of a vector's width. A change to `...` leaves a size out.
+
+    Returns the model as stored, in float32.
+    """
     sizes = {
         "vocab_size": 261,
         "hidden_size": 60,
@@ -44,13 +63,15 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | changes))
+    sizes = {name: size for name, size in (sizes | changes).items() if size is not ...}
+    config = AutoConfig.for_model(model_type, **sizes)
+    model = _loader(config).from_config(config)
     for name, parameter in model.named_parameters():
         # transformers starts biases at 0 and norms at 1, which would hide their absence.
         parameter.data.normal_("norm" in name and name.endswith("weight"), 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return _in_float32(folder)
 
 
 def byte_tokenizer():

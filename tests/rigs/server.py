@@ -14,8 +14,8 @@ from websockets.sync.client import connect
 
 COMMAND = [sys.executable, "-m", "torchberry"]
 USAGE = "usage { promptTokens cachedTokens completionTokens totalTokens }"
-TOKENS = "tokens { tokenId text bytes }"
-WHOLE = f"model status {USAGE} choices {{ index text finishReason seed {TOKENS} }}"
+TOKENS = "tokens { tokenId text bytes logprob }"
+WHOLE = f"model status {USAGE} choices {{ index text finishReason seed score {TOKENS} }}"
 CHUNK = f"index offset delta text finishReason status {USAGE} {TOKENS}"
 
 

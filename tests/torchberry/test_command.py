@@ -90,6 +90,11 @@ def test_a_folder_that_is_not_a_model(refused, tiny_folder, tmp_path):
     assert "only safetensors are loaded" in refused(broken)
 
 
+def test_a_model_that_cannot_generate_text(refused):
+    line = refused("sentence-transformers/all-MiniLM-L6-v2")
+    assert "all-MiniLM-L6-v2: it is a BertModel, which cannot generate text" in line
+
+
 def test_unsafe_settings(refused, tiny_folder):
     assert "must be loopback" in refused(tiny_folder, "--host", "0.0.0.0")
     assert "--allow-origin takes" in refused(tiny_folder, "--allow-origin", "*")

@@ -1,3 +1,5 @@
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +16,7 @@ def seeded(seed, length=64):
 
 
 def written(chunks):
+    chunks = sorted(chunks, key=lambda chunk: chunk["index"])
     ids = [token["tokenId"] for chunk in chunks for token in chunk["tokens"]]
     return "".join(chunk["delta"] for chunk in chunks), ids
 
@@ -26,7 +29,13 @@ def undisturbed(server, inputs):
 
 
 def test_streams_carry_on_after_kill_9_with_the_same_tokens(server):
-    inputs = [seeded(seed, 128) for seed in range(16)]
+    inputs = [seeded(seed, 128) for seed in range(13)]
+    vector = {"start": 1, "end": 2, "embeddings": [0.01 * (n % 7) for n in range(576)]}
+    inputs += [
+        seeded(13, 128) | {"softPrompts": [vector], "repetitionPenalty": 1.2},
+        seeded(14, 128) | {"n": 3, "frequencyPenalty": 0.5, "noRepeatNgram": 3},
+        seeded(15, 128) | {"beams": {"width": 2, "type": "STOCHASTIC"}},
+    ]
     right = undisturbed(server, inputs)
     received = [[] for _ in inputs]
 
@@ -36,9 +45,11 @@ def test_streams_carry_on_after_kill_9_with_the_same_tokens(server):
 
     with ThreadPoolExecutor(16) as pool:
         readers = pool.map(read, inputs, received)
-        wait_until(lambda: all(written(chunks)[1] for chunks in received))
-        server.workers()[0].kill()
-        assert all(chunks[-1]["finishReason"] is None for chunks in received)
+        wait_until(lambda: all(written(chunks)[1] for chunks in received[:-1]))
+        os.kill(
+            server.manage("GET", f"/models/{NAME}").json()[0]["workers"][0]["pid"], signal.SIGKILL
+        )
+        assert not any(chunk["finishReason"] for chunks in received for chunk in chunks)
         health = server.url.replace("graphql", "health")
         wait_until(lambda: server.http.get(health).status_code == 503)
         list(readers)

@@ -37,7 +37,7 @@ class Model(Structure):
 
 class Batch(Structure):
     _fields_ = _fields(c_int32, "rows segment_count wanted_count") + _fields(
-        c_void_p, "tokens positions pages wanted segments logits"
+        c_void_p, "tokens positions pages wanted segments vectors logits"
     )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from engine.runners.interface import Footprint
+from engine.runners.interface import Traits
+from engine.runners.memory import spare_memory
 from engine.runners.native import binding
 from engine.runners.native.architecture import Architecture
 from engine.runners.native.weights import Checkpoint, Linear
@@ -24,9 +25,6 @@ class CpuRunner:
     ) -> None:
         kernel = binding.library()
         assert kernel is not None
-        self.description = f"native CPU kernel, {instruction_set}, {threads} thread"
-        self.description += "s" * (threads > 1)
-        self.device = torch.device("cpu")
         self._step = kernel.step
         self._instruction_set = binding.instruction_sets().index(instruction_set)
         self._workspace = kernel.open_workspace(threads)
@@ -38,14 +36,48 @@ class CpuRunner:
         self._arena = torch.empty(0, dtype=torch.uint8)
         head = 2 * PAGE_SIZE * (shape.head_dim + -shape.head_dim % PANEL)
         size = checkpoint.dtype.itemsize
-        self.footprint = Footprint(
-            weights=checkpoint.parameters * size,
-            page=len(shape.windows) * shape.kv_heads * head * size,
+        self.traits = Traits(
+            description=f"native CPU kernel, {instruction_set}, {threads} thread"
+            + "s" * (threads > 1),
+            device=torch.device("cpu"),
+            weight_bytes=checkpoint.parameters * size,
+            page_bytes=len(shape.windows) * shape.kv_heads * head * size,
+            embedding_width=shape.hidden,
+            logit_width=shape.vocabulary,
         )
+        spare_memory(self.traits.device, self.traits.weight_bytes)
+        self._model = self._load()
 
     def allocate(self, page_count: int) -> None:
+        self._cache = _untouched(page_count * self.traits.page_bytes).view(page_count, -1)
+        self._model.cache = self._cache.data_ptr()
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache[target] = self._cache[source]
+
+    def run(self, batch: list[Segment]) -> torch.Tensor:
+        tokens, positions, pages, wanted, segments = arrays = [array("i") for _ in range(5)]
+        vectors = array("f")
+        for segment in batch:
+            first_row = len(tokens)
+            segments.extend((len(segment), segment.past, len(pages)))
+            tokens.extend(segment.tokens)
+            positions.extend(segment.positions)
+            pages.extend(segment.pages)
+            for row, vector in segment.embeddings.items():
+                tokens[first_row + row] = ~len(vectors)
+                vectors.frombytes(vector)
+            if segment.wants_logits:
+                wanted.append(len(tokens) - 1)
+        logits = np.empty((len(wanted), self._model.lm_head.outputs), np.float32)
+        addresses = [values.buffer_info()[0] for values in arrays] + [vectors.buffer_info()[0]]
+        call = binding.Batch(len(tokens), len(batch), len(wanted), *addresses, logits.ctypes.data)
+        self._step(self._instruction_set, self._model, call, self._workspace)
+        return torch.from_numpy(logits[:, : self._shape.vocabulary])
+
+    def _load(self) -> binding.Model:
         shape = self._shape
-        weights = self._checkpoint.load(self._pack, self.device)
+        weights = self._checkpoint.load(self._pack, self.traits.device)
         layers = [
             binding.Layer(
                 *map(
@@ -56,8 +88,7 @@ class CpuRunner:
             )
             for layer, window in zip(weights.layers, shape.windows, strict=True)
         ]
-        self._cache = _untouched(page_count * self.footprint.page).view(page_count, -1)
-        self._model = binding.Model(
+        return binding.Model(
             precision=PRECISIONS.index(self._checkpoint.dtype),
             hidden=shape.hidden,
             heads=shape.heads,
@@ -71,23 +102,7 @@ class CpuRunner:
             layers=(binding.Layer * len(layers))(*layers),
             embedding=weights.embedding,
             lm_head=weights.lm_head,
-            cache=self._cache.data_ptr(),
         )
-
-    def run(self, batch: list[Segment]) -> torch.Tensor:
-        tokens, positions, pages, wanted, segments = arrays = [array("i") for _ in range(5)]
-        for segment in batch:
-            segments.extend((len(segment.tokens), segment.past, len(pages)))
-            tokens.extend(segment.tokens)
-            positions.extend(segment.positions)
-            pages.extend(segment.pages)
-            if segment.wants_logits:
-                wanted.append(len(tokens) - 1)
-        logits = np.empty((len(wanted), self._model.lm_head.outputs), np.float32)
-        addresses = [values.buffer_info()[0] for values in arrays]
-        call = binding.Batch(len(tokens), len(batch), len(wanted), *addresses, logits.ctypes.data)
-        self._step(self._instruction_set, self._model, call, self._workspace)
-        return torch.from_numpy(logits[:, : self._shape.vocabulary])
 
     def _pack(self, matrix: Linear, gated: bool) -> binding.Matrix:
         """Lays a matrix out as [panel][input][16 outputs]."""

@@ -3,33 +3,45 @@
 import torch
 from torch.nn import functional
 
-from engine.runners.interface import Footprint
+from engine.runners.interface import Traits
+from engine.runners.memory import spare_memory
 from engine.runners.native.architecture import Architecture
 from engine.runners.native.weights import Checkpoint, Linear
+from engine.runners.vectors import batch_embeddings, page_rows, replace_rows, slots_of
 from engine.scheduling.batch import PAGE_SIZE, Segment
 
 
 class TorchRunner:
-    def __init__(self, shape: Architecture, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.description = f"torch forward pass on {device}"
+    def __init__(
+        self, shape: Architecture, checkpoint: Checkpoint, device: torch.device, why: str = ""
+    ) -> None:
         self.device = device
         self._shape = shape
-        self._checkpoint = checkpoint
         # Most processors have no 16-bit products, and widening loses nothing.
         self._dtype = torch.float32 if device.type == "cpu" else checkpoint.dtype
         page = len(shape.windows) * 2 * PAGE_SIZE * shape.kv_heads * shape.head_dim
-        size = self._dtype.itemsize
-        self.footprint = Footprint(weights=checkpoint.parameters * size, page=page * size)
+        self.traits = Traits(
+            description=f"torch forward pass on {device}{why}",
+            device=device,
+            weight_bytes=checkpoint.parameters * self._dtype.itemsize,
+            page_bytes=page * self._dtype.itemsize,
+            embedding_width=shape.hidden,
+            logit_width=shape.vocabulary,
+        )
+        spare_memory(device, self.traits.weight_bytes)
+        self._weights = checkpoint.load(self._keep, device)
+        self._frequencies = shape.frequencies.to(device)
 
     def allocate(self, page_count: int) -> None:
         shape = self._shape
-        self._weights = self._checkpoint.load(self._keep, self.device)
-        self._frequencies = shape.frequencies.to(self.device)
         self._cache = torch.empty(
             (len(shape.windows), 2, page_count * PAGE_SIZE, shape.kv_heads, shape.head_dim),
             dtype=self._dtype,
             device=self.device,
         )
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache[:, :, page_rows(target)] = self._cache[:, :, page_rows(source)]
 
     @torch.inference_mode()
     def run(self, batch: list[Segment]) -> torch.Tensor:
@@ -38,11 +50,12 @@ class TorchRunner:
         positions = self._integers([place for segment in batch for place in segment.positions])
         angles = positions[:, None, None] * self._frequencies
         rotation = angles.cos() * shape.rotary_scale, angles.sin() * shape.rotary_scale
-        lengths = [len(segment.tokens) for segment in batch]
-        slots = [self._slots(segment) for segment in batch]
+        lengths = [len(segment) for segment in batch]
+        slots = [slots_of(segment, 0, segment.end, self.device) for segment in batch]
         new_slots = torch.cat([own[-length:] for own, length in zip(slots, lengths, strict=True)])
 
         residual = weights.embedding.weight[tokens].float()
+        replace_rows(residual, batch_embeddings(batch))
         for layer, window, (keys, values) in zip(
             weights.layers, shape.windows, self._cache, strict=True
         ):
@@ -71,11 +84,6 @@ class TorchRunner:
         return (
             x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._shape.norm_epsilon) * weight
         )
-
-    def _slots(self, segment: Segment) -> torch.Tensor:
-        """Where in the cache each token of the sequence lies, this step's included."""
-        index = torch.arange(segment.past + len(segment.tokens), device=self.device)
-        return self._integers(segment.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
     def _integers(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, device=self.device)

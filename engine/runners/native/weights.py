@@ -1,6 +1,5 @@
 """Reads a Llama-family checkpoint, one layer at a time, and checks it against its architecture."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from safetensors import safe_open
 
 from api.errors import ModelLoadError
 from api.model_files import weight_files
+from engine.runners.memory import count_parameters
 from engine.runners.native.architecture import Architecture
 
 M = TypeVar("M")
@@ -50,14 +50,13 @@ class Checkpoint:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._shape = architecture
         self._files: dict[str, Path] = {}
-        self.parameters = 0
+        self.parameters = count_parameters(folder)
         kinds = set()
         for file in weight_files(folder):
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118
                     self._files[name] = file
                     tensor = tensors.get_slice(name)
-                    self.parameters += math.prod(tensor.get_shape())
                     if len(tensor.get_shape()) == 2:
                         kinds.add(tensor.get_dtype())
         if unknown := kinds - DTYPES.keys():

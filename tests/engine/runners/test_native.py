@@ -66,9 +66,7 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
         for i in unfinished:
             start, done[i] = done[i], min(done[i] + rng.choice(sizes), len(prompts[i]))
             wants = done[i] == len(prompts[i]) or rng.random() < 0.7
-            batch.append(
-                Segment(prompts[i][start : done[i]], range(start, done[i]), start, pages[i], wants)
-            )
+            batch.append(Segment(prompts[i], start, done[i], pages[i], wants))
             wanted += [(i, done[i])] * wants
         found |= zip(wanted, runner.run(batch), strict=True)
     return found
@@ -114,7 +112,7 @@ def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypat
     monkeypatch.setattr(binding, "library", lambda: None)
     runner = select_runner(tiny_folder, AutoConfig.from_pretrained(tiny_folder), CPU, 2)
     assert isinstance(runner, TorchRunner)
-    assert "no C++ compiler" in runner.description
+    assert "no C++ compiler" in runner.traits.description
 
 
 @pytest.mark.parametrize(
@@ -137,4 +135,4 @@ def test_a_config_is_never_half_understood(model_type, changes, named):
 def test_weights_that_do_not_fit_their_config_are_refused(tiny_folder, changes, named):
     config = AutoConfig.from_pretrained(tiny_folder, **changes)
     with pytest.raises(ModelLoadError, match=named):
-        select_runner(tiny_folder, config, CPU, 1).allocate(1)
+        select_runner(tiny_folder, config, CPU, 1)

@@ -15,13 +15,15 @@ class Cache:
         self.scheduler, self.slots, self.computed = scheduler, {}, 0
 
     def step(self, budget):
-        batch = self.scheduler.schedule(budget)
+        batch, copies = self.scheduler.schedule(budget)
+        for source, target in copies:
+            self.slots |= {(target, i): self.slots.get((source, i)) for i in range(PAGE_SIZE)}
         for sequence, segment in batch.items():
-            for index in range(segment.past, segment.past + len(segment.tokens)):
+            for index in range(segment.past, segment.end):
                 self.slots[self.slot(segment, index)] = sequence.tokens[: index + 1]
                 self.computed += 1
         for sequence, segment in batch.items():
-            for index in range(segment.past + len(segment.tokens)):
+            for index in range(segment.end):
                 assert self.slots[self.slot(segment, index)] == sequence.tokens[: index + 1]
         self.scheduler.advance(batch)
         return [sequence for sequence, segment in batch.items() if segment.wants_logits]
@@ -40,7 +42,7 @@ def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(see
     cache = Cache(scheduler)
     stems = [rng.choices(range(5), k=90) for _ in range(2)]
     to_come, lengths = 25, {}
-    for _ in range(5000):
+    for _ in range(20000):
         if to_come and rng.random() < 0.3:
             to_come -= 1
             sequence = Sequence(rng.choice(stems)[: rng.randint(1, 90)])
@@ -48,6 +50,8 @@ def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(see
             scheduler.add(sequence)
         leaving = rng.sample(list(lengths), 1) if lengths and rng.random() < 0.02 else []
         for sequence in cache.step(rng.choice([16, 32, 50, 200])):
+            if len(sequence.tokens) + 1 < lengths[sequence] and rng.random() < 0.01:
+                lengths[scheduler.fork(sequence, 2)] = lengths[sequence]
             sequence.tokens.append(rng.randrange(2))
             if len(sequence.tokens) == lengths[sequence] and sequence not in leaving:
                 leaving.append(sequence)

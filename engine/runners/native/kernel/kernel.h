@@ -47,7 +47,8 @@ struct Batch {
   int32_t rows, segment_count, wanted_count;
   const int32_t *tokens, *positions, *pages, *wanted;
   const Segment* segments;
-  float* logits;  // [wanted_count][lm_head.outputs]
+  const float* vectors;  // a negative token t has no embedding, but the vector that starts at ~t
+  float* logits;         // [wanted_count][lm_head.outputs]
 };
 
 // What lasts from step to step: the threads, and buffers that only ever grow.

@@ -77,7 +77,9 @@ void forward(const Model& model, const Batch& batch, Workspace& space) {
   };
 
   each_row(pool, rows, [&](int row) {
-    embed<W>(model.embedding, batch.tokens[row], residual[row]);
+    const int token = batch.tokens[row];
+    if (token >= 0) embed<W>(model.embedding, token, residual[row]);
+    else std::copy_n(batch.vectors + ~token, model.hidden, residual[row]);
     for (int d = 0; d < head_dim / 2; ++d) {
       const float angle = batch.positions[row] * model.frequencies[d];
       rotation[row][d] = std::cos(angle) * model.rotary_scale;

@@ -1,0 +1,46 @@
+"""A generation by beam search. Each live beam is a sequence, forked from its parent's pages."""
+
+from api.controls import Beams
+from engine.decoding.beams import Beam, BeamSearch
+from engine.decoding.report import Report
+from engine.decoding.sampling import Scores
+from engine.generation import Generation, Outlet, Writer, history_of, nothing_allowed
+from engine.model import Model
+from engine.plan import Plan
+from engine.scheduling.sequence import Sequence
+
+
+class BeamGeneration(Generation):
+    def __init__(self, model: Model, plan: Plan, outlet: Outlet, beams: Beams) -> None:
+        super().__init__(model, plan, outlet)
+        self._search = BeamSearch(plan.controls, beams, plan.chain, plan.endings)
+        self._beams: dict[Sequence, Beam] = {}
+
+    def _begin(self) -> None:
+        self._beams = {self._add([]): self._search.live[0]}
+
+    def _take(self, sequence: Sequence, logits: Scores) -> None:
+        report = Report(logits, self._plan.controls, self._model.tokenizer)
+        if self._search.offer(self._beams[sequence], logits, history_of(sequence), report):
+            self._follow_search()
+            if not self._beams:
+                self._write_results()
+
+    def _follow_search(self) -> None:
+        parents = {beam: sequence for sequence, beam in self._beams.items()}
+        self._beams = {}
+        for beam in self._search.live:
+            assert beam.parent
+            child = self._scheduler.fork(parents[beam.parent], beam.output[-1])
+            self.sequences.add(child)
+            self._beams[child] = beam
+        for sequence in parents.values():
+            self._remove(sequence)
+
+    def _write_results(self) -> None:
+        if not self._search.finished:
+            raise nothing_allowed()
+        for index, beam in enumerate(self._search.finished[: self._plan.controls.n]):
+            writer = Writer(self._model, self._plan, index)
+            for token in beam.tokens:
+                self.outlet.emit(writer.write(token, beam.score))

@@ -1,0 +1,84 @@
+"""Bias, penalties and bans, in transformers' order. Each costs nothing unless it is asked for.
+
+The chain keeps no state: all it needs is a choice's tokens. So forks and resumptions need no care.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from api.controls import FLOAT32_MOST, Controls
+from engine.decoding.endings import Endings
+from engine.decoding.sampling import Scores
+
+Ids = NDArray[np.int64]
+
+
+class Chain:
+    def __init__(
+        self,
+        controls: Controls,
+        vocabulary: int,
+        endings: Endings,
+        bad_words: list[list[int]],
+        source: list[int],
+        forced_first_token: int | None,
+    ) -> None:
+        self._controls = controls
+        self._vocabulary = vocabulary
+        self._least = endings.least
+        self._end_tokens = [id for id in endings.end_tokens if id < vocabulary]
+        self._source = np.array(source, np.int64)
+        self._forced_first_token = forced_first_token
+        self._biased = np.array([id for id, _ in controls.logit_bias], np.int64)
+        self._biases = np.array([bias for _, bias in controls.logit_bias], np.float32)
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *beginning, last in bad_words:
+            self._banned_after[tuple(beginning)].append(last)
+        self._beginning_lengths = {len(beginning) for beginning in self._banned_after}
+        ngram = max(controls.no_repeat_ngram, controls.encoder_no_repeat_ngram)
+        self._reads_history = controls.repetition_penalty != 1 or ngram > 1
+
+    def apply(self, scores: Scores, history: list[int], written: int) -> Scores:
+        """Changes the scores in place. The output is the last `written` tokens of the history."""
+        controls = self._controls
+        seen = np.array(history if self._reads_history else (), np.int64)
+        if len(self._biased):
+            scores[self._biased] += self._biases
+        if controls.encoder_repetition_penalty != 1:
+            _penalize(scores, self._source, controls.encoder_repetition_penalty)
+        if controls.repetition_penalty != 1:
+            _penalize(scores, seen, controls.repetition_penalty)
+        if written and (controls.frequency_penalty or controls.presence_penalty):
+            ids, counts = np.unique(history[-written:], return_counts=True)
+            scores[ids] -= controls.frequency_penalty * counts + controls.presence_penalty
+
+        if controls.no_repeat_ngram > 1:
+            scores[_completing(seen, seen, controls.no_repeat_ngram)] = -np.inf
+        if controls.encoder_no_repeat_ngram > 1:
+            scores[_completing(self._source, seen, controls.encoder_no_repeat_ngram)] = -np.inf
+        for length in self._beginning_lengths:
+            ending = tuple(history[-length:]) if length else ()
+            scores[self._banned_after.get(ending, [])] = -np.inf
+        if written < self._least:
+            scores[self._end_tokens] = -np.inf
+        if written == 0 and self._forced_first_token is not None:
+            scores.fill(-np.inf)
+            scores[self._forced_first_token] = 0
+        return scores[: self._vocabulary]
+
+
+def _penalize(scores: Scores, ids: Ids, penalty: float) -> None:
+    old = scores[ids].astype(np.float64)
+    scores[ids] = np.where(old > 0, old / penalty, old * penalty).clip(-FLOAT32_MOST, FLOAT32_MOST)
+
+
+def _completing(text: Ids, history: Ids, n: int) -> Ids:
+    """The ids that, after the history, would complete an n-gram of the text."""
+    ends = np.arange(n - 1, len(text) if n - 1 <= len(history) else 0)
+    for back in range(1, n):
+        if not len(ends):
+            break
+        ends = ends[text[ends - back] == history[-back]]
+    return text[ends]

@@ -1,0 +1,31 @@
+"""What a request asks to be told about each token, read from the logits before any control."""
+
+import numpy as np
+
+from api.controls import Controls
+from api.events import Token
+from engine.decoding.sampling import Scores, best_first, log_softmax
+from engine.text.tokenizer import Tokenizer
+
+LEAST_LOGPROB = -9999.0
+
+
+class Report:
+    def __init__(self, logits: Scores, controls: Controls, tokenizer: Tokenizer) -> None:
+        self._logits = logits.astype("<f4").tobytes() if controls.logits else None
+        self._logprobs = log_softmax(logits) if controls.logprobs else None
+        self._alternatives = None
+        if self._logprobs is not None and controls.top_logprobs:
+            likeliest = best_first(self._logprobs, controls.top_logprobs).tolist()
+            self._alternatives = [
+                Token(id, tokenizer.data(id), self._logprob(id)) for id in likeliest
+            ]
+
+    def token(self, id: int) -> Token:
+        """Its bytes are left for whoever writes it."""
+        return Token(id, b"", self._logprob(id), self._alternatives, self._logits)
+
+    def _logprob(self, id: int) -> float | None:
+        if self._logprobs is None:
+            return None
+        return float(np.fmax(self._logprobs[id], LEAST_LOGPROB))

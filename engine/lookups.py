@@ -1,0 +1,35 @@
+"""The requests that need only the tokenizer."""
+
+from collections.abc import Iterator
+
+from api.events import Counted, Decoded, Token
+from api.requests import CountTokens, Detokenize
+from engine.model import Model
+from engine.prompts import chat_tokens, check_ids
+
+TOKENS_PER_EVENT = 4096
+CHARACTERS_PER_EVENT = 65536
+
+
+def look_up(model: Model, request: CountTokens | Detokenize) -> Iterator[Counted | Decoded]:
+    return _count(model, request) if isinstance(request, CountTokens) else _decode(model, request)
+
+
+def _count(model: Model, request: CountTokens) -> Iterator[Counted]:
+    prompts = (
+        [chat_tokens(model, request.messages)]
+        if request.messages
+        else map(model.tokenizer.encode, request.prompts or [])
+    )
+    for ids in prompts:
+        for start in range(0, len(ids) or 1, TOKENS_PER_EVENT):
+            end = start + TOKENS_PER_EVENT
+            tokens = [Token(id, model.tokenizer.data(id)) for id in ids[start:end]]
+            yield Counted(tokens, ends_prompt=end >= len(ids))
+
+
+def _decode(model: Model, request: Detokenize) -> Iterator[Decoded]:
+    check_ids(model, "token_ids", request.token_ids)
+    text = model.tokenizer.decode(request.token_ids)
+    for start in range(0, len(text), CHARACTERS_PER_EVENT):
+        yield Decoded(text[start : start + CHARACTERS_PER_EVENT])

@@ -1,0 +1,82 @@
+"""Turns a request into what the engine runs, making the refusals that need the model."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from api.checks import refuse_with
+from api.controls import BeamSearchType, Controls
+from api.requests import Chat, Generate
+from engine.decoding.chain import Chain
+from engine.decoding.endings import Endings
+from engine.lengths import output_lengths
+from engine.model import Model
+from engine.prompts import Prompt, check_ids, read_prompt
+from engine.text.output import Stops
+
+
+@dataclass(frozen=True)
+class Plan:
+    prompt: Prompt
+    controls: Controls
+    chain: Chain
+    endings: Endings
+    stops: Stops
+    drops_first_space: bool
+
+
+def plan_generation(model: Model, request: Generate) -> Plan:
+    controls = request.controls
+    _check_controls(model, controls)
+    prompt = read_prompt(model, request)
+    least, most = output_lengths(model, prompt, controls)
+    if controls.forced_output_tokens:
+        endings, stops = Endings(least, least, [], []), []
+    else:
+        end_tokens = controls.eos_tokens or model.end_tokens
+        endings, stops = Endings(least, most, end_tokens, controls.stop_tokens), controls.stop
+    # A completion carries on from its prompt; anything else is a text of its own.
+    opens_text = isinstance(request, Chat) or model.has_encoder
+    return Plan(
+        prompt=prompt,
+        controls=controls,
+        chain=Chain(
+            controls,
+            vocabulary=model.vocabulary,
+            endings=endings,
+            bad_words=controls.bad_word_tokens + _spell(model, controls.bad_words),
+            source=prompt.ids[: prompt.layout.source_length],
+            forced_first_token=model.forced_first_token,
+        ),
+        endings=endings,
+        stops=Stops(stops),
+        drops_first_space=opens_text and model.tokenizer.drops_first_space,
+    )
+
+
+def _check_controls(model: Model, controls: Controls) -> None:
+    if model.has_encoder:
+        totals = {
+            "max_total_tokens": controls.max_total_tokens,
+            "min_total_tokens": controls.min_total_tokens,
+        }
+        refuse_with("an encoder-decoder model", totals)
+    else:
+        encoder_forms = {
+            "encoder_repetition_penalty": controls.encoder_repetition_penalty != 1,
+            "encoder_no_repeat_ngram": controls.encoder_no_repeat_ngram > 1,
+        }
+        refuse_with("a model that has no encoder", encoder_forms)
+    if controls.beams and controls.beams.type is BeamSearchType.DETERMINISTIC:
+        refuse_with("deterministic beams", {"top_k": 0 < controls.top_k < model.vocabulary})
+    check_ids(model, "stop_tokens", list(chain(*controls.stop_tokens)))
+    check_ids(model, "eos_tokens", controls.eos_tokens)
+    check_ids(model, "logit_bias", [id for id, _ in controls.logit_bias])
+    check_ids(model, "bad_word_tokens", list(chain(*controls.bad_word_tokens)))
+    check_ids(model, "forced_output_tokens", controls.forced_output_tokens)
+
+
+def _spell(model: Model, words: list[str]) -> list[list[int]]:
+    """As given, and after a space, where a word is usually other tokens."""
+    forms = {form for word in words for form in (word, " " + word.removeprefix(" "))}
+    spellings = (model.tokenizer.encode(form, add_special_tokens=False) for form in forms)
+    return [ids for ids in spellings if ids and max(ids) < model.vocabulary]

@@ -1,0 +1,1 @@
+"""The transformers runner, for every decoder or encoder-decoder model that is not native."""

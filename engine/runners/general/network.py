@@ -1,0 +1,122 @@
+"""A transformers model, called the same way whatever its architecture."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_outputs import BaseModelOutput
+
+from api.errors import ModelLoadError
+from engine.runners.interface import Traits
+from engine.runners.memory import count_parameters, spare_memory
+from engine.runners.vectors import batch_embeddings, replace_rows
+from engine.scheduling.batch import Segment
+
+
+class Network:
+    def __init__(self, folder: Path, config: Any, device: torch.device) -> None:
+        self.has_encoder: bool = config.is_encoder_decoder
+        self.device = device
+        self.model = _load(folder, config, device)
+        self._arguments = inspect.signature(self.model.forward).parameters
+        self._prefix = "decoder_" if self.has_encoder else ""
+        self.takes_positions = f"{self._prefix}position_ids" in self._arguments
+        reader = self.model.get_encoder() if self.has_encoder else self.model
+        self._embedding = reader.get_input_embeddings()
+
+    def traits(self, manner: str, page_bytes: int, logit_width: int) -> Traits:
+        return Traits(
+            description=f"transformers on {self.device}, {manner}",
+            device=self.device,
+            weight_bytes=sum(parameter.nbytes for parameter in self.model.parameters()),
+            page_bytes=page_bytes,
+            embedding_width=self._embedding.weight.shape[1],
+            logit_width=logit_width,
+            takes_positions=self.takes_positions,
+        )
+
+    def encode(self, segment: Segment) -> torch.Tensor:
+        """The encoder's output for the segment's source: [1, tokens, width]."""
+        length = segment.layout.source_length
+        tokens = self.integers([segment.sequence[:length]])
+        with self._replacing(segment.layout.embeddings_of(0, length)):
+            encoded = self.model.get_encoder()(tokens, attention_mask=torch.ones_like(tokens))
+        return torch.as_tensor(encoded[0])
+
+    def decode(
+        self,
+        segments: list[Segment],
+        mask: torch.Tensor,
+        source: tuple[torch.Tensor, torch.Tensor] | None,
+        **cache: Any,
+    ) -> Any:
+        """Runs segments of one length. `source` is the encoder's output and its mask."""
+        positions = self.integers([list(segment.positions) for segment in segments])
+        tokens = self.integers([segment.tokens for segment in segments])
+        optional = {f"{self._prefix}position_ids": positions, "logits_to_keep": 1}
+        arguments: dict[str, Any] = {n: v for n, v in optional.items() if n in self._arguments}
+        arguments |= {f"{self._prefix}input_ids": tokens, f"{self._prefix}attention_mask": mask}
+        if source:
+            arguments |= {
+                "encoder_outputs": BaseModelOutput(source[0]),
+                "attention_mask": source[1],
+            }
+        with self._replacing(batch_embeddings(segments)), self._placing(positions):
+            return self.model(**arguments, **cache, use_cache=True)
+
+    def integers(self, rows: list[list[int]] | list[int]) -> torch.Tensor:
+        return torch.tensor(rows, device=self.device)
+
+    @contextlib.contextmanager
+    def _replacing(self, vectors: dict[int, bytes]) -> Iterator[None]:
+        """By a hook, since some models scale `inputs_embeds` unlike their own embeddings."""
+
+        def replace(_module: Any, _inputs: Any, embedded: torch.Tensor) -> None:
+            replace_rows(embedded.view(-1, embedded.shape[-1]), vectors)
+
+        with (
+            self._embedding.register_forward_hook(replace) if vectors else contextlib.nullcontext()
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _placing(self, positions: torch.Tensor) -> Iterator[None]:
+        """BART and its kin give all rows one position. This gives each row its own."""
+        table = getattr(self.model.get_decoder(), "embed_positions", None)
+        if table is None or self.takes_positions or len(positions) == 1:
+            yield
+            return
+
+        def look_up(_module: Any, inputs: Any, named: Any, _shared: Any) -> Any:
+            rows = table.forward(*inputs, **named | {"position_ids": positions.flatten()})
+            return rows.view(*positions.shape, -1)
+
+        with table.register_forward_hook(look_up, with_kwargs=True):
+            yield
+
+
+def _load(folder: Path, config: Any, device: torch.device) -> Any:
+    loader: Any = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        loader = transformers.AutoModelForSeq2SeqLM
+    if type(config) not in loader._model_mapping:
+        raise ModelLoadError(f"it is a {config.model_type} model, which cannot continue a text")
+    # Most processors have no 16-bit products, and widening loses nothing.
+    dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
+    spare_memory(device, count_parameters(folder) * dtype.itemsize)
+    transformers.logging.disable_progress_bar()
+    model, report = loader.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise ModelLoadError(f"its weights lack {min(report['missing_keys'])}")
+    return model.to(device).eval()

@@ -1,0 +1,30 @@
+"""Whether a model fits its device."""
+
+import math
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from api.errors import ModelLoadError
+from api.machine import available_memory
+from api.model_files import weight_files
+
+WORKING_BYTES = 256 << 20
+
+
+def spare_memory(device: torch.device, needed: int) -> int:
+    """What is left once `needed` more bytes are taken, beside room for a step to work in."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    if needed + WORKING_BYTES > free:
+        raise ModelLoadError.too_little_memory(needed + WORKING_BYTES, free)
+    return free - needed - WORKING_BYTES
+
+
+def count_parameters(folder: Path) -> int:
+    total = 0
+    for file in weight_files(folder):
+        with safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+            total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+    return total

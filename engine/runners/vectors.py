@@ -1,0 +1,33 @@
+"""What every runner written in torch needs of a batch."""
+
+import numpy as np
+import torch
+
+from engine.scheduling.batch import PAGE_SIZE, Segment
+
+
+def batch_embeddings(batch: list[Segment]) -> dict[int, bytes]:
+    """The replaced embeddings, by their row in the whole batch."""
+    vectors: dict[int, bytes] = {}
+    first_row = 0
+    for segment in batch:
+        vectors |= {first_row + row: vector for row, vector in segment.embeddings.items()}
+        first_row += len(segment)
+    return vectors
+
+
+def replace_rows(embedded: torch.Tensor, vectors: dict[int, bytes]) -> None:
+    if vectors:
+        values = torch.tensor(np.frombuffer(b"".join(vectors.values()), np.float32))
+        embedded[list(vectors)] = values.view(len(vectors), -1).to(embedded)
+
+
+def slots_of(segment: Segment, start: int, end: int, device: torch.device) -> torch.Tensor:
+    """Where these tokens of the sequence lie, in a cache that has a row for each token."""
+    index = np.arange(start, end)
+    slots = np.array(segment.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+    return torch.from_numpy(slots).to(device)
+
+
+def page_rows(page: int) -> slice:
+    return slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)

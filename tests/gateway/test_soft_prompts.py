@@ -1,0 +1,41 @@
+import pytest
+
+from api.embeddings import SoftPrompt
+from api.errors import ErrorCode, RequestError
+from gateway.soft_prompts import SoftPrompts
+
+
+def store(prompts, model, data):
+    return prompts.resolve(model, [SoftPrompt(0, 1, data)])[0].id
+
+
+def code_of(prompts, model, *ids):
+    with pytest.raises(RequestError) as refusal:
+        prompts.resolve(model, [SoftPrompt(0, 1, id=id) for id in ids])
+    return refusal.value.failure.code
+
+
+def test_an_id_belongs_to_its_vectors_and_its_model_version():
+    prompts = SoftPrompts()
+    id = store(prompts, "a@1", b"1234")
+    assert id == store(SoftPrompts(), "a@1", b"1234") != store(prompts, "a@2", b"1234")
+    assert code_of(prompts, "a@2", id) == ErrorCode.SOFT_PROMPT_NOT_FOUND
+
+
+def test_the_least_recently_used_is_forgotten():
+    prompts = SoftPrompts(most_bytes=2600)
+    first, second = (store(prompts, "a", bytes([n]) * 1000) for n in range(2))
+    prompts.resolve("a", [SoftPrompt(0, 1, id=first)])
+    store(prompts, "a", b"x" * 1000)
+    assert prompts.resolve("a", [SoftPrompt(3, 4, id=first)]) == [
+        SoftPrompt(3, 4, bytes(1000), first)
+    ]
+    assert code_of(prompts, "a", second) == ErrorCode.SOFT_PROMPT_NOT_FOUND
+
+
+def test_ids_cannot_multiply_a_request_past_its_limit():
+    prompts = SoftPrompts()
+    assert (
+        code_of(prompts, "a", *[store(prompts, "a", bytes(1 << 20))] * 5)
+        == ErrorCode.BAD_USER_INPUT
+    )
