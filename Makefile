@@ -1,6 +1,7 @@
 # `make serve` and `make test` set up all they need in .venv, at the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
+BENCHMARK ?= peers
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard engine/runners/native/kernel/*)
@@ -24,7 +25,7 @@ lint: $(VENV)/.dev
 	diff -r --exclude '__*' build/stubs/api/stubs api/stubs
 
 benchmark: $(VENV)/.benchmark
-	$(BIN)/python -m benchmarks.peers $(ARGS)
+	$(BIN)/python -m benchmarks.$(BENCHMARK) $(ARGS)
 
 stubs: $(VENV)/.dev
 	$(call PROTOC,.)

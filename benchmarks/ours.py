@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from websockets.asyncio.client import connect
@@ -22,10 +24,14 @@ SUBSCRIPTION = """subscription ($input: CompletionInput!) {
 class Torchberry:
     process: ServerProcess
     name: str = "torchberry"
+    controls: dict[str, Any] = field(default_factory=dict)
+    """Fields for `stream` to send, over those of greedy decoding."""
 
     async def stream(self, prompt: list[int], output_tokens: int) -> AsyncIterator[int]:
         lengths = {"minTokens": output_tokens, "maxTokens": output_tokens}
-        async for chunk in self.chunks({"tokens": prompt, "temperature": 0, **lengths}):
+        async for chunk in self.chunks(
+            {"tokens": prompt, "temperature": 0, **lengths} | self.controls
+        ):
             yield len(chunk["tokens"])
 
     async def complete(self, prompt: str, output_tokens: int) -> str:
@@ -47,10 +53,12 @@ class Torchberry:
 
 
 @contextlib.contextmanager
-def start_torchberry(*models: str) -> Iterator[Torchberry]:
+def start_torchberry(*models: str, checkout: Path | None = None) -> Iterator[Torchberry]:
+    """From this checkout, or from another whose kernel is built."""
     command = (sys.executable, "-m", "torchberry", "serve", *models, "--port", "0")
+    environment = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
     with (
         tempfile.TemporaryDirectory() as state,
-        start_server(*command, "--state-dir", state) as run,
+        start_server(*command, "--state-dir", state, cwd=checkout, env=environment) as process,
     ):
-        yield Torchberry(run)
+        yield Torchberry(process)

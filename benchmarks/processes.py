@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -33,9 +34,9 @@ class ServerProcess:
 
 
 @contextlib.contextmanager
-def start_server(*command: str) -> Iterator[ServerProcess]:
+def start_server(*command: str, **options: Any) -> Iterator[ServerProcess]:
     """The server prints `Ready: URL` when it can answer."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             ready = next((line for line in process.stdout or [] if line.startswith("Ready: ")), "")
             if not ready:

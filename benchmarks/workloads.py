@@ -27,6 +27,8 @@ class Workload:
     output_tokens: int
     shared_tokens: int = 0
     """A prefix in common, which is sent once beforehand."""
+    mixed: bool = False
+    """Each prompt and output is from a quarter of its length to the whole."""
 
 
 WORKLOADS = {
@@ -46,17 +48,25 @@ class Round:
 
 async def run_round(server: Server, workload: Workload, seed: str) -> Round:
     """Each seed gives prompts that no cache has seen."""
-    choose = random.Random(seed).choices
-    shared = choose(TOKEN_IDS, k=workload.shared_tokens)
+    rng = random.Random(seed)
+
+    def length(most: int) -> int:
+        return rng.randint(most // 4, most) if workload.mixed else most
+
+    shared = rng.choices(TOKEN_IDS, k=workload.shared_tokens)
     if shared:
         await _client(server, shared, 1)
-    prompts = [
-        shared + choose(TOKEN_IDS, k=workload.prompt_tokens) for _ in range(workload.clients)
+    requests = [
+        (
+            shared + rng.choices(TOKEN_IDS, k=length(workload.prompt_tokens)),
+            length(workload.output_tokens),
+        )
+        for _ in range(workload.clients)
     ]
     began = time.perf_counter()
-    waits = await asyncio.gather(*(_client(server, p, workload.output_tokens) for p in prompts))
+    waits = await asyncio.gather(*(_client(server, *request) for request in requests))
     seconds = time.perf_counter() - began
-    return Round(workload.clients * workload.output_tokens / seconds, median(waits))
+    return Round(sum(tokens for _, tokens in requests) / seconds, median(waits))
 
 
 async def _client(server: Server, prompt: list[int], output_tokens: int) -> float:

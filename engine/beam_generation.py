@@ -31,9 +31,7 @@ class BeamGeneration(Generation):
         self._beams = {}
         for beam in self._search.live:
             assert beam.parent
-            child = self._scheduler.fork(parents[beam.parent], beam.output[-1])
-            self.sequences.add(child)
-            self._beams[child] = beam
+            self._beams[self._fork(parents[beam.parent], beam.output[-1])] = beam
         for sequence in parents.values():
             self._remove(sequence)
 

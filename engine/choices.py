@@ -1,4 +1,4 @@
-"""A generation of independent samples. They share their prompt's pages through the prefix cache."""
+"""A generation of independent samples. They share their prompt's pages."""
 
 from collections import deque
 
@@ -27,21 +27,51 @@ class Choices(Generation):
         for writer, ids in zip(writers, delivered, strict=False):
             for id in ids:
                 writer.write(Token(id, b""))
-        self._to_come = deque(writer for writer in writers if not writer.finished)
+        self._resumed = deque(writer for writer in writers if writer.output and not writer.finished)
+        self._unbegun = deque(writer for writer in writers if not writer.output)
         self._writers: dict[Sequence, Writer] = {}
+        # The prompt alone. It runs once, and each choice forks from it with its first token.
+        self._trunk: Sequence | None = None
+        self._trunk_logits: Scores | None = None
         # However long they grow, they leave half of the pages to other requests.
         spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
         self._at_once = max(1, min(MOST_AT_ONCE, spare // (pages_for(plan.endings.most) + 1)))
 
     def _begin(self) -> None:
-        while self._to_come and len(self._writers) < self._at_once:
-            writer = self._to_come.popleft()
-            self._writers[self._add(writer.output)] = writer
+        self._fill_places()
+        if self._unbegun:
+            self._trunk = self._add([])
 
     def _take(self, sequence: Sequence, logits: Scores) -> None:
-        writer, controls = self._writers[sequence], self._plan.controls
+        if sequence is self._trunk:
+            self._trunk_logits = logits.copy()
+        else:
+            writer = self._writers[sequence]
+            sequence.tokens.append(self._write_next(writer, sequence, logits))
+            if not writer.finished:
+                return
+            del self._writers[sequence]
+            self._remove(sequence)
+        self._fill_places()
+
+    def _fill_places(self) -> None:
+        while self._resumed and len(self._writers) < self._at_once:
+            writer = self._resumed.popleft()
+            self._writers[self._add(writer.output)] = writer
+        if self._trunk is None or self._trunk_logits is None:
+            return
+        while self._unbegun and len(self._writers) < self._at_once:
+            writer = self._unbegun.popleft()
+            first = self._write_next(writer, self._trunk, self._trunk_logits.copy())
+            if not writer.finished:
+                self._writers[self._fork(self._trunk, first)] = writer
+        if not self._unbegun:
+            self._remove(self._trunk)
+            self._trunk = self._trunk_logits = None
+
+    def _write_next(self, writer: Writer, sequence: Sequence, logits: Scores) -> int:
+        controls, written = self._plan.controls, len(writer.output)
         report = Report(logits, controls, self._model.tokenizer)
-        written = len(writer.output)
         if controls.forced_output_tokens:
             id = controls.forced_output_tokens[written]
         else:
@@ -49,9 +79,5 @@ class Choices(Generation):
             if scores.max() == -np.inf:
                 raise nothing_allowed()
             id = choose(scores, controls, controls.seed_of(writer.index), written)
-        sequence.tokens.append(id)
         self.outlet.emit(writer.write(report.token(id)))
-        if writer.finished:
-            del self._writers[sequence]
-            self._remove(sequence)
-            self._begin()
+        return id

@@ -65,6 +65,11 @@ class Generation(abc.ABC):
         self.sequences.add(sequence)
         return sequence
 
+    def _fork(self, parent: Sequence, token: int) -> Sequence:
+        child = self._scheduler.fork(parent, token)
+        self.sequences.add(child)
+        return child
+
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
         self.sequences.remove(sequence)

@@ -17,9 +17,16 @@ ENCODER_DECODERS = ["t5", "bart"]
 ALL = DECODERS + ENCODER_DECODERS
 NO_ATTENTION = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "head_dim"], ...)
 BART = NO_ATTENTION | {
-    "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 77, "decoder_ffn_dim": 77,
-    "encoder_attention_heads": 6, "decoder_attention_heads": 6, "num_hidden_layers": ...,
-    "decoder_start_token_id": 256, "pad_token_id": 1, "forced_eos_token_id": None,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 77,
+    "decoder_ffn_dim": 77,
+    "encoder_attention_heads": 6,
+    "decoder_attention_heads": 6,
+    "num_hidden_layers": ...,
+    "decoder_start_token_id": 256,
+    "pad_token_id": 1,
+    "forced_eos_token_id": None,
 }
 TINY = {
     "kernel": ("llama", {}),

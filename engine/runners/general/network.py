@@ -50,7 +50,7 @@ class Network:
     def decode(
         self,
         segments: list[Segment],
-        mask: torch.Tensor,
+        mask: torch.Tensor | None,
         source: tuple[torch.Tensor, torch.Tensor] | None,
         **cache: Any,
     ) -> Any:
@@ -87,7 +87,7 @@ class Network:
     def _placing(self, positions: torch.Tensor) -> Iterator[None]:
         """BART and its kin give all rows one position. This gives each row its own."""
         table = getattr(self.model.get_decoder(), "embed_positions", None)
-        if table is None or self.takes_positions or len(positions) == 1:
+        if table is None or self.takes_positions or (positions == positions[0]).all():
             yield
             return
 

@@ -24,9 +24,8 @@ def _run(network: Network, segment: Segment, encoded: torch.Tensor | None, **cac
         return network.integers([[1] * length])
 
     source = None if encoded is None else (encoded, ones(encoded.shape[1]))
-    return network.decode(
-        [segment], ones(segment.end - segment.layout.decoder_start), source, **cache
-    )
+    # Models differ on whether a mask covers the cached tokens too. With no padding none is needed.
+    return network.decode([segment], None if cache else ones(len(segment)), source, **cache)
 
 
 class StatefulRunner:

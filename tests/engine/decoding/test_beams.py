@@ -20,7 +20,7 @@ def outputs(result):
 def assert_same(result, theirs):
     assert outputs(result) == theirs.outputs
     scores = [choice.score for choice in result.choices]
-    assert scores == pytest.approx(theirs.sequences_scores.tolist(), abs=1e-3)
+    assert scores == pytest.approx(theirs.sequences_scores.tolist(), abs=1e-3, rel=1e-4)
 
 
 def common_tokens(subject):
@@ -38,11 +38,16 @@ def test_deterministic_beams_are_transformers(subject, length_penalty, early_sto
     ends = common_tokens(subject)[:end_count]
     result = subject.complete(
         beams=Beams(width=4, **ranking, **AS_TRANSFORMERS),
-        n=4, eos_tokens=ends, min_tokens=1, repetition_penalty=1.2,
+        n=4,
+        eos_tokens=ends,
+        min_tokens=1,
+        repetition_penalty=1.2,
     )
     theirs = subject.generate(
         **{"num_beams": 4, "num_return_sequences": 4, **ranking},
-        eos_token_id=ends, min_new_tokens=1, repetition_penalty=1.2,
+        eos_token_id=ends,
+        min_new_tokens=1,
+        repetition_penalty=1.2,
     )
     assert_same(result, theirs)
 

@@ -1,6 +1,7 @@
 """Each control against its oracle in transformers, on every runner."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,11 +19,11 @@ def greedy(subject, **controls):
     return ids(subject.complete(temperature=0, **controls))
 
 
-def ends_with(stop):
-    return [lambda rows, _: torch.tensor([row[-len(stop) :].tolist() == stop for row in rows])]
+def ends_with(stop, start):
+    return [lambda rows, _: torch.tensor([rows[0, start:][-len(stop) :].tolist() == stop])]
 
 
-def pairs(prompt, plain):
+def pairs(prompt, plain, start=0):
     """Our fields and transformers' options, each chosen to change the plain output."""
     fresh = next((id for id in plain[2:] if id not in plain[:2]), plain[0])
     end = {"eos_tokens": [plain[0]]}, {"eos_token_id": [plain[0]]}
@@ -32,7 +33,7 @@ def pairs(prompt, plain):
         "min_tokens": (end[0] | {"min_tokens": 4}, end[1] | {"min_new_tokens": 4}),
         "stop_tokens": (
             {"stop_tokens": [[5], plain[2:4]]},
-            {"stopping_criteria": ends_with(plain[2:4])},
+            {"stopping_criteria": ends_with(plain[2:4], start)},
         ),
         "logit_bias": (
             {"logit_bias": [(plain[1], -100), (40, 3.5)]},
@@ -66,22 +67,24 @@ def pairs(prompt, plain):
 def test_a_control_gives_transformers_tokens(subject, field):
     plain = greedy(subject)
     assert plain == subject.generate().outputs[0]
-    ours, theirs = pairs(subject.prompt, plain)[field]
+    ours, theirs = pairs(
+        subject.prompt, plain, 1 if subject.model.has_encoder else len(subject.prompt)
+    )[field]
     assert greedy(subject, **ours) == subject.generate(**theirs).outputs[0] != plain
 
 
 def repetitive(subject, **options):
     """A bias towards two of the prompt's tokens, so that there is repetition to work against."""
-    liked = sorted(set(subject.prompt[1:3]))
-    ours = {"logit_bias": [(id, 20) for id in liked], "min_tokens": 12}
-    theirs = {"sequence_bias": [[[id], 20.0] for id in liked], "min_new_tokens": 12}
+    liked = subject.prompt[1:3]
+    ours = {"logit_bias": [(id, 40) for id in liked], "min_tokens": 12}
+    theirs = {"sequence_bias": [[[id], 40.0] for id in liked], "min_new_tokens": 12}
     return ours, subject.generate(**theirs | options).outputs[0]
 
 
 @pytest.mark.parametrize(
     ("subject", "ours", "theirs"),
     [
-        *((name, {"repetition_penalty": 30}, {"repetition_penalty": 30.0}) for name in ALL),
+        *((name, {"repetition_penalty": 900}, {"repetition_penalty": 900.0}) for name in ALL),
         *(
             (name, {"no_repeat_ngram": n}, {"no_repeat_ngram_size": n})
             for name in ALL
@@ -91,7 +94,7 @@ def repetitive(subject, **options):
             (name, ours, theirs)
             for name in ENCODER_DECODERS
             for ours, theirs in [
-                ({"encoder_repetition_penalty": 30}, {"encoder_repetition_penalty": 1 / 30}),
+                ({"encoder_repetition_penalty": 900}, {"encoder_repetition_penalty": 1 / 900}),
                 ({"encoder_no_repeat_ngram": 2}, {"encoder_no_repeat_ngram_size": 2}),
             ]
         ),
@@ -100,8 +103,8 @@ def repetitive(subject, **options):
     ids=str,
 )
 def test_a_penalty_gives_transformers_tokens(subject, ours, theirs):
-    prompt = subject.prompt[:2] + subject.prompt[1:3] + subject.prompt[2:]  # it holds every pair
-    subject = type(subject)(**vars(subject) | {"prompt": prompt[:2] + prompt[3:4] * 2 + prompt[1:]})
+    first, a, b, *rest = subject.prompt
+    subject = replace(subject, prompt=[first, a, b, b, a, a, *rest])  # every pair of a and b
     liked, plain = repetitive(subject)
     assert greedy(subject, **liked, **ours) == repetitive(subject, **theirs)[1] != plain
 
@@ -164,9 +167,11 @@ def test_logprobs_alternatives_and_logits_are_the_raw_ones(subject):
     for token, row in zip(result.choices[0].tokens, subject.logits(ids(result)), strict=True):
         logprobs, best = row.log_softmax(0), row.log_softmax(0).topk(5)
         np.testing.assert_allclose(np.frombuffer(token.logits, "<f4"), row, atol=1e-3)
-        assert token.logprob == pytest.approx(logprobs[token.id], abs=1e-3)
+        assert token.logprob == pytest.approx(float(logprobs[token.id]), abs=1e-3)
         assert [each.id for each in token.alternatives] == best.indices.tolist()
-        assert [each.logprob for each in token.alternatives] == pytest.approx(best.values, abs=1e-3)
+        assert [each.logprob for each in token.alternatives] == pytest.approx(
+            best.values.tolist(), abs=1e-3
+        )
 
 
 def test_forced_output_is_scored_by_the_model_and_nothing_else_has_effect(subject):
@@ -175,7 +180,9 @@ def test_forced_output_is_scored_by_the_model_and_nothing_else_has_effect(subjec
     result = subject.complete(forced_output_tokens=forced, logprobs=True, **ignored)
     right = subject.logits(forced).log_softmax(1)[range(5), forced]
     assert (ids(result), result.choices[0].finish_reason) == (forced, FinishReason.LENGTH)
-    assert [token.logprob for token in result.choices[0].tokens] == pytest.approx(right, abs=1e-3)
+    assert [token.logprob for token in result.choices[0].tokens] == pytest.approx(
+        right.tolist(), abs=1e-3
+    )
 
 
 def test_text_is_transformers_and_a_stop_cuts_it(subject):
