@@ -12,7 +12,7 @@ from api.events import FinishReason, Token
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
 from engine.decoding.report import Report
-from engine.decoding.sampling import Scores, best_first, log_softmax, randomness, sharpness, weigh
+from engine.decoding.sampling import Scores, allowed, best_first, log_softmax, randomness, sharpness
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class BeamSearch:
         if beams.type is not BeamSearchType.DETERMINISTIC:
             values *= sharpness(controls)
             if 0 < controls.top_k < len(scores) or controls.top_p < 1 or controls.min_p > 0:
-                dropped = weigh(scores, controls) == 0
+                dropped = ~allowed(scores, controls)
                 if not self._stochastic:
                     dropped[best_first(scores, self._per_beam)] = False
                 values[dropped] = -np.inf

@@ -51,8 +51,11 @@ class Chain:
         if controls.repetition_penalty != 1:
             _penalize(scores, seen, controls.repetition_penalty)
         if written and (controls.frequency_penalty or controls.presence_penalty):
-            ids, counts = np.unique(history[-written:], return_counts=True)
-            scores[ids] -= controls.frequency_penalty * counts + controls.presence_penalty
+            output = np.array(history[-written:])
+            scores[output] -= (
+                controls.presence_penalty
+            )  # once for each id, however often it is there
+            np.subtract.at(scores, output, np.float32(controls.frequency_penalty))
 
         if controls.no_repeat_ngram > 1:
             scores[_completing(seen, seen, controls.no_repeat_ngram)] = -np.inf
@@ -71,7 +74,8 @@ class Chain:
 
 def _penalize(scores: Scores, ids: Ids, penalty: float) -> None:
     old = scores[ids].astype(np.float64)
-    scores[ids] = np.where(old > 0, old / penalty, old * penalty).clip(-FLOAT32_MOST, FLOAT32_MOST)
+    new = np.where(old > 0, old / penalty, old * penalty)
+    scores[ids] = np.minimum(np.maximum(new, -FLOAT32_MOST), FLOAT32_MOST)
 
 
 def _completing(text: Ids, history: Ids, n: int) -> Ids:

@@ -14,13 +14,26 @@ BLOCK = 256
 
 def randomness(seed: int, position: int) -> np.random.Generator:
     """It depends on nothing else, so a resumed or preempted choice draws what it would have."""
-    return np.random.Generator(np.random.Philox(key=seed, counter=position << 128))
+    return np.random.default_rng(position << 64 | seed)
 
 
 def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int:
+    """Top-p with no sort: draw, and if the token is outside, draw again among those ahead."""
     if controls.temperature == 0:
         return int(scores.argmax())
-    return draw(weigh(scores, controls), randomness(seed, position))
+    weights, random = _top_k_weights(scores, controls), randomness(seed, position)
+    candidates = weights * (weights >= controls.min_p) if controls.min_p else weights
+    if controls.top_p == 1:
+        return draw(candidates, random)
+    nucleus = controls.top_p * weights.sum()
+    while True:
+        id = draw(candidates, random)
+        ahead = scores > scores[id]
+        ahead[:id] |= scores[:id] == scores[id]
+        weights_ahead = weights * ahead
+        if (mass := weights_ahead.sum()) < nucleus or mass == 0:
+            return id
+        candidates = weights_ahead  # likelier than a candidate, so they pass min-p too
 
 
 def sharpness(controls: Controls) -> float:
@@ -43,31 +56,32 @@ def best_first(scores: NDArray[Real], count: int) -> NDArray[np.intp]:
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
 
-def weigh(scores: Scores, controls: Controls) -> Scores:
-    """Each token's probability as a share of the likeliest one's; 0 where a filter drops it."""
+def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
+    """Which tokens the filters leave, for a search that needs all of them."""
+    weights = _top_k_weights(scores, controls)
+    ids = np.flatnonzero((weights > 0) & (weights >= controls.min_p))
+    if controls.top_p < 1:
+        mass = np.sort(weights[ids])[::-1].cumsum(dtype=np.float64)
+        count = min(int(mass.searchsorted(controls.top_p * weights.sum())) + 1, len(ids))
+        last = np.partition(scores, -count)[-count]
+        ids = np.concatenate([np.flatnonzero(scores > last), np.flatnonzero(scores == last)])[
+            :count
+        ]
+    kept = np.zeros(len(scores), np.bool_)
+    kept[ids] = True
+    return kept
+
+
+def _top_k_weights(scores: Scores, controls: Controls) -> Scores:
+    """Each token's probability as a share of the likeliest one's; 0 where top-k drops it."""
     with np.errstate(over="ignore"):
-        weights: Scores = np.exp((scores - scores.max()) * np.float32(sharpness(controls)))
+        weights: Scores = scores - scores.max()
+        if controls.temperature != 1:
+            weights *= np.float32(sharpness(controls))
+    np.exp(weights, out=weights)
     if 0 < controls.top_k < len(scores):
         weights *= scores >= np.partition(scores, -controls.top_k)[-controls.top_k]
-    if controls.top_p < 1:
-        kept = _nucleus(scores, weights, controls.top_p)
-        weights, unfiltered = np.zeros_like(weights), weights
-        weights[kept] = unfiltered[kept]
-    if controls.min_p > 0:
-        weights *= weights >= controls.min_p
     return weights
-
-
-def _nucleus(scores: Scores, weights: Scores, top_p: float) -> NDArray[np.intp]:
-    """The shortest best-first run of ids whose mass reaches `top_p`."""
-    total = float(weights.sum())
-    # All tokens below this weight together cannot fill 1 - top_p, so only the rest need sorting.
-    ids = np.flatnonzero(weights > (1 - top_p) * total / len(weights) / 2)
-    mass = np.sort(weights[ids])[::-1].cumsum(dtype=np.float64)
-    count = min(int(mass.searchsorted(top_p * total)) + 1, len(ids))
-    candidates = scores[ids]
-    last = np.partition(candidates, -count)[-count]
-    return np.concatenate([ids[candidates > last], ids[candidates == last]])[:count]
 
 
 def draw(weights: Scores, random: np.random.Generator) -> int:

@@ -11,6 +11,7 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from api.errors import ModelLoadError
+from engine.runners.general.linear import speed_up_linear_layers
 from engine.runners.interface import Traits
 from engine.runners.memory import count_parameters, spare_memory
 from engine.runners.vectors import batch_embeddings, replace_rows
@@ -119,4 +120,6 @@ def _load(folder: Path, config: Any, device: torch.device) -> Any:
     )
     if report["missing_keys"]:
         raise ModelLoadError(f"its weights lack {min(report['missing_keys'])}")
+    if device.type == "cpu":
+        speed_up_linear_layers(model)
     return model.to(device).eval()

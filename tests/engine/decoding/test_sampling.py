@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from api.controls import Controls
-from engine.decoding.sampling import choose, weigh
+from engine.decoding.sampling import allowed, choose
 
 
 def random_scores(seed, size=700, spread=3):
@@ -25,6 +25,15 @@ def transformers_probabilities(scores, controls):
     return rows.softmax(-1)[0].numpy()
 
 
+def drawn(scores, controls):
+    """Which tokens are ever drawn. They are the ones that a search is allowed."""
+    seen = (
+        np.bincount([choose(scores, controls, 0, n) for n in range(200)], minlength=len(scores)) > 0
+    )
+    assert seen.tolist() == allowed(scores, controls).tolist()
+    return seen.tolist()
+
+
 @settings(max_examples=300)
 @given(
     seed=st.integers(0, 1000),
@@ -33,16 +42,17 @@ def transformers_probabilities(scores, controls):
     top_p=st.sampled_from([0.0, 0.3, 0.9, 0.99, 1.0]),
     min_p=st.sampled_from([0.0, 0.05, 1.0]),
 )
-def test_the_filters_leave_transformers_distribution(seed, **fields):
+def test_the_filters_leave_the_tokens_that_transformers_leaves(seed, **fields):
     scores, controls = random_scores(seed), Controls(**fields)
-    weights = weigh(scores, controls)
-    right = transformers_probabilities(scores, controls)
-    np.testing.assert_allclose(weights / weights.sum(), right, atol=1e-5)
+    kept, right = allowed(scores, controls), transformers_probabilities(scores, controls)
+    assert kept[right > 1e-30].all() and not kept[right == 0].any()
+    assert all(right[choose(scores, controls, seed, position)] > 0 for position in range(30))
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_that_distribution(varying):
-    scores, controls = random_scores(0, spread=0.7), Controls(temperature=0.9, top_p=0.8)
+@pytest.mark.parametrize("fields", [{}, {"top_p": 0.8}, {"top_k": 300, "top_p": 0.2, "min_p": 0.1}])
+def test_draws_follow_transformers_distribution(varying, fields):
+    scores, controls = random_scores(0, spread=0.7), Controls(temperature=0.9, **fields)
     draws = [
         choose(scores, controls, **{"seed": 0, "position": 0, varying: n}) for n in range(20000)
     ]
@@ -59,12 +69,12 @@ def test_a_tiny_temperature_picks_the_likeliest_token(temperature):
 
 def test_a_huge_temperature_keeps_bans_and_the_order_of_tokens():
     scores = np.array([1, -np.inf, 3, 2, 0], np.float32)
-    assert weigh(scores, Controls(temperature=1e308)).tolist() == [1, 0, 1, 1, 1]
-    assert weigh(scores, Controls(temperature=1e308, top_p=0.5)).tolist() == [0, 0, 1, 1, 0]
+    assert drawn(scores, Controls(temperature=1e308)) == [1, 0, 1, 1, 1]
+    assert drawn(scores, Controls(temperature=1e308, top_p=0.5)) == [0, 0, 1, 1, 0]
 
 
 def test_ties_go_to_the_lowest_id_except_in_top_k_which_keeps_them():
     scores = np.array([0, 2, 2, 2], np.float32)
     assert choose(scores, Controls(temperature=0), 0, 0) == 1
-    assert weigh(scores, Controls(top_p=0)).tolist() == [0, 1, 0, 0]
-    assert weigh(scores, Controls(top_k=1)).tolist() == [0, 1, 1, 1]
+    assert drawn(scores, Controls(top_p=0)) == [0, 1, 0, 0]
+    assert drawn(scores, Controls(top_k=1)) == [0, 1, 1, 1]
