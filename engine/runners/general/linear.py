@@ -1,25 +1,63 @@
-"""A faster `nn.Linear` for the few rows of a decoding batch on a CPU."""
+"""Gives a transformers model's linear layers to the CPU kernel.
 
+On the few rows of a decoding batch it is some three times as fast as torch's BLAS. The price is a
+second, packed copy of their weights: a model's code may read the first one too.
+"""
+
+import functools
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
-FEW_ROWS = range(2, 33)
+from engine.runners.memory import spare_memory
+from engine.runners.native import binding
+from engine.runners.native.panels import Panels
 
-
-class FewRowsLinear(torch.nn.Linear):
-    """With few rows, BLAS is up to three times as fast when the weights are the left operand."""
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.numel() // self.in_features not in FEW_ROWS:
-            return super().forward(input)
-        product = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous()
-        if self.bias is not None:
-            product += self.bias
-        return product.view(*input.shape[:-1], -1)
+LEAST_SHARE = 0.9
+"""Of the weights that are multiplied. torch keeps one thread, so little may be left to it."""
 
 
-def speed_up_linear_layers(model: Any) -> None:
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.__class__ = FewRowsLinear
+def use_kernel_for_linear_layers(model: Any, stored: torch.dtype | None) -> str | None:
+    """Returns the instruction set, or None if the model is left as it was."""
+    linear: dict[Any, torch.Tensor]
+    linear = {m: m.weight for m in model.modules() if type(m) is torch.nn.Linear}
+    linear |= {m: m.weight.T for m in model.modules() if type(m) is Conv1D}
+    others = [
+        m for m in model.modules() if m not in linear and not isinstance(m, torch.nn.Embedding)
+    ]
+    ours = sum(weight.numel() for weight in linear.values())
+    rest = sum(parameter.numel() for m in others for parameter in m.parameters(recurse=False))
+    instruction_sets = binding.instruction_sets()
+    if not instruction_sets or ours < LEAST_SHARE * (ours + rest):
+        return None
+    dtype = stored if stored in (torch.float16, torch.bfloat16) else torch.float32
+    if not all(torch.equal(weight, weight.to(dtype).float()) for weight in linear.values()):
+        dtype = torch.float32
+    if spare_memory(torch.device("cpu"), 0) < 2 * ours * dtype.itemsize:
+        return None
+    workspace, panels = (
+        binding.Workspace(instruction_sets[0], torch.get_num_threads()),
+        Panels(dtype),
+    )
+    for module, weight in linear.items():
+        matrix = panels.pack(weight, module.bias, gated=False)
+        module.forward = functools.partial(_linear, workspace, panels, matrix, len(weight))
+    torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
+    return instruction_sets[0]
+
+
+def _linear(
+    workspace: binding.Workspace,
+    panels: Panels,
+    matrix: binding.Matrix,
+    outputs: int,
+    x: torch.Tensor,
+) -> torch.Tensor:
+    if x.dtype != torch.float32 or x.shape[-1] != matrix.inputs:
+        raise ValueError(f"a layer of {matrix.inputs} inputs was given {x.dtype} {tuple(x.shape)}")
+    x = x.contiguous()
+    out = torch.empty((*x.shape[:-1], matrix.outputs))
+    rows = x.numel() // matrix.inputs
+    workspace.multiply(panels.precision, matrix, x.data_ptr(), rows, out.data_ptr())
+    return out if outputs == matrix.outputs else out[..., :outputs].contiguous()

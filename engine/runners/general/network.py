@@ -11,7 +11,6 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from api.errors import ModelLoadError
-from engine.runners.general.linear import speed_up_linear_layers
 from engine.runners.interface import Traits
 from engine.runners.memory import count_parameters, spare_memory
 from engine.runners.vectors import batch_embeddings, replace_rows
@@ -22,6 +21,7 @@ class Network:
     def __init__(self, folder: Path, config: Any, device: torch.device) -> None:
         self.has_encoder: bool = config.is_encoder_decoder
         self.device = device
+        self.description = f"transformers on {device}"
         self.model = _load(folder, config, device)
         self._arguments = inspect.signature(self.model.forward).parameters
         self._prefix = "decoder_" if self.has_encoder else ""
@@ -31,7 +31,7 @@ class Network:
 
     def traits(self, manner: str, page_bytes: int, logit_width: int) -> Traits:
         return Traits(
-            description=f"transformers on {self.device}, {manner}",
+            description=f"{self.description}, {manner}",
             device=self.device,
             weight_bytes=sum(parameter.nbytes for parameter in self.model.parameters()),
             page_bytes=page_bytes,
@@ -120,6 +120,4 @@ def _load(folder: Path, config: Any, device: torch.device) -> Any:
     )
     if report["missing_keys"]:
         raise ModelLoadError(f"its weights lack {min(report['missing_keys'])}")
-    if device.type == "cpu":
-        speed_up_linear_layers(model)
     return model.to(device).eval()

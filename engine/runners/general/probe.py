@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from api.errors import ModelLoadError
+from engine.runners.general.linear import use_kernel_for_linear_layers
 from engine.runners.general.network import Network
 from engine.runners.general.paged import PagedRunner
 from engine.runners.general.stateful import StatefulRunner, run_whole
@@ -26,11 +27,14 @@ PAGES_EACH = 3
 
 @torch.inference_mode()
 def load_runner(folder: Path, config: Any, device: torch.device) -> Runner:
+    stored = config.dtype
     network = Network(folder, config, device)
     trials = [_trial(network, index, *lengths) for index, lengths in enumerate(LENGTHS)]
     outputs = [run_whole(network, trial) for trial in trials]
     right = torch.stack([output.logits[0, -1].float() for output in outputs])
     tolerance = (1e-3 if network.model.dtype == torch.float32 else 0.1) * float(right.std())
+    if device.type == "cpu" and (kernel := use_kernel_for_linear_layers(network.model, stored)):
+        network.description += f" with the {kernel} kernel"
     for kind, fast in ((k, fast) for k in (PagedRunner, StatefulRunner) for fast in (True, False)):
         try:
             runner: Runner = kind(network, outputs[0], fast)

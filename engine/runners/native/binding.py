@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import itertools
+import weakref
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_void_p
 from typing import Any
 
@@ -51,7 +52,8 @@ def library() -> ctypes.CDLL | None:
     kernel.instruction_set_name.restype = c_char_p
     kernel.open_workspace.restype = c_void_p
     kernel.close_workspace.argtypes = [c_void_p]
-    kernel.step.argtypes = [c_int, POINTER(Model), POINTER(Batch), c_void_p]
+    kernel.step.argtypes = [c_int, c_void_p, POINTER(Model), POINTER(Batch)]
+    kernel.multiply.argtypes = [c_int, c_void_p, c_int, POINTER(Matrix), c_void_p, c_int, c_void_p]
     return kernel
 
 
@@ -62,3 +64,17 @@ def instruction_sets() -> list[str]:
         return []
     names = map(kernel.instruction_set_name, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+class Workspace:
+    """The kernel's threads and buffers, and its functions on them."""
+
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        kernel = library()
+        assert kernel is not None
+        space = kernel.open_workspace(threads)
+        # Not at exit: the engine's thread may be in the middle of a step then.
+        weakref.finalize(self, kernel.close_workspace, space).atexit = False
+        index = instruction_sets().index(instruction_set)
+        self.step = functools.partial(kernel.step, index, space)
+        self.multiply = functools.partial(kernel.multiply, index, space)

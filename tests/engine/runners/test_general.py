@@ -10,7 +10,7 @@ from api.errors import ErrorCode, ModelLoadError
 from engine.runners.selection import select_runner
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model, tokenizer_of
-from tests.rigs.subjects import BART, NO_ATTENTION, Subject
+from tests.rigs.subjects import BART, NO_ATTENTION, Subject, load_as
 
 BATCHED, ALONE = "batched", "a sequence at a time"
 PLAIN = {"num_key_value_heads": ..., "head_dim": ...}
@@ -56,9 +56,18 @@ def test_an_architecture_gives_its_own_logits_in_a_changing_batch(tmp_path, mode
     changes, manner = ARCHITECTURES[model_type]
     reference = save_tiny_model(tmp_path, model_type, **changes)
     subject = Subject(model_type, tmp_path, load(tmp_path), reference, [])
-    assert subject.model.runner.traits.description == f"transformers on cpu, {manner}"
+    assert subject.model.runner.traits.description.endswith(f", {manner}")
     prompts = [list(range(10, 10 + length)) for length in (3, 200, 1, 33, 16)]
     join_and_leave(subject, prompts, (20, 5, 18, 2, 9))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("path", ["kernel", "torch"])
+def test_16_bit_weights_lose_nothing_with_or_without_the_kernel(tmp_path, dtype, path):
+    reference = save_tiny_model(tmp_path, "gpt2", dtype, **PLAIN)
+    subject = Subject("gpt2", tmp_path, load_as(path, tmp_path), reference, [])
+    assert ("kernel" in subject.model.runner.traits.description) == (path == "kernel")
+    join_and_leave(subject, [[5] * 40, [6, 7]], (4, 4))
 
 
 @pytest.mark.parametrize("name", [GPT2, "openai-community/gpt2", T5, "facebook/bart-large-cnn"])

@@ -5,20 +5,15 @@
 
 namespace {
 
-struct InstructionSet {
-  const char* name;
-  void (*step)(const Model&, const Batch&, Workspace&);
-};
-
 // Those that this processor runs, the fastest first.
 const std::vector<InstructionSet> instruction_sets = [] {
   std::vector<InstructionSet> found;
 #ifdef __x86_64__
   __builtin_cpu_init();
   // Every processor that has these two has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"AVX2", step_avx2});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(AVX2);
 #endif
-  found.push_back({"portable", step_portable});
+  found.push_back(PORTABLE);
   return found;
 }();
 
@@ -32,6 +27,11 @@ EXPORT const char* instruction_set_name(int index) {
 EXPORT Workspace* open_workspace(int threads) { return new Workspace(threads); }
 EXPORT void close_workspace(Workspace* space) { delete space; }
 
-EXPORT void step(int instruction_set, const Model* model, const Batch* batch, Workspace* space) {
+EXPORT void step(int instruction_set, Workspace* space, const Model* model, const Batch* batch) {
   instruction_sets[instruction_set].step(*model, *batch, *space);
+}
+
+EXPORT void multiply(int instruction_set, Workspace* space, Precision precision, const Matrix* matrix, float* x,
+                     int rows, float* out) {
+  instruction_sets[instruction_set].multiply(precision, *matrix, x, rows, out, *space);
 }

@@ -59,5 +59,10 @@ struct Workspace {
   std::vector<std::vector<float>> scratch;  // one for each thread
 };
 
-void step_portable(const Model&, const Batch&, Workspace&);
-void step_avx2(const Model&, const Batch&, Workspace&);
+struct InstructionSet {
+  const char* name;
+  void (*step)(const Model&, const Batch&, Workspace&);
+  void (*multiply)(Precision, const Matrix&, float* x, int rows, float* out, Workspace&);
+};
+
+extern const InstructionSet PORTABLE, AVX2;

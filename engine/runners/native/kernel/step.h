@@ -129,3 +129,13 @@ inline void step(const Model& model, const Batch& batch, Workspace& space) {
     case BFLOAT16: return forward<BFloat, Half>(model, batch, space);
   }
 }
+
+// One linear layer alone, for models whose other parts run in torch.
+inline void multiply(Precision precision, const Matrix& matrix, float* x, int rows, float* out, Workspace& space) {
+  const Rows from{x, size_t(matrix.inputs)}, to{out, size_t(matrix.outputs)};
+  switch (precision) {
+    case FLOAT32: return linear<float, Into::PLAIN>(space.pool, matrix, from, rows, to);
+    case FLOAT16: return linear<Half, Into::PLAIN>(space.pool, matrix, from, rows, to);
+    case BFLOAT16: return linear<BFloat, Into::PLAIN>(space.pool, matrix, from, rows, to);
+  }
+}

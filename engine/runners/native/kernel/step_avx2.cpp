@@ -23,5 +23,5 @@ namespace {
 #pragma GCC pop_options
 #endif
 
-void step_avx2(const Model& model, const Batch& batch, Workspace& space) { step(model, batch, space); }
+const InstructionSet AVX2{"AVX2", step, multiply};
 #endif

@@ -5,4 +5,4 @@ namespace {
 #include "step.h"
 }
 
-void step_portable(const Model& model, const Batch& batch, Workspace& space) { step(model, batch, space); }
+const InstructionSet PORTABLE{"portable", step, multiply};
