@@ -15,9 +15,7 @@ from websockets.typing import Subprotocol
 
 from benchmarks.processes import ServerProcess, start_server
 
-SUBSCRIPTION = """subscription ($input: CompletionInput!) {
-  completion(input: $input) { delta tokens { tokenId } }
-}"""
+SUBSCRIPTION = "subscription ($input: CompletionInput!) { completion(input: $input) { %s } }"
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,15 @@ class Torchberry:
         chunks = self.chunks({"prompt": prompt, "temperature": 0, "maxTokens": output_tokens})
         return "".join([chunk["delta"] async for chunk in chunks])
 
-    async def chunks(self, input: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    async def chunks(
+        self, input: dict[str, Any], selection: str = "delta tokens { tokenId }"
+    ) -> AsyncIterator[dict[str, Any]]:
         url = self.process.url.replace("http", "ws", 1)
         protocols = [Subprotocol("graphql-transport-ws")]
         async with connect(url, subprotocols=protocols, proxy=None) as socket:
             await socket.send(json.dumps({"type": "connection_init"}))
             await socket.recv()
-            payload = {"query": SUBSCRIPTION, "variables": {"input": input}}
+            payload = {"query": SUBSCRIPTION % selection, "variables": {"input": input}}
             await socket.send(json.dumps({"type": "subscribe", "id": "1", "payload": payload}))
             while (message := json.loads(await socket.recv()))["type"] != "complete":
                 if message["type"] == "error" or "errors" in message["payload"]:

@@ -1,8 +1,8 @@
 """Parses and validates a document within stated limits, and remembers the short ones."""
 
+import asyncio
 import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from graphql import DocumentNode, GraphQLError, GraphQLSchema, parse, specified_rules, validate
 from strawberry.extensions import MaxAliasesLimiter, SchemaExtension
@@ -10,11 +10,13 @@ from strawberry.types.graphql import OperationType
 
 MOST_LEXICAL_TOKENS = 10_000
 MOST_ALIASES = 15
-CACHED_CHARACTERS = 8192
+MOST_REMEMBERED, REMEMBERED_CHARACTERS = 256, 8192
 RULES = (*specified_rules, *MaxAliasesLimiter(MOST_ALIASES).validation_rules)
 
+Checked = tuple[DocumentNode, list[GraphQLError]]
 
-def _check(schema: GraphQLSchema, query: str) -> tuple[DocumentNode, list[GraphQLError]]:
+
+def _check(schema: GraphQLSchema, query: str) -> Checked:
     document = parse(query, max_tokens=MOST_LEXICAL_TOKENS)
     try:
         return document, validate(schema, document, RULES, max_errors=10)
@@ -22,18 +24,27 @@ def _check(schema: GraphQLSchema, query: str) -> tuple[DocumentNode, list[GraphQ
         return document, [GraphQLError("The document is nested too deeply.")]
 
 
-_check_cached = functools.lru_cache(maxsize=256)(_check)
+_remembered: dict[str, Checked] = {}
+
+
+async def _checked(schema: GraphQLSchema, query: str) -> Checked:
+    # On a thread, since a document can take a second, in which other clients' streams must flow.
+    checked = _remembered.pop(query, None) or await asyncio.to_thread(_check, schema, query)
+    if len(query) <= REMEMBERED_CHARACTERS:
+        _remembered[query] = checked
+    if len(_remembered) > MOST_REMEMBERED:
+        del _remembered[next(iter(_remembered))]
+    return checked
 
 
 class CheckedDocument(SchemaExtension):
-    def on_parse(self) -> Iterator[None]:
+    async def on_parse(self) -> AsyncIterator[None]:
         context = self.execution_context
-        query = context.query or ""
-        check = _check_cached if len(query) <= CACHED_CHARACTERS else _check
         # An error raised here would escape a stream. Strawberry parses again, and reports it.
         context.parse_options["max_tokens"] = MOST_LEXICAL_TOKENS
         with contextlib.suppress(GraphQLError, RecursionError):
-            context.graphql_document, self._errors = check(context.schema._schema, query)
+            checked = await _checked(context.schema._schema, context.query or "")
+            context.graphql_document, self._errors = checked
         yield
 
     def on_validate(self) -> Iterator[None]:

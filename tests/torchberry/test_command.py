@@ -10,7 +10,8 @@ import threading
 import psutil
 import pytest
 
-from tests.rigs.server import COMMAND, alive, serve, wait_until
+from tests.rigs.models import SMOL
+from tests.rigs.server import COMMAND, Refusal, alive, serve, wait_until
 from torchberry.ports import free_ports
 from torchberry.sources import Source
 
@@ -118,6 +119,14 @@ def test_a_signal_leaves_no_process(tmp_path, tiny_folder, number):
         server.process.send_signal(number)
         assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: not alive(processes), seconds=10 * (number == signal.SIGKILL))
+
+
+def test_stopping_tells_running_answers_why_they_end(tmp_path):
+    with serve(tmp_path, SMOL) as server, pytest.raises(Refusal, match="UNAVAILABLE"):
+        stream = server.subscribe("completion", {"prompt": "a", "minTokens": 3000})
+        next(stream)
+        server.process.terminate()
+        list(stream)
 
 
 def test_the_command_ends_with_a_reason_when_torchserve_does(tmp_path, tiny_folder):
