@@ -2,8 +2,6 @@
 
 from collections import deque
 
-import numpy as np
-
 from api.events import Token
 from engine.decoding.report import Report
 from engine.decoding.sampling import Scores, choose
@@ -72,12 +70,13 @@ class Choices(Generation):
     def _write_next(self, writer: Writer, sequence: Sequence, logits: Scores) -> int:
         controls, written = self._plan.controls, len(writer.output)
         report = Report(logits, controls, self._model.tokenizer)
+        id: int | None
         if controls.forced_output_tokens:
             id = controls.forced_output_tokens[written]
         else:
             scores = self._plan.chain.apply(logits, history_of(sequence), written)
-            if scores.max() == -np.inf:
-                raise nothing_allowed()
             id = choose(scores, controls, controls.seed_of(writer.index), written)
+        if id is None:
+            raise nothing_allowed()
         self.outlet.emit(writer.write(report.token(id)))
         return id

@@ -3,9 +3,6 @@
 import abc
 from typing import Protocol
 
-import numpy as np
-from msgspec.structs import replace
-
 from api.errors import RequestError, bad_input
 from api.events import Ended, Event, FinishReason, Sampled, Started, Token
 from engine.decoding.sampling import Scores
@@ -44,8 +41,6 @@ class Generation(abc.ABC):
         if not self._announced:
             self._announced = True
             self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
-        if not np.isfinite(logits.max()):
-            raise FloatingPointError("the model's logits are not finite")
         self._take(sequence, logits)
         self._end_if_over()
 
@@ -110,4 +105,11 @@ class Writer:
         reason = FinishReason.STOP if stopped else reason
         self.finished = reason is not None
         score = score if self.finished else None
-        return Sampled(self.index, replace(token, data=data), delta, reason, self._text.held, score)
+        return Sampled(
+            self.index,
+            Token(token.id, data, token.logprob, token.alternatives, token.logits),
+            delta,
+            reason,
+            self._text.held,
+            score,
+        )

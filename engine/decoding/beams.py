@@ -12,7 +12,7 @@ from api.events import FinishReason, Token
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
 from engine.decoding.report import Report
-from engine.decoding.sampling import Scores, allowed, best_first, log_softmax, randomness, sharpness
+from engine.decoding.sampling import Scores, allowed, best_first, likeliest, log_softmax, sharpness
 
 
 @dataclass(eq=False)
@@ -56,7 +56,8 @@ class BeamSearch:
         keys = totals
         if self._beams.type is not BeamSearchType.DETERMINISTIC:
             stream = len(beam.output) * limits.BEAMS + self.live.index(beam)
-            noise = randomness(self._controls.seed_of(0), stream).standard_exponential(len(totals))
+            random = np.random.default_rng(stream << 64 | self._controls.seed_of(0))
+            noise = random.standard_exponential(len(totals))
             keys = totals - np.log(noise)  # standard Gumbel noise
         ids = best_first(keys, self._candidates)
         keys = _below(beam.key, keys[ids]) if self._stochastic else keys[ids]
@@ -73,7 +74,7 @@ class BeamSearch:
         scores = log_softmax(logits) if beams.compat_pre_normalization else logits
         scores = self._chain.apply(scores, history, written)
         values = scores.astype(np.float64)
-        if scores.max() == -np.inf:
+        if likeliest(scores) is None:
             return values
         if beams.type is not BeamSearchType.DETERMINISTIC:
             values *= sharpness(controls)

@@ -8,11 +8,14 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from api.controls import FLOAT32_MOST, Controls
+from api.controls import Controls
 from engine.decoding.endings import Endings
 from engine.decoding.sampling import Scores
 
 Ids = NDArray[np.int64]
+NO_IDS = np.empty(0, np.int64)
+MOST_SCORE = 1e38
+"""The difference of two such scores still fits float32."""
 
 
 class Chain:
@@ -28,7 +31,7 @@ class Chain:
         self._controls = controls
         self._vocabulary = vocabulary
         self._least = endings.least
-        self._end_tokens = [id for id in endings.end_tokens if id < vocabulary]
+        self._end_tokens = np.array([id for id in endings.end_tokens if id < vocabulary], np.int64)
         self._source = np.array(source, np.int64)
         self._forced_first_token = forced_first_token
         self._biased = np.array([id for id, _ in controls.logit_bias], np.int64)
@@ -43,7 +46,7 @@ class Chain:
     def apply(self, scores: Scores, history: list[int], written: int) -> Scores:
         """Changes the scores in place. The output is the last `written` tokens of the history."""
         controls = self._controls
-        seen = np.array(history if self._reads_history else (), np.int64)
+        seen = np.array(history, np.int64) if self._reads_history else NO_IDS
         if len(self._biased):
             scores[self._biased] += self._biases
         if controls.encoder_repetition_penalty != 1:
@@ -52,9 +55,7 @@ class Chain:
             _penalize(scores, seen, controls.repetition_penalty)
         if written and (controls.frequency_penalty or controls.presence_penalty):
             output = np.array(history[-written:])
-            scores[output] -= (
-                controls.presence_penalty
-            )  # once for each id, however often it is there
+            scores[output] -= controls.presence_penalty  # once for each id, even a repeated one
             np.subtract.at(scores, output, np.float32(controls.frequency_penalty))
 
         if controls.no_repeat_ngram > 1:
@@ -75,7 +76,7 @@ class Chain:
 def _penalize(scores: Scores, ids: Ids, penalty: float) -> None:
     old = scores[ids].astype(np.float64)
     new = np.where(old > 0, old / penalty, old * penalty)
-    scores[ids] = np.minimum(np.maximum(new, -FLOAT32_MOST), FLOAT32_MOST)
+    scores[ids] = np.minimum(np.maximum(new, -MOST_SCORE), MOST_SCORE)
 
 
 def _completing(text: Ids, history: Ids, n: int) -> Ids:

@@ -14,9 +14,9 @@ class Endings:
         self._stop_lengths = {len(sequence) for sequence in stop_tokens}
 
     def reason(self, output: list[int]) -> FinishReason | None:
-        stopped = len(output) >= self.least and any(
-            tuple(output[-length:]) in self._stops for length in self._stop_lengths
-        )
-        if stopped or output[-1] in self.end_tokens:
+        if output[-1] in self.end_tokens:
             return FinishReason.STOP
+        for length in self._stop_lengths:
+            if len(output) >= self.least and tuple(output[-length:]) in self._stops:
+                return FinishReason.STOP
         return FinishReason.LENGTH if len(output) == self.most else None

@@ -4,7 +4,7 @@ import numpy as np
 
 from api.controls import Controls
 from api.events import Token
-from engine.decoding.sampling import Scores, best_first, log_softmax
+from engine.decoding.sampling import Scores, best_first, likeliest, log_softmax
 from engine.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0
@@ -12,14 +12,14 @@ LEAST_LOGPROB = -9999.0
 
 class Report:
     def __init__(self, logits: Scores, controls: Controls, tokenizer: Tokenizer) -> None:
+        if controls.logits or controls.logprobs:
+            likeliest(logits)  # which refuses NaN, so that none is reported as a score
         self._logits = logits.astype("<f4").tobytes() if controls.logits else None
         self._logprobs = log_softmax(logits) if controls.logprobs else None
         self._alternatives = None
         if self._logprobs is not None and controls.top_logprobs:
-            likeliest = best_first(self._logprobs, controls.top_logprobs).tolist()
-            self._alternatives = [
-                Token(id, tokenizer.data(id), self._logprob(id)) for id in likeliest
-            ]
+            best = best_first(self._logprobs, controls.top_logprobs).tolist()
+            self._alternatives = [Token(id, tokenizer.data(id), self._logprob(id)) for id in best]
 
     def token(self, id: int) -> Token:
         """Its bytes are left for whoever writes it."""

@@ -1,5 +1,9 @@
 """Temperature, top-k, top-p and min-p, and the draw itself."""
 
+import hashlib
+import itertools
+import math
+import struct
 from typing import TypeVar
 
 import numpy as np
@@ -12,28 +16,53 @@ Real = TypeVar("Real", np.float32, np.float64)
 BLOCK = 256
 
 
-def randomness(seed: int, position: int) -> np.random.Generator:
-    """It depends on nothing else, so a resumed or preempted choice draws what it would have."""
-    return np.random.default_rng(position << 64 | seed)
+def likeliest(scores: Scores) -> int | None:
+    """The lowest id on a tie; None if every token is banned."""
+    best = int(scores.argmax())  # a NaN, if there is one
+    if math.isfinite(scores[best]):
+        return best
+    if scores[best] < 0:
+        return None
+    raise FloatingPointError("the model's logits are not finite")
 
 
-def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int:
-    """Top-p with no sort: draw, and if the token is outside, draw again among those ahead."""
-    if controls.temperature == 0:
-        return int(scores.argmax())
-    weights, random = _top_k_weights(scores, controls), randomness(seed, position)
-    candidates = weights * (weights >= controls.min_p) if controls.min_p else weights
-    if controls.top_p == 1:
-        return draw(candidates, random)
-    nucleus = controls.top_p * weights.sum()
-    while True:
-        id = draw(candidates, random)
-        ahead = scores > scores[id]
-        ahead[:id] |= scores[:id] == scores[id]
-        weights_ahead = weights * ahead
-        if (mass := weights_ahead.sum()) < nucleus or mass == 0:
-            return id
-        candidates = weights_ahead  # likelier than a candidate, so they pass min-p too
+def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int | None:
+    """Chance depends on seed and position alone, so a resumed choice draws what it would have."""
+    id = likeliest(scores)
+    if id is None or controls.temperature == 0:
+        return id
+    weights = _top_k_weights(scores, scores[id], controls)
+    nucleus = controls.top_p * float(np.einsum("i->", weights)) if controls.top_p < 1 else None
+    if controls.min_p:
+        weights *= weights >= controls.min_p
+    # Top-p with no sort: if the token drawn is outside, draw again among those ahead of it.
+    for attempt in itertools.count():
+        id = _draw(weights, struct.pack("<3Q", seed, position, attempt))
+        if nucleus is None:
+            break
+        ahead = np.empty(len(scores), np.bool_)
+        np.greater_equal(scores[:id], scores[id], out=ahead[:id])
+        np.greater(scores[id:], scores[id], out=ahead[id:])
+        ids = ahead.nonzero()[0]
+        if not len(ids) or weights.take(ids).sum() < nucleus:
+            break
+        weights[: len(scores)] *= ahead
+    return id
+
+
+def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
+    """Which tokens the filters leave, for a search that needs all of them."""
+    weights = _top_k_weights(scores, scores.max(), controls)
+    ids = np.flatnonzero((weights > 0) & (weights >= controls.min_p))
+    if controls.top_p < 1:
+        mass = np.sort(weights[ids])[::-1].cumsum(dtype=np.float64)
+        count = min(int(mass.searchsorted(controls.top_p * weights.sum())) + 1, len(ids))
+        last = np.partition(scores, -count)[-count]
+        better, equal = np.flatnonzero(scores > last), np.flatnonzero(scores == last)
+        ids = np.concatenate([better, equal])[:count]
+    kept = np.zeros(len(scores), np.bool_)
+    kept[ids] = True
+    return kept
 
 
 def sharpness(controls: Controls) -> float:
@@ -42,8 +71,7 @@ def sharpness(controls: Controls) -> float:
 
 
 def log_softmax(scores: NDArray[Real]) -> NDArray[Real]:
-    with np.errstate(over="ignore"):
-        shifted = scores - scores.max()
+    shifted = scores - scores.max()
     logprobs: NDArray[Real] = shifted - np.log(np.exp(shifted).sum())
     return logprobs
 
@@ -56,42 +84,28 @@ def best_first(scores: NDArray[Real], count: int) -> NDArray[np.intp]:
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
 
-def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
-    """Which tokens the filters leave, for a search that needs all of them."""
-    weights = _top_k_weights(scores, controls)
-    ids = np.flatnonzero((weights > 0) & (weights >= controls.min_p))
-    if controls.top_p < 1:
-        mass = np.sort(weights[ids])[::-1].cumsum(dtype=np.float64)
-        count = min(int(mass.searchsorted(controls.top_p * weights.sum())) + 1, len(ids))
-        last = np.partition(scores, -count)[-count]
-        ids = np.concatenate([np.flatnonzero(scores > last), np.flatnonzero(scores == last)])[
-            :count
-        ]
-    kept = np.zeros(len(scores), np.bool_)
-    kept[ids] = True
-    return kept
-
-
-def _top_k_weights(scores: Scores, controls: Controls) -> Scores:
-    """Each token's probability as a share of the likeliest one's; 0 where top-k drops it."""
-    with np.errstate(over="ignore"):
-        weights: Scores = scores - scores.max()
-        if controls.temperature != 1:
+def _top_k_weights(scores: Scores, best: np.float32, controls: Controls) -> Scores:
+    """Each token's probability as a share of the likeliest one's, with zeros to a whole block."""
+    padded = np.empty(len(scores) + -len(scores) % BLOCK, np.float32)
+    padded[len(scores) :] = 0
+    weights = np.subtract(scores, best, out=padded[: len(scores)])
+    if controls.temperature != 1:
+        with np.errstate(over="ignore"):
             weights *= np.float32(sharpness(controls))
     np.exp(weights, out=weights)
     if 0 < controls.top_k < len(scores):
         weights *= scores >= np.partition(scores, -controls.top_k)[-controls.top_k]
-    return weights
+    return padded
 
 
-def draw(weights: Scores, random: np.random.Generator) -> int:
+def _draw(weights: Scores, key: bytes) -> int:
     """A race of exponential clocks among blocks of ids, then inside the winning block.
 
     Walking the cumulative sum would be as exact, but rounding in any earlier token would move the
     result. A race changes only at a near tie, and two rounds need few random numbers.
     """
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
-    clocks = -np.log(random.random(BLOCK + len(blocks)))
-    first = int((blocks / clocks[BLOCK:]).argmax()) * BLOCK
-    block = weights[first : first + BLOCK]
-    return first + int((block / clocks[: len(block)]).argmax())
+    blocks = weights.reshape(-1, BLOCK)
+    bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (BLOCK + len(blocks))), "<u4")
+    clocks = -np.log((bits + 0.5) / 2**32)
+    block = int((np.einsum("ij->i", blocks) / clocks[BLOCK:]).argmax())
+    return block * BLOCK + int((blocks[block] / clocks[:BLOCK]).argmax())

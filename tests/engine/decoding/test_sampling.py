@@ -78,3 +78,9 @@ def test_ties_go_to_the_lowest_id_except_in_top_k_which_keeps_them():
     assert choose(scores, Controls(temperature=0), 0, 0) == 1
     assert drawn(scores, Controls(top_p=0)) == [0, 1, 0, 0]
     assert drawn(scores, Controls(top_k=1)) == [0, 1, 1, 1]
+
+
+def test_logits_that_are_not_numbers_give_no_token():
+    assert choose(np.full(3, -np.inf, np.float32), Controls(), 0, 0) is None
+    with pytest.raises(FloatingPointError):
+        choose(np.array([1, np.nan, 2], np.float32), Controls(temperature=0), 0, 0)
