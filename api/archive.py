@@ -1,5 +1,7 @@
 """What torchberry keeps in a model archive, under `torchberry:` in its model-config.yaml."""
 
+from typing import Literal
+
 import msgspec
 
 FORMAT_VERSION = 1
@@ -15,3 +17,7 @@ class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """The size of the KV cache. None sizes it from free memory."""
     threads: int | None = None
     """None is every core that the process may use."""
+    tensor_parallel: int = 1
+    """How many GPUs, or processes on a CPU, share one worker's weights."""
+    quantize: Literal["int8"] | None = None
+    speculation: bool = True

@@ -7,6 +7,7 @@ import msgspec
 from api import limits
 from api.checks import check_count, check_phrases, check_range, check_sequences, refuse_with
 from api.errors import bad_input
+from api.formats import ResponseFormat
 
 FLOAT32_LEAST, FLOAT32_MOST = 1.2e-38, 3.4e38
 
@@ -70,6 +71,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     bad_words: list[str] = []
     bad_word_tokens: list[list[int]] = []
     forced_output_tokens: list[int] = []
+    response_format: ResponseFormat | None = None
 
     logprobs: bool = False
     top_logprobs: int = 0
@@ -92,6 +94,15 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             refuse_with("`forced_output_tokens`", {"beams": self.beams, "n": self.n > 1})
         if self.beams:
             self._check_beams(self.beams)
+        if self.response_format:
+            self.response_format.check()
+            forced = {"forced_output_tokens": self.forced_output_tokens}
+            refuse_with("`response_format`", self.against_grammars() | forced)
+
+    def against_grammars(self) -> dict[str, object]:
+        """What no grammar can go with: a complete text may have nothing left to write."""
+        minimums = {"min_tokens": self.min_tokens, "min_total_tokens": self.min_total_tokens}
+        return {"beams": self.beams, **minimums}
 
     def _check_endings(self) -> None:
         check_range("max_tokens", self.max_tokens, 1)

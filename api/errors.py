@@ -12,6 +12,10 @@ class ErrorCode(enum.Enum):
     CONTEXT_LENGTH_EXCEEDED = "CONTEXT_LENGTH_EXCEEDED"
     MODEL_NOT_FOUND = "MODEL_NOT_FOUND"
     SOFT_PROMPT_NOT_FOUND = "SOFT_PROMPT_NOT_FOUND"
+    GENERATION_NOT_FOUND = "GENERATION_NOT_FOUND"
+    KEY_CONFLICT = "KEY_CONFLICT"
+    UNAUTHENTICATED = "UNAUTHENTICATED"
+    RATE_LIMITED = "RATE_LIMITED"
     OVERLOADED = "OVERLOADED"
     UNAVAILABLE = "UNAVAILABLE"
     INTERNAL = "INTERNAL"
@@ -31,6 +35,13 @@ class RequestError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
+
+
+class TooLarge(RequestError):
+    """Over HTTP it is a 413."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Failure(ErrorCode.BAD_USER_INPUT, message))
 
 
 def error(code: ErrorCode, message: str, field: str | None = None, **details: int) -> RequestError:

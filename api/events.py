@@ -10,7 +10,10 @@ from api.errors import Failure
 class FinishReason(enum.Enum):
     STOP = "STOP"
     LENGTH = "LENGTH"
+    TOOL_CALLS = "TOOL_CALLS"
     TIMEOUT = "TIMEOUT"
+    CANCELLED = "CANCELLED"
+    ABANDONED = "ABANDONED"
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -19,6 +22,14 @@ class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     logprob: float | None = None
     alternatives: "list[Token] | None" = None
     logits: bytes | None = None
+
+
+class CallPart(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """More of a tool call's arguments. A call's first part has its whole name."""
+
+    index: int
+    name: str | None
+    arguments: str
 
 
 class _Event(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, tag=True):
@@ -47,6 +58,8 @@ class Sampled(_Event, frozen=True):
     held: str = ""
     """Text kept back since it may begin a stop. It belongs to the choice if time runs out here."""
     score: float | None = None
+    reasoning: str = ""
+    calls: list[CallPart] = []
 
 
 class Counted(_Event, frozen=True):

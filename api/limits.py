@@ -1,5 +1,6 @@
 """The stated limits of a request. docs/graphql.md lists them for users."""
 
+BODY_BYTES = 4 << 20
 TEXT_CHARACTERS = 1_000_000
 """All the prompts or messages of one request together."""
 PROMPTS = 1024
@@ -14,6 +15,13 @@ SEQUENCES = 1024
 SEQUENCE_LENGTH = 256
 """Tokens or characters in one such entry."""
 EMBEDDING_VALUE = 1e6
+
+TOOLS = 128
+SCHEMA_CHARACTERS = 200_000
+"""A format's schema or choices; the parameters of all tools together."""
+SCHEMA_DEPTH = 64
+REGEX_CHARACTERS = 10_000
+FORMAT_CHOICES = 4096
 
 OUTPUT_BYTES = 64 << 20
 """All choices of one generation together: TOKEN_BYTES for a token or an alternative, and logits."""

@@ -5,27 +5,33 @@ import enum
 import msgspec
 
 from api import limits
-from api.checks import check_count, check_one_of, check_range, check_texts
+from api.checks import check_count, check_one_of, check_range, check_texts, refuse_with
 from api.controls import Controls
 from api.embeddings import Replacement, SoftPrompt, check_embeddings
 from api.errors import bad_input
+from api.tools import Tool, ToolCall, ToolChoice, check_tools
 
 
 class Role(enum.Enum):
     SYSTEM = "system"
     USER = "user"
     ASSISTANT = "assistant"
+    TOOL = "tool"
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Role
     content: str | None = None
     name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
 
 
 class _Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     model: str | None = None
     """A name, optionally followed by `@version`. None is the default model."""
+    caller: str = ""
+    """The gateway sets it. Callers take turns in the queue, and share no cached prefix."""
 
 
 class Completion(_Request, frozen=True, kw_only=True):
@@ -48,22 +54,48 @@ class Completion(_Request, frozen=True, kw_only=True):
 
 class Chat(_Request, frozen=True, kw_only=True):
     messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice.AUTO
+    tool_name: str | None = None
+    parallel_tool_calls: bool = True
     controls: Controls = msgspec.field(default_factory=Controls)
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.tool_choice is ToolChoice.NONE:
+            return []
+        return [tool for tool in self.tools if self.tool_name in (None, tool.name)]
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice is ToolChoice.REQUIRED or self.tool_name is not None
 
     def check(self) -> None:
         _check_messages(self.messages)
+        check_tools(self.tools)
         self.controls.check()
+        if self.tool_choice is ToolChoice.NONE:
+            refuse_with("a `tool_choice` of none", {"tool_name": self.tool_name is not None})
+        if self.callable_tools:
+            refuse_with("`tools` that may be called", self.controls.against_grammars())
+        elif self.tool_name is not None:
+            raise bad_input("tool_name", "`tool_name` must name one of `tools`.")
+        elif self.must_call:
+            raise bad_input("tool_choice", "`tool_choice` requires a call, but `tools` is empty.")
 
 
 class CountTokens(_Request, frozen=True, kw_only=True):
     prompts: list[str] | None = None
     messages: list[Message] | None = None
+    tools: list[Tool] = []
 
     def check(self) -> None:
         check_one_of(prompts=self.prompts, messages=self.messages)
         if self.messages is not None:
             _check_messages(self.messages)
+            check_tools(self.tools)
         if self.prompts is not None:
+            refuse_with("`prompts`", {"tools": self.tools})
             check_count("prompts", self.prompts, 1, limits.PROMPTS)
             check_texts("prompts", self.prompts, limits.TEXT_CHARACTERS)
 
@@ -82,7 +114,21 @@ Request = Completion | Chat | CountTokens | Detokenize
 def _check_messages(messages: list[Message]) -> None:
     check_count("messages", messages, 1, limits.MESSAGES)
     for index, message in enumerate(messages):
-        if message.content is None:
-            raise bad_input("messages", f"Message {index} has no `content`.")
-    texts = (text or "" for message in messages for text in (message.content, message.name))
+        if fault := _fault_of(message):
+            raise bad_input("messages", f"Message {index} {fault}.")
+    texts = [text or "" for m in messages for text in (m.content, m.name, m.tool_call_id)]
+    for call in (call for message in messages for call in message.tool_calls):
+        texts += call.call_id, call.name, call.arguments
     check_texts("messages", texts, limits.TEXT_CHARACTERS)
+
+
+def _fault_of(message: Message) -> str | None:
+    if message.tool_calls and message.role is not Role.ASSISTANT:
+        return "has `tool_calls`, but is not the assistant's"
+    if message.content is None and not message.tool_calls:
+        return "has no `content`"
+    if message.role is Role.TOOL and not message.tool_call_id:
+        return "is a tool's result, and needs the `tool_call_id` of its call"
+    if message.role is not Role.TOOL and message.tool_call_id:
+        return "has a `tool_call_id`, but is not a tool's result"
+    return None

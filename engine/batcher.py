@@ -1,7 +1,7 @@
 """The engine's step: schedule, run the model once, and give each generation its logits."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 
 from api.errors import as_failure
 from api.events import Accepted
@@ -60,10 +60,17 @@ class Batcher:
         if generation in self._queue:
             self._queue.remove(generation)
 
+    def _next_in_turn(self) -> Generation:
+        """The oldest of the caller who has the fewest places."""
+        places = Counter(generation.caller for generation in self._started)
+        generation = min(self._queue, key=lambda generation: places[generation.caller])
+        self._queue.remove(generation)
+        return generation
+
     def step(self) -> bool:
         """False if there was nothing to run."""
         while self._queue and len(self._started) < self._max_running:
-            generation = self._queue.popleft()
+            generation = self._next_in_turn()
             generation.start(self.scheduler)
             if generation.sequences:  # or an earlier attempt delivered all of it
                 self._started.add(generation)

@@ -4,10 +4,11 @@ from api.controls import Beams
 from engine.decoding.beams import Beam, BeamSearch
 from engine.decoding.report import Report
 from engine.decoding.sampling import Scores
-from engine.generation import Generation, Outlet, Writer, history_of, nothing_allowed
+from engine.generation import Generation, Outlet, history_of, nothing_allowed
 from engine.model import Model
 from engine.plan import Plan
 from engine.scheduling.sequence import Sequence
+from engine.writer import Writer
 
 
 class BeamGeneration(Generation):

@@ -4,12 +4,13 @@ from collections import deque
 
 from api.events import Token
 from engine.decoding.report import Report
-from engine.decoding.sampling import Scores, choose
-from engine.generation import Generation, Outlet, Writer, history_of, nothing_allowed
+from engine.decoding.sampling import Scores, ban_outside, choose
+from engine.generation import Generation, Outlet, history_of, nothing_allowed
 from engine.model import Model
 from engine.plan import Plan
 from engine.scheduling.batch import pages_for
 from engine.scheduling.sequence import Sequence
+from engine.writer import Writer
 
 MOST_AT_ONCE = 32
 """Choices of one request in the batch. More would slow everyone's steps for little gain."""
@@ -75,6 +76,8 @@ class Choices(Generation):
             id = controls.forced_output_tokens[written]
         else:
             scores = self._plan.chain.apply(logits, history_of(sequence), written)
+            if (mask := writer.mask()) is not None:
+                ban_outside(scores, mask)
             id = choose(scores, controls, controls.seed_of(writer.index), written)
         if id is None:
             raise nothing_allowed()

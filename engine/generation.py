@@ -4,13 +4,12 @@ import abc
 from typing import Protocol
 
 from api.errors import RequestError, bad_input
-from api.events import Ended, Event, FinishReason, Sampled, Started, Token
+from api.events import Ended, Event, Started
 from engine.decoding.sampling import Scores
 from engine.model import Model
 from engine.plan import Plan
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from engine.text.output import OutputText
 
 
 class Outlet(Protocol):
@@ -26,6 +25,7 @@ class Outlet(Protocol):
 class Generation(abc.ABC):
     def __init__(self, model: Model, plan: Plan, outlet: Outlet) -> None:
         self.outlet = outlet
+        self.caller = plan.prompt.layout.caller
         self.sequences: set[Sequence] = set()
         """Those in the scheduler. Once it has started, a generation with none is over."""
         self._model = model
@@ -82,34 +82,3 @@ def history_of(sequence: Sequence) -> list[int]:
 
 def nothing_allowed() -> RequestError:
     return bad_input(None, "The request's bans leave no token that could come next.")
-
-
-class Writer:
-    """Turns one choice's tokens into its events."""
-
-    def __init__(self, model: Model, plan: Plan, index: int) -> None:
-        self.index = index
-        self.output: list[int] = []
-        self.finished = False
-        self._tokenizer = model.tokenizer
-        self._endings = plan.endings
-        self._text = OutputText(plan.stops, plan.drops_first_space)
-
-    def write(self, token: Token, score: float | None = None) -> Sampled:
-        self.output.append(token.id)
-        reason = self._endings.reason(self.output)
-        silent = token.id in self._endings.end_tokens or token.id in self._tokenizer.special
-        data = b"" if silent else self._tokenizer.data(token.id)
-        may_stop = len(self.output) >= self._endings.least
-        delta, stopped = self._text.add(data, may_stop, is_last=reason is not None)
-        reason = FinishReason.STOP if stopped else reason
-        self.finished = reason is not None
-        score = score if self.finished else None
-        return Sampled(
-            self.index,
-            Token(token.id, data, token.logprob, token.alternatives, token.logits),
-            delta,
-            reason,
-            self._text.held,
-            score,
-        )

@@ -9,15 +9,13 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
-from api.machine import usable_cores
-from engine.runners.interface import Runner, Traits
-from engine.runners.memory import spare_memory
+from engine.runners.interface import Runner
+from engine.runners.memory import fitting_pages
 from engine.runners.selection import select_runner
 from engine.scheduling.batch import PAGE_SIZE, pages_for
 from engine.text.chat import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 
-LEAST_KV_TOKENS = 256
 LEAST_PREFIX_CACHE_BYTES = 256 << 20
 POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 UNSTATED_POSITIONS = 2048
@@ -46,12 +44,12 @@ class Model:
 
 def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> Model:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    runner = select_runner(folder, config, device, settings.threads or usable_cores())
+    runner = select_runner(folder, config, device, settings)
     pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     tokenizer, traits = Tokenizer(pretrained), runner.traits
 
     positions, parts = _positions(config), 1 + config.is_encoder_decoder
-    page_count = _page_count(traits, settings, parts * pages_for(positions))
+    page_count = fitting_pages(runner, settings, parts * pages_for(positions))
     runner.allocate(page_count)
     prefix_cache_bytes = max(LEAST_PREFIX_CACHE_BYTES, traits.weight_bytes // 2)
 
@@ -78,15 +76,6 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         page_count=page_count,
         most_idle_pages=prefix_cache_bytes // traits.page_bytes,
     )
-
-
-def _page_count(traits: Traits, settings: EngineSettings, context_pages: int) -> int:
-    """By default half of what the weights leave, so that other models and programs have room."""
-    least = pages_for(settings.kv_tokens or LEAST_KV_TOKENS)
-    spare = spare_memory(traits.device, least * traits.page_bytes)
-    if settings.kv_tokens:
-        return least
-    return least + min(spare // 2 // traits.page_bytes, settings.max_running * context_pages)
 
 
 def _positions(config: Any) -> int:

@@ -33,6 +33,7 @@ def read_prompt(model: Model, request: Generate) -> Prompt:
         embeddings=_embeddings(model, request, len(ids)) if isinstance(request, Completion) else {},
         positions=_positions(model, request, len(ids)) if isinstance(request, Completion) else [],
         source_length=len(ids) * model.has_encoder,
+        caller=request.caller,
     )
     if model.decoder_start_token is None:
         return Prompt(field, ids, layout, ids)

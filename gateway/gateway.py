@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from api import limits
 from api.errors import ErrorCode, Failure
-from api.events import Counted, Decoded, Token
+from api.events import Counted, Decoded, FinishReason, Token
 from api.exchange import Load, ModelFacts
 from api.requests import Completion, CountTokens, Detokenize, Generate, Request
 from gateway.backend import Backend
@@ -56,25 +56,29 @@ class Gateway:
         self._catalog = Catalog(backend, default_model, aliases)
         self._soft_prompts = SoftPrompts()
 
+    async def authenticate(self, authorization: str | None) -> str:
+        """The caller behind an `Authorization` value. Doors ask once for each operation."""
+        return ""
+
     @contextlib.asynccontextmanager
-    async def generate(self, request: Generate) -> AsyncIterator[Generation]:
+    async def generate(self, request: Generate, caller: str) -> AsyncIterator[Generation]:
         """Leaving the block cancels whatever is still running."""
         loop = asyncio.get_running_loop()
         arrived = loop.time()
         link = await self._admit(request)
-        request = self._completed(request, link)
+        request = self._completed(replace(request, caller=caller), link)
         generation = Generation(link.name, request)
         with _running(link, request, generation) as item, contextlib.ExitStack() as timers:
 
             def time_out() -> None:
                 link.cancel(item)
-                generation.time_out()
+                generation.stop(FinishReason.TIMEOUT)
 
             if seconds := request.controls.timeout_seconds:
                 timers.callback(loop.call_at(arrived + seconds, time_out).cancel)
             yield generation
 
-    async def count_tokens(self, request: CountTokens) -> AsyncIterator[CountedPrompt]:
+    async def count_tokens(self, request: CountTokens, caller: str) -> AsyncIterator[CountedPrompt]:
         link, lookup = await self._admit(request), Lookup()
         index = total = 0
         tokens: list[Token] = []
@@ -87,7 +91,7 @@ class Gateway:
                     yield CountedPrompt(index, tokens, total, link.ledger.facts.context_length)
                     index, tokens = index + 1, []
 
-    async def detokenize(self, request: Detokenize) -> str:
+    async def detokenize(self, request: Detokenize, caller: str) -> str:
         link, lookup = await self._admit(request), Lookup()
         with _running(link, request, lookup):
             return "".join([event.text async for event in lookup if isinstance(event, Decoded)])

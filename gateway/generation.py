@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import enum
+import itertools
+import secrets
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from api.errors import Failure, RequestError
-from api.events import Accepted, Ended, Event, FinishReason, Sampled, Started, Token
+from api.events import Accepted, CallPart, Ended, Event, FinishReason, Sampled, Started, Token
 from api.requests import Completion, Generate
+from api.tools import ToolCall
 
 QUEUED_NOTICE_SECONDS = 0.25
 
@@ -32,6 +35,17 @@ class Choice:
     score: float | None = None
     held: str = ""
     """What may yet begin a stop. A choice that runs out of time ends with it."""
+    asides: dict[int, Sampled] = field(default_factory=dict)
+    """The events that bring reasoning or tool calls, by their token's place."""
+    call_ids: list[str] = field(default_factory=list)
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.reasoning_between(0, len(self.tokens)) or None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.calls_until(len(self.tokens))
 
     @property
     def text(self) -> str:
@@ -39,6 +53,36 @@ class Choice:
 
     def text_between(self, start: int, end: int, finish_reason: FinishReason | None) -> str:
         return "".join(self.deltas[start:end]) + (self.held if finish_reason else "")
+
+    def reasoning_between(self, start: int, end: int) -> str:
+        return "".join(event.reasoning for event in self._asides_between(start, end))
+
+    def call_parts_between(self, start: int, end: int) -> list[CallPart]:
+        """One for each call that grew."""
+        parts = (part for event in self._asides_between(start, end) for part in event.calls)
+        calls = (list(own) for _, own in itertools.groupby(parts, lambda part: part.index))
+        return [
+            CallPart(own[0].index, own[0].name, "".join(part.arguments for part in own))
+            for own in calls
+        ]
+
+    def calls_until(self, end: int) -> list[ToolCall]:
+        return [
+            ToolCall(self.call_ids[part.index], part.name or "", part.arguments)
+            for part in self.call_parts_between(0, end)
+        ]
+
+    def append(self, event: Sampled) -> None:
+        if event.reasoning or event.calls:
+            self.asides[len(self.tokens)] = event
+            self.call_ids += [f"call_{secrets.token_hex(12)}" for part in event.calls if part.name]
+        self.tokens.append(event.token)
+        self.deltas.append(event.delta)
+        self.finish_reason, self.held, self.score = event.finish_reason, event.held, event.score
+
+    def _asides_between(self, start: int, end: int) -> list[Sampled]:
+        places = range(start, end) if self.asides else ()
+        return [self.asides[place] for place in places if place in self.asides]
 
 
 @dataclass(frozen=True)
@@ -69,8 +113,28 @@ class Update:
 
     @property
     def text(self) -> str:
-        choice = self.generation.choices[self.index]
-        return choice.text_between(0, self.token_count, self.finish_reason)
+        return self.choice.text_between(0, self.token_count, self.finish_reason)
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.choice.reasoning_between(0, self.token_count) or None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choice.calls_until(self.token_count)
+
+    @property
+    def reasoning_delta(self) -> str:
+        return self.choice.reasoning_between(self.token_count - len(self.tokens), self.token_count)
+
+    @property
+    def call_parts(self) -> list[CallPart]:
+        """What the calls have gained. `choice.call_ids` has their ids."""
+        return self.choice.call_parts_between(self.token_count - len(self.tokens), self.token_count)
+
+    @property
+    def choice(self) -> Choice:
+        return self.generation.choices[self.index]
 
 
 @dataclass
@@ -113,14 +177,14 @@ class Generation:
             case Sampled() if self._searched is not None:
                 self._searched.append(event)
             case Sampled():
-                self._append(event)
+                self.choices[event.index].append(event)
             case Accepted():
                 self._prompt_tokens = event.prompt_tokens
             case Started() if self.status is Status.QUEUED:
                 self.status, self._cached_tokens = Status.RUNNING, event.cached_tokens
             case Ended():
                 for sampled in self._searched or []:
-                    self._append(sampled)
+                    self.choices[sampled.index].append(sampled)
                 # A search may find fewer sequences than were asked for.
                 self.choices = [choice for choice in self.choices if choice.finish_reason]
                 self.status = Status.DONE
@@ -130,11 +194,12 @@ class Generation:
                 self._over.set()
         self._changed.set()
 
-    def time_out(self) -> None:
+    def stop(self, reason: FinishReason) -> None:
+        """Ends it from the gateway's side, keeping the text so far."""
         if not self._over.is_set():
             self._searched = None
             for choice in self.choices:
-                choice.finish_reason = choice.finish_reason or FinishReason.TIMEOUT
+                choice.finish_reason = choice.finish_reason or reason
             self.apply(Ended())
 
     async def result(self) -> "Generation":
@@ -164,16 +229,6 @@ class Generation:
                 return
             else:
                 await self._next_change()
-
-    def _append(self, event: Sampled) -> None:
-        choice = self.choices[event.index]
-        choice.tokens.append(event.token)
-        choice.deltas.append(event.delta)
-        choice.finish_reason, choice.held, choice.score = (
-            event.finish_reason,
-            event.held,
-            event.score,
-        )
 
     async def _next_change(self) -> None:
         self._changed.clear()

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
-from cross_web import HTTPException
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from graphql_server.view import MOST_BODY_BYTES, refusal
+from api.errors import TooLarge
+from api.limits import BODY_BYTES
+from graphql_server.view import refusal
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
@@ -15,9 +16,10 @@ LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 class Guard:
     """Refuses foreign Host headers (DNS rebinding), other origins, and oversized bodies."""
 
-    def __init__(self, app: ASGIApp, host: str, allowed_origins: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, host: str | None, allowed_origins: Collection[str]) -> None:
+        """With no `host`, the server is reached by names that it cannot know."""
         self._app = app
-        self._hosts = {host, *LOOPBACK_NAMES}
+        self._hosts = {host, *LOOPBACK_NAMES} if host else None
         self._origins = allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -31,7 +33,7 @@ class Guard:
 
     def _why_refused(self, headers: Headers) -> tuple[int, str] | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if _host_name(host) not in self._hosts:
+        if self._hosts and _host_name(host) not in self._hosts:
             return 400, "The Host header does not name this server."
         if origin not in (None, f"http://{host}", *self._origins):
             return 403, "This origin is not allowed. Start the server with --allow-origin."
@@ -52,8 +54,8 @@ def _limited(receive: Receive) -> Receive:
         nonlocal size
         message = await receive()
         size += len(message.get("body", b""))
-        if size > MOST_BODY_BYTES:
-            raise HTTPException(413, f"The request is over {MOST_BODY_BYTES >> 20} MiB.")
+        if size > BODY_BYTES:
+            raise TooLarge(f"The request is over {BODY_BYTES >> 20} MiB.")
         return message
 
     return limited

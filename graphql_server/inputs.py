@@ -3,10 +3,13 @@
 from typing import Any
 
 import strawberry
+from strawberry.scalars import JSON
 
 from api import requests
 from api.controls import Beams, BeamSearchType, Controls
 from api.embeddings import Replacement, SoftPrompt, pack
+from api.formats import ResponseFormat, schema_text
+from api.tools import Tool, ToolCall, ToolChoice
 from graphql_server.scalars import UInt64
 
 strawberry.enum(requests.Role, description="Who wrote a message.")
@@ -14,6 +17,10 @@ strawberry.enum(
     BeamSearchType,
     description="DETERMINISTIC keeps the likeliest sequences. STOCHASTIC is an exact sample without"
     " replacement. NAIVE_SAMPLING samples each step's candidates, as transformers does.",
+)
+strawberry.enum(
+    ToolChoice,
+    description="AUTO lets the model decide. NONE allows no call. REQUIRED needs at least one.",
 )
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
@@ -33,14 +40,55 @@ def given(source: object, *names: str) -> dict[str, Any]:
     }
 
 
+@strawberry.input(description="A function that the model may call.")
+class ToolInput:
+    name: str = strawberry.field(description="Up to 128 ASCII letters, digits or `_.:-`.")
+    description: str | None = optional("What it does, for the model to read.")
+    parameters: JSON | None = optional("A JSON Schema of an object, or its text. Default: none.")
+
+    def to_tool(self) -> Tool:
+        fields = given(self, *Tool.__struct_fields__)
+        if "parameters" in fields:
+            fields["parameters"] = schema_text("tools", fields["parameters"])
+        return Tool(**fields)
+
+
+@strawberry.input(description="A call that the assistant made earlier, as `ToolCall` gave it.")
+class ToolCallInput:
+    call_id: strawberry.ID = strawberry.field(description="What its result names as `toolCallId`.")
+    name: str = strawberry.field(description="The tool's name.")
+    arguments: str = strawberry.field(description="A JSON object, as text.")
+
+
+@strawberry.input(one_of=True, description="What the answer's text must be.")
+class ResponseFormatInput:
+    json_schema: JSON | None = optional(
+        'A JSON Schema, or its text; `{type: "object"}` allows any object.'
+    )
+    regex: str | None = optional("A pattern that the whole text matches.")
+    choices: list[str] | None = optional("The text is exactly one of these.")
+
+    def to_format(self) -> ResponseFormat:
+        fields = given(self, *ResponseFormat.__struct_fields__)
+        if "json_schema" in fields:
+            fields["json_schema"] = schema_text("response_format", fields["json_schema"])
+        return ResponseFormat(**fields)
+
+
 @strawberry.input(description="One turn of a conversation.")
 class MessageInput:
     role: requests.Role = strawberry.field(description="Who wrote it.")
     content: str | None = optional("Its text. A control token's spelling in it stays text.")
     name: str | None = optional("Its author's name, for templates that use one.")
+    tool_calls: list[ToolCallInput] | None = optional("The calls of an ASSISTANT's turn.")
+    tool_call_id: strawberry.ID | None = optional("Which call a TOOL's result answers.")
 
     def to_message(self) -> requests.Message:
-        return requests.Message(**given(self, "role", "content", "name"))
+        calls = [
+            ToolCall(call.call_id, call.name, call.arguments) for call in self.tool_calls or []
+        ]
+        fields = given(self, "role", "content", "name", "tool_call_id")
+        return requests.Message(**fields, tool_calls=calls)
 
 
 @strawberry.input(description="Search for the best answers instead of sampling each alone.")
@@ -116,6 +164,7 @@ class ControlsInput:
     bad_words: list[str] | None = optional("Texts never to write, as they are or after a space.")
     bad_word_tokens: list[list[int]] | None = optional("Sequences of ids never to write.")
     forced_output_tokens: list[int] | None = optional("Emit exactly these tokens, to score them.")
+    response_format: ResponseFormatInput | None = optional("Holds the answer to a form.")
 
     logprobs: bool | None = optional("Fill in `Token.logprob`.")
     top_logprobs: int | None = optional("Fill in `Token.alternatives` with this many, up to 20.")
@@ -126,6 +175,8 @@ class ControlsInput:
         fields["logit_bias"] = [(each.token_id, each.bias) for each in self.logit_bias or []]
         if self.beams:
             fields["beams"] = Beams(**given(self.beams, *Beams.__struct_fields__))
+        if self.response_format:
+            fields["response_format"] = self.response_format.to_format()
         return Controls(**fields)
 
 
@@ -155,20 +206,31 @@ class CompletionInput(ControlsInput):
 @strawberry.input(description="A conversation to answer, and how.")
 class ChatInput(ControlsInput):
     messages: list[MessageInput] = strawberry.field(description="The conversation so far.")
+    tools: list[ToolInput] | None = optional("Up to 128 functions that the model may call.")
+    tool_choice: ToolChoice | None = optional("Whether it must, may or may not. Default: AUTO.")
+    tool_name: str | None = optional("Call this one tool. Refused with `toolChoice: NONE`.")
+    parallel_tool_calls: bool | None = optional("False allows one call at most. Default: true.")
 
     def to_request(self) -> requests.Chat:
-        messages = [message.to_message() for message in self.messages]
-        return requests.Chat(**given(self, "model"), messages=messages, controls=self.controls())
+        return requests.Chat(
+            **given(self, "model", "tool_choice", "tool_name", "parallel_tool_calls"),
+            messages=[message.to_message() for message in self.messages],
+            tools=[tool.to_tool() for tool in self.tools or []],
+            controls=self.controls(),
+        )
 
 
-@strawberry.input(description="Give either `prompts`, or `messages`, which count as one prompt.")
+@strawberry.input(
+    description="Give either `prompts`, or `messages` and their `tools`, which count as one."
+)
 class TokenCountInput:
     model: str | None = optional(MODEL)
     prompts: list[str] | None = optional("Texts to count as `completion` would read them.")
     messages: list[MessageInput] | None = optional("A conversation to count as `chat` would.")
+    tools: list[ToolInput] | None = optional("The tools that `chat` would be given.")
 
     def to_request(self) -> requests.CountTokens:
         fields = given(self, "model", "prompts", "messages")
         if "messages" in fields:
             fields["messages"] = [message.to_message() for message in fields["messages"]]
-        return requests.CountTokens(**fields)
+        return requests.CountTokens(**fields, tools=[tool.to_tool() for tool in self.tools or []])

@@ -76,10 +76,19 @@ class Usage:
     total_tokens: int = field("`promptTokens` and `completionTokens` together.")
 
 
+@strawberry.type(description="A call to one of the request's tools.")
+class ToolCall:
+    call_id: strawberry.ID = field("What its result must name as `toolCallId`.")
+    name: str = field("The tool's name.")
+    arguments: str = field("JSON text. It is whole once the choice ends with TOOL_CALLS.")
+
+
 @strawberry.type(description="One answer.")
 class Choice:
     index: int = field("Which choice.")
     text: str = field("Its text.")
+    reasoning: str | None = field("What a reasoning model wrote between its thinking markers.")
+    tool_calls: list[ToolCall] = field("Its calls, in order. They are no part of `text`.")
     tokens: list[Token] = tokens_field("All its tokens, those of a stop text included.")
     finish_reason: events.FinishReason | None = field("Null while it is being written.")
     seed: UInt64 | None = field("The seed that reproduces this choice.")
@@ -115,6 +124,8 @@ class GenerationChunk:
     text: str = field(
         "The choice's text so far. It is sent whole each time: long answers want `delta`."
     )
+    reasoning: str | None = field("The choice's reasoning so far.")
+    tool_calls: list[ToolCall] = field("The choice's tool calls so far.")
     finish_reason: events.FinishReason | None = field("On a choice's last chunk.")
     status: Status = field("DONE on the last chunk.")
     usage: Usage | None = field("On the last chunk.")

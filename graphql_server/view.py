@@ -18,12 +18,11 @@ from strawberry.subscriptions.protocols.graphql_transport_ws.handlers import (
     BaseGraphQLTransportWSHandler,
 )
 
-from api.errors import ErrorCode
+from api.errors import ErrorCode, TooLarge
 from gateway.gateway import Gateway
 from graphql_server.operations import Context
 from graphql_server.schema import schema
 
-MOST_BODY_BYTES = 4 << 20
 MOST_JSON_VALUES = 300_000
 MOST_OPERATIONS_PER_SOCKET = 100
 
@@ -109,12 +108,16 @@ class View(GraphQL[Context, None]):
             response = await self.run(Request(scope, receive))
         except HTTPException as problem:
             response = refusal(problem.status_code, problem.reason)
+        except TooLarge as problem:
+            response = refusal(413, problem.failure.message)
         except ClientDisconnect:
             return None
         return await response(scope, receive, send)
 
     async def get_context(self, request: Request | WebSocket, response: Any) -> Context:
-        return Context(self._gateway, request.scope.get("method"))
+        return Context(
+            self._gateway, request.scope.get("method"), request.headers.get("authorization")
+        )
 
     def should_render_graphql_ide(self, request: Any) -> bool:
         return False

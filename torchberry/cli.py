@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import typer
@@ -45,6 +45,16 @@ def serve(
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
+    grpc_port: Annotated[
+        int | None,
+        flag(
+            "grpc-port",
+            "For gRPC clients.",
+            min=0,
+            max=65535,
+            show_default="50051 beside port 8000, else a free one",
+        ),
+    ] = None,
     management_port: Annotated[
         int | None,
         flag(
@@ -79,6 +89,19 @@ def serve(
     threads: Annotated[
         int | None, flag("threads", "Cores for a model.", min=1, show_default="all")
     ] = None,
+    tensor_parallel: Annotated[
+        int, flag("tensor-parallel", "Split each model over so many GPUs.", min=1)
+    ] = 1,
+    quantize: Annotated[
+        Literal["int8"] | None,
+        flag("quantize", "Round the weights on loading, for speed on a CPU."),
+    ] = None,
+    no_speculation: Annotated[
+        bool, flag("no-speculation", "Never guess tokens ahead from the prompt.")
+    ] = False,
+    chat_template: Annotated[
+        Path | None, flag("chat-template", "A Jinja template for models that have none.")
+    ] = None,
 ) -> None:
     """Serve models over GraphQL."""
     with _one_line_failures():
@@ -90,10 +113,20 @@ def serve(
                 models=[Source(model.strip()) for model in models or [DEFAULT_MODEL]],
                 host=host,
                 port=port,
+                grpc_port=grpc_port,
                 management_port=management_port,
                 state_dir=state_dir,
                 allowed_origins=[_origin(url) for url in allow_origin or []],
-                engine=EngineSettings(max_running, max_queued, kv_tokens, threads),
+                engine=EngineSettings(
+                    max_running,
+                    max_queued,
+                    kv_tokens,
+                    threads,
+                    tensor_parallel,
+                    quantize,
+                    not no_speculation,
+                ),
+                chat_template=chat_template,
             )
         )
 

@@ -12,7 +12,9 @@ import yaml
 
 from api import archive
 from api.errors import ModelLoadError
+from torchberry.gpus import placement
 from torchberry.sources import Files
+from torchberry.templates import give_template
 
 VERSION = "1.0"
 # It only imports the installed handler, so that old archives gain from new releases.
@@ -20,7 +22,13 @@ HANDLER = "from handlers.handler import handle  # noqa: F401\n"
 WORKER_SETTINGS = {"batchSize": 1, "responseTimeout": 5, "startupTimeout": 1800}
 
 
-def package(name: str, files: Files, settings: archive.EngineSettings, store: Path) -> None:
+def package(
+    name: str,
+    files: Files,
+    settings: archive.EngineSettings,
+    store: Path,
+    template: str | None = None,
+) -> None:
     """Writes the folder form of an archive to `store/name`.
 
     The weights are linked into it afterwards: the archiver would copy them twice at every start.
@@ -32,8 +40,10 @@ def package(name: str, files: Files, settings: archive.EngineSettings, store: Pa
             (work / part).mkdir()
         for file in files.small:
             shutil.copyfile(file, work / "files" / file.name)
+        if template:
+            give_template(work / "files", template)
         (work / "torchberry_handler.py").write_text(HANDLER)
-        config = {**WORKER_SETTINGS, archive.SECTION: ours}
+        config = {**WORKER_SETTINGS, **placement(settings), archive.SECTION: ours}
         (work / "model-config.yaml").write_text(yaml.safe_dump(config))
         archiver = subprocess.run(
             [

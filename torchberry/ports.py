@@ -11,6 +11,10 @@ from torchberry.problems import CommandError
 LOOPBACK = "127.0.0.1"
 
 
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or ipaddress.ip_address(host).is_loopback
+
+
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)

@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import signal
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import uvicorn
 import uvloop
 from rich.console import Console
 
@@ -19,17 +16,18 @@ from api.errors import ModelLoadError
 from api.machine import available_memory
 from gateway.backend import Backend, BackendError
 from gateway.gateway import Gateway
-from graphql_server.app import create_app
-from graphql_server.view import MOST_BODY_BYTES
 from torchberry import state
+from torchberry.doors import Doors, open_doors
+from torchberry.gpus import worker_count
 from torchberry.packaging import package
 from torchberry.ports import LOOPBACK, listen
 from torchberry.problems import CommandError
 from torchberry.renewal import keep_keys_fresh
 from torchberry.sources import Source, fetch
+from torchberry.templates import read_template
 from torchberry.torchserve import TorchServe, run_torchserve
 
-DEFAULT_PORT, DEFAULT_MANAGEMENT_PORT = 8000, 8081
+DEFAULT_PORT, DEFAULT_GRPC_PORT, DEFAULT_MANAGEMENT_PORT = 8000, 50051, 8081
 START_SECONDS = 60
 OVERHEAD_BYTES = 700 << 20
 """What the JVM and a worker take before any weights."""
@@ -43,10 +41,12 @@ class Settings:
     models: list[Source]
     host: str
     port: int
+    grpc_port: int | None
     management_port: int | None
     state_dir: Path | None
     allowed_origins: list[str]
     engine: EngineSettings
+    chat_template: Path | None
 
 
 def serve(settings: Settings) -> None:
@@ -57,7 +57,11 @@ def serve(settings: Settings) -> None:
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
-        management_port = _management_port(settings)
+        management_port = _side_port(
+            settings, settings.management_port, DEFAULT_MANAGEMENT_PORT, "--management-port"
+        )
+        grpc_port = _side_port(settings, settings.grpc_port, DEFAULT_GRPC_PORT, "--grpc-port")
+        doors = Doors(settings.host, listener, grpc_port or 0, settings.allowed_origins)
         folder = settings.state_dir or state.default_state_dir(listener.getsockname()[1])
         folder = folder.expanduser().absolute()
         stack.enter_context(state.claim(folder))
@@ -66,7 +70,7 @@ def serve(settings: Settings) -> None:
         # A second Ctrl-C must not cut the clean-up short.
         for number in STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.SIG_IGN)
-        uvloop.run(_run(settings, listener, torchserve))
+        uvloop.run(_run(settings, doors, torchserve))
 
 
 def _stop_signals() -> list[signal.Signals]:
@@ -74,21 +78,21 @@ def _stop_signals() -> list[signal.Signals]:
     return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not hangups_ignored]
 
 
-def _management_port(settings: Settings) -> int | None:
-    """Only the server on the usual port tries the usual management port, so none race for it."""
-    port = settings.management_port
+def _side_port(settings: Settings, chosen: int | None, usual: int, flag: str) -> int | None:
+    """Only the server on the usual port tries the other usual ports, so none race for them."""
     try:
-        if port or settings.port == DEFAULT_PORT:
-            listen(LOOPBACK, port or DEFAULT_MANAGEMENT_PORT, "--management-port").close()
-            return port or DEFAULT_MANAGEMENT_PORT
+        if chosen or (chosen is None and settings.port == DEFAULT_PORT):
+            listen(LOOPBACK, chosen or usual, flag).close()
+            return chosen or usual
     except CommandError:
-        if port:
+        if chosen:
             raise
     return None
 
 
 def _prepare_models(settings: Settings, store: Path) -> None:
     needed = 0
+    template = read_template(settings.chat_template) if settings.chat_template else None
     for source in settings.models:
         with _blaming(source):
             console.print(f"Fetching {source.given}")
@@ -97,17 +101,17 @@ def _prepare_models(settings: Settings, store: Path) -> None:
             if needed > (free := available_memory()):
                 raise ModelLoadError.too_little_memory(needed, free)
             with _step(f"Packaging {source.name}"):
-                package(source.name, files, settings.engine, store)
+                package(source.name, files, settings.engine, store, template)
 
 
-async def _run(settings: Settings, listener: socket.socket, torchserve: TorchServe) -> None:
+async def _run(settings: Settings, doors: Doors, torchserve: TorchServe) -> None:
     """Serves until a signal comes, or TorchServe ends."""
     stop = asyncio.Event()
     for number in _stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     backend = Backend(torchserve.address)
     jobs = [stop.wait(), _watch(torchserve), keep_keys_fresh(backend)]
-    jobs.append(_answer(settings, listener, torchserve, backend))
+    jobs.append(_answer(settings, doors, torchserve, backend))
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -126,7 +130,7 @@ async def _watch(torchserve: TorchServe) -> None:
 
 
 async def _answer(
-    settings: Settings, listener: socket.socket, torchserve: TorchServe, backend: Backend
+    settings: Settings, doors: Doors, torchserve: TorchServe, backend: Backend
 ) -> None:
     with _step("Starting TorchServe"):
         try:
@@ -137,56 +141,34 @@ async def _answer(
             raise CommandError(f"TorchServe did not start. See {torchserve.log.parent}.") from None
     for source in settings.models:
         with _blaming(source), _step(f"Loading {source.name}"):
-            await _register(source.name, torchserve, backend)
+            await _register(source.name, worker_count(settings.engine), torchserve, backend)
 
     aliases = {source.given: source.name for source in settings.models}
     gateway = Gateway(backend, settings.models[0].name, aliases)
     for model in await gateway.models():
         if facts := model.facts:
             console.print(f"{model.name}: {facts.runner}; {facts.context_length} tokens of context")
-    server = _Server(
-        uvicorn.Config(
-            create_app(gateway, settings.host, settings.allowed_origins),
-            lifespan="off",
-            log_level=logging.ERROR,
-            access_log=False,  # a GET's address holds its query
-            server_header=False,
-            proxy_headers=False,
-            ws_max_size=MOST_BODY_BYTES,
-            ws_per_message_deflate=False,
-            timeout_graceful_shutdown=2,
-        )
-    )
-    serving = asyncio.create_task(server.serve([listener]))
-    gc.freeze()
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
     address = torchserve.address
     console.print(f"Management API: {address.management}, with the keys in {address.key_file}")
-    console.print(f"Ready: http://{host}:{listener.getsockname()[1]}/graphql", style="bold green")
-    try:
-        await asyncio.shield(serving)
-    finally:
-        gateway.close()
-        server.should_exit = True
-        await serving
+    async with open_doors(gateway, doors) as lines:
+        gc.freeze()
+        console.print("\n".join(lines), style="bold green")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            gateway.close()
 
 
-async def _register(name: str, torchserve: TorchServe, backend: Backend) -> None:
+async def _register(name: str, workers: int, torchserve: TorchServe, backend: Backend) -> None:
     log_offset = torchserve.log.stat().st_size
     try:
         await backend.manage(
-            "POST", "/models", None, url=name, initial_workers=1, synchronous="true"
+            "POST", "/models", None, url=name, initial_workers=workers, synchronous="true"
         )
     except BackendError:
         await asyncio.sleep(0.2)  # for the worker's last words to reach the log
         unknown = f"its worker died while loading, perhaps for lack of memory. See {torchserve.log}"
         raise ModelLoadError(torchserve.load_failure(log_offset) or unknown) from None
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the command handles them
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from api.controls import Controls
 
 Scores = NDArray[np.float32]
+Mask = NDArray[np.uint8]
+"""Bit `id % 8` of byte `id // 8` is set if that id is allowed. It covers the vocabulary."""
 Real = TypeVar("Real", np.float32, np.float64)
 BLOCK = 256
 
@@ -24,6 +26,15 @@ def likeliest(scores: Scores) -> int | None:
     if scores[best] < 0:
         return None
     raise FloatingPointError("the model's logits are not finite")
+
+
+def ban_outside(scores: Scores, mask: Mask) -> None:
+    allowed = np.unpackbits(mask, count=len(scores), bitorder="little")
+    # As bits, since selecting by an irregular mask mispredicts a branch for most tokens.
+    bits, banned = scores.view(np.uint32), np.float32(-np.inf).view(np.uint32)
+    bits ^= banned
+    bits *= allowed
+    bits ^= banned
 
 
 def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int | None:

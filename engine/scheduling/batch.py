@@ -20,6 +20,8 @@ class Layout:
     """Of the first tokens. The rest follow on from the last of these."""
     source_length: int = 0
     """So many first tokens are an encoder's input. Filler follows, to the end of their page."""
+    caller: str = ""
+    """Only its own sequences may find these tokens in the prefix cache."""
 
     @property
     def decoder_start(self) -> int:

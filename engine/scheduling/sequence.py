@@ -35,8 +35,7 @@ class Sequence:
     def key(self, page_index: int) -> bytes:
         """Stands for everything that decides what a full page holds."""
         while (known := len(self._keys)) <= page_index:
-            # An encoder reads both ways, so all of its input decides even the first page.
-            before = self._keys[-1] if known else self._hash(b"", 0, self.layout.source_length)
+            before = self._keys[-1] if known else self._root()
             self._keys.append(self._hash(before, known * PAGE_SIZE, (known + 1) * PAGE_SIZE))
         return self._keys[page_index]
 
@@ -50,6 +49,10 @@ class Sequence:
         end = self.computed + count
         wants_logits = end == len(self.tokens)
         return Segment(self.tokens, self.computed, end, self.pages, wants_logits, self.layout)
+
+    def _root(self) -> bytes:
+        # An encoder reads both ways, so all of its input decides even the first page.
+        return self._hash(self.layout.caller.encode(), 0, self.layout.source_length)
 
     def _hash(self, before: bytes, start: int, end: int) -> bytes:
         positions = list(self.layout.positions_of(start, end))

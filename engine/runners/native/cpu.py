@@ -16,7 +16,12 @@ from engine.scheduling.batch import PAGE_SIZE, Segment
 
 class CpuRunner:
     def __init__(
-        self, shape: Architecture, checkpoint: Checkpoint, instruction_set: str, threads: int
+        self,
+        shape: Architecture,
+        checkpoint: Checkpoint,
+        instruction_set: str,
+        threads: int,
+        quantize: str | None = None,
     ) -> None:
         self._workspace = binding.Workspace(instruction_set, threads)
         self._shape = shape

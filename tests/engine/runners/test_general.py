@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from api.archive import EngineSettings
 from api.errors import ErrorCode, ModelLoadError
 from engine.runners.selection import select_runner
 from tests.rigs.engine import Rig, completion, ids, load
@@ -116,7 +117,7 @@ def test_a_tokenizer_in_its_older_files_is_converted(tmp_path):
 def test_a_model_that_cannot_generate_text_is_refused(tmp_path, model_type, architecture, told):
     config = AutoConfig.for_model(model_type, architectures=architecture and [architecture])
     with pytest.raises(ModelLoadError, match=told):
-        select_runner(tmp_path, config, torch.device("cpu"), 2)
+        select_runner(tmp_path, config, torch.device("cpu"), EngineSettings(threads=2))
 
 
 def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from api.archive import EngineSettings
 from api.errors import ModelLoadError
 from engine.runners.native import binding
 from engine.runners.native.architecture import read_architecture, why_not_native
@@ -110,7 +111,9 @@ def test_logits_are_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, name
 
 def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypatch):
     monkeypatch.setattr(binding, "library", lambda: None)
-    runner = select_runner(tiny_folder, AutoConfig.from_pretrained(tiny_folder), CPU, 2)
+    runner = select_runner(
+        tiny_folder, AutoConfig.from_pretrained(tiny_folder), CPU, EngineSettings(threads=2)
+    )
     assert isinstance(runner, TorchRunner)
     assert "no C++ compiler" in runner.traits.description
 
@@ -135,4 +138,4 @@ def test_a_config_is_never_half_understood(model_type, changes, named):
 def test_weights_that_do_not_fit_their_config_are_refused(tiny_folder, changes, named):
     config = AutoConfig.from_pretrained(tiny_folder, **changes)
     with pytest.raises(ModelLoadError, match=named):
-        select_runner(tiny_folder, config, CPU, 1)
+        select_runner(tiny_folder, config, CPU, EngineSettings(threads=1))

@@ -1,0 +1,39 @@
+"""What an answer's text must be, with the limits that need no model."""
+
+import json
+
+import msgspec
+
+from api import limits
+from api.checks import check_count, check_texts
+from api.errors import bad_input
+
+FIELD = "response_format"
+
+
+class ResponseFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    json_schema: str | None = None
+    """As `schema_text` gives it."""
+    regex: str | None = None
+    choices: list[str] | None = None
+
+    def check(self) -> None:
+        if sum(part is not None for part in (self.json_schema, self.regex, self.choices)) != 1:
+            message = f"`{FIELD}` takes exactly one of `json_schema`, `regex` and `choices`."
+            raise bad_input(FIELD, message)
+        if self.choices is not None:
+            check_count(FIELD, self.choices, 1, limits.FORMAT_CHOICES)
+        check_texts(FIELD, [self.regex or ""], limits.REGEX_CHARACTERS)
+        check_texts(
+            FIELD, [self.json_schema or "", *(self.choices or [])], limits.SCHEMA_CHARACTERS
+        )
+
+
+def schema_text(field: str, schema: object) -> str:
+    """A JSON Schema travels as text. A client may give that text, or the value itself."""
+    if isinstance(schema, str):
+        return schema
+    try:
+        return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        raise bad_input(field, f"A schema is {limits.SCHEMA_DEPTH} levels deep at most.") from None

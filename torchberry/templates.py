@@ -1,0 +1,34 @@
+"""The chat template that an operator gives to models that have none."""
+
+import json
+from pathlib import Path
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from torchberry.problems import CommandError
+
+FILE = "chat_template.jinja"
+
+
+def read_template(file: Path) -> str:
+    try:
+        source = file.expanduser().read_text("utf-8-sig")
+        # transformers' own tag, which only marks the assistant's text.
+        plain = source.replace("endgeneration", "endwith").replace(" generation ", " with ")
+        ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except UnicodeError:
+        raise CommandError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except jinja2.TemplateSyntaxError as problem:
+        raise CommandError(f"{file}, line {problem.lineno}: {problem.message}") from None
+    if "messages" not in source:
+        raise CommandError(f"{file} is not a chat template: it never reads `messages`.")
+    return source
+
+
+def give_template(folder: Path, template: str) -> None:
+    """Writes it among a model's files, unless they hold one."""
+    config = folder / "tokenizer_config.json"
+    has_own = config.exists() and json.loads(config.read_bytes()).get("chat_template")
+    if not has_own and not (folder / FILE).exists():
+        (folder / FILE).write_text(template, "utf-8")
