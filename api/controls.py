@@ -77,6 +77,12 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_logprobs: int = 0
     logits: bool = False
 
+    # Only verbaflow's door sets these two.
+    sampled_logprobs: bool = False
+    """`Token.logprob` is the token's after penalties, bans, temperature and filters."""
+    greedy: bool = False
+    """Picks the likeliest token, while the temperature still shapes `sampled_logprobs`."""
+
     def seed_of(self, index: int) -> int:
         """A single seed s gives choice i the seed s + i. Beams are one search, with one seed."""
         if len(self.seed) > 1:

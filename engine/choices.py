@@ -1,14 +1,15 @@
 """A generation of independent samples. They share their prompt's pages."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 from api.events import Token
+from engine.decoding.guesses import Guesser
 from engine.decoding.report import Report
-from engine.decoding.sampling import Scores, ban_outside, choose
+from engine.decoding.sampling import Scores, ban_outside, choose, sampled_logprob
 from engine.generation import Generation, Outlet, history_of, nothing_allowed
 from engine.model import Model
 from engine.plan import Plan
-from engine.scheduling.batch import pages_for
+from engine.scheduling.batch import PAGE_SIZE, pages_for
 from engine.scheduling.sequence import Sequence
 from engine.writer import Writer
 
@@ -29,12 +30,21 @@ class Choices(Generation):
         self._resumed = deque(writer for writer in writers if writer.output and not writer.finished)
         self._unbegun = deque(writer for writer in writers if not writer.output)
         self._writers: dict[Sequence, Writer] = {}
+        self._guessers: dict[Sequence, Guesser] = defaultdict(Guesser)
         # The prompt alone. It runs once, and each choice forks from it with its first token.
         self._trunk: Sequence | None = None
         self._trunk_logits: Scores | None = None
         # However long they grow, they leave half of the pages to other requests.
         spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
         self._at_once = max(1, min(MOST_AT_ONCE, spare // (pages_for(plan.endings.most) + 1)))
+
+    def guess(self, sequence: Sequence, caution: int) -> list[int]:
+        if sequence is self._trunk:
+            return []
+        written = len(self._writers[sequence].output)
+        forced = self._plan.controls.forced_output_tokens[written : written + PAGE_SIZE]
+        guesses = forced or self._guessers[sequence].guess(sequence.tokens, caution)
+        return guesses[: self._plan.endings.most - written - 1]
 
     def _begin(self) -> None:
         self._fill_places()
@@ -50,6 +60,7 @@ class Choices(Generation):
             if not writer.finished:
                 return
             del self._writers[sequence]
+            self._guessers.pop(sequence, None)
             self._remove(sequence)
         self._fill_places()
 
@@ -79,6 +90,11 @@ class Choices(Generation):
             if (mask := writer.mask()) is not None:
                 ban_outside(scores, mask)
             id = choose(scores, controls, controls.seed_of(writer.index), written)
+            if id is not None and controls.sampled_logprobs:
+                self.outlet.emit(
+                    writer.write(Token(id, b"", sampled_logprob(scores, controls, id)))
+                )
+                return id
         if id is None:
             raise nothing_allowed()
         self.outlet.emit(writer.write(report.token(id)))

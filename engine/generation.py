@@ -44,6 +44,10 @@ class Generation(abc.ABC):
         self._take(sequence, logits)
         self._end_if_over()
 
+    def guess(self, sequence: Sequence, caution: int) -> list[int]:
+        """Tokens that may well come next."""
+        return []
+
     def stop(self) -> None:
         for sequence in list(self.sequences):
             self._remove(sequence)

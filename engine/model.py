@@ -36,6 +36,7 @@ class Model:
     """Prompt and output together; for an encoder-decoder model, each of them."""
     page_count: int
     most_idle_pages: int
+    speculates: bool
 
     @property
     def has_encoder(self) -> bool:
@@ -75,6 +76,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         context_length=min(positions, page_count // parts * PAGE_SIZE),
         page_count=page_count,
         most_idle_pages=prefix_cache_bytes // traits.page_bytes,
+        speculates=settings.speculation and traits.checks_guesses,
     )
 
 

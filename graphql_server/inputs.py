@@ -171,7 +171,7 @@ class ControlsInput:
     logits: bool | None = optional("Fill in `Token.logits`.")
 
     def controls(self) -> Controls:
-        fields = given(self, *Controls.__struct_fields__)
+        fields = given(self, *vars(self).keys() & Controls.__struct_fields__)
         fields["logit_bias"] = [(each.token_id, each.bias) for each in self.logit_bias or []]
         if self.beams:
             fields["beams"] = Beams(**given(self.beams, *Beams.__struct_fields__))

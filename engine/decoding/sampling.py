@@ -40,7 +40,7 @@ def ban_outside(scores: Scores, mask: Mask) -> None:
 def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int | None:
     """Chance depends on seed and position alone, so a resumed choice draws what it would have."""
     id = likeliest(scores)
-    if id is None or controls.temperature == 0:
+    if id is None or controls.temperature == 0 or controls.greedy:
         return id
     weights = _top_k_weights(scores, scores[id], controls)
     nucleus = controls.top_p * float(np.einsum("i->", weights)) if controls.top_p < 1 else None
@@ -74,6 +74,13 @@ def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
     kept = np.zeros(len(scores), np.bool_)
     kept[ids] = True
     return kept
+
+
+def sampled_logprob(scores: Scores, controls: Controls, id: int) -> float:
+    """Of a token that the filters leave, among all that they leave."""
+    values = scores.astype(np.float64) * sharpness(controls)
+    values[~allowed(scores, controls)] = -np.inf
+    return float(log_softmax(values)[id])
 
 
 def sharpness(controls: Controls) -> float:

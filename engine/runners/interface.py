@@ -18,6 +18,8 @@ class Traits:
     embedding_width: int
     logit_width: int
     takes_positions: bool = True
+    checks_guesses: bool = False
+    """It gives the logits of a segment's last few rows cheaply, and exactly as it would singly."""
 
 
 class Runner(Protocol):
@@ -31,4 +33,4 @@ class Runner(Protocol):
     def copy_page(self, source: int, target: int) -> None: ...
 
     def run(self, batch: list[Segment]) -> torch.Tensor:
-        """Caches the segments' tokens; returns a float32 row for each that wants logits."""
+        """Caches the segments' tokens; returns the float32 rows of logits that they want."""

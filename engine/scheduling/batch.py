@@ -52,8 +52,8 @@ class Segment:
     end: int
     pages: list[int]
     """Token i of the sequence is cached in `pages[i // PAGE_SIZE]`."""
-    wants_logits: bool
-    """Of the last token."""
+    wants_logits: int
+    """Of so many last tokens. It is above 1 only for a runner that checks guesses."""
     layout: Layout = PLAIN
 
     def __len__(self) -> int:

@@ -58,9 +58,13 @@ class Scheduler:
     def advance(self, batch: dict[Sequence, Segment]) -> None:
         """Notes that the batch has run, and publishes the pages that it filled."""
         for sequence, segment in batch.items():
-            sequence.computed = segment.end
-            for index in range(segment.past // PAGE_SIZE, sequence.computed // PAGE_SIZE):
-                self.pool.publish(sequence.pages[index], sequence.key(index))
+            self.confirm(sequence, min(segment.end, len(sequence.tokens)))
+
+    def confirm(self, sequence: Sequence, end: int) -> None:
+        """The cache holds the tokens up to `end`. A guess counts only once it has come true."""
+        for index in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
+            self.pool.publish(sequence.pages[index], sequence.key(index))
+        sequence.computed = end
 
     def _line_of(self, sequence: Sequence) -> list[Sequence] | deque[Sequence]:
         return self.running if sequence in self.running else self.waiting

@@ -50,6 +50,13 @@ class Sequence:
         wants_logits = end == len(self.tokens)
         return Segment(self.tokens, self.computed, end, self.pages, wants_logits, self.layout)
 
+    def guessing(self, guesses: list[int]) -> Segment:
+        """The last token and guesses at the next, which must fit the rest of its page."""
+        tokens = self.tokens + guesses
+        return Segment(
+            tokens, self.computed, len(tokens), self.pages, 1 + len(guesses), self.layout
+        )
+
     def _root(self) -> bytes:
         # An encoder reads both ways, so all of its input decides even the first page.
         return self._hash(self.layout.caller.encode(), 0, self.layout.source_length)
