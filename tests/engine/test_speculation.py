@@ -1,0 +1,64 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.engine.test_mixed_batch import random_request
+from tests.rigs.engine import Rig, completion, ids, load
+from tests.rigs.models import SMOL, folder_of
+
+pytestmark = pytest.mark.parametrize("subject", ["kernel"], indirect=True)
+SENTENCE = "The committee met on Tuesday to discuss the harbour, its cranes and a new ferry line. "
+
+
+def run(model, *requests):
+    """The results, and how many steps they took."""
+    rig, steps = Rig(model), 0
+    results = [rig.start(request) for request in requests]
+    while rig.batcher.step():
+        steps += 1
+    rig.finish()
+    return [[choice.tokens for choice in result.choices] for result in results], steps
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_guesses_change_no_token_and_no_logprob(subject, seed):
+    rng = random.Random(seed)
+    requests = [random_request(rng, subject.model, valid=True) for _ in range(seed % 3)]
+    # Among three likely tokens, a sample often repeats itself and often strays.
+    few = [(id, 12) for id in rng.sample(range(256), 3)]
+    requests.append(completion([1], logit_bias=few, logprobs=True, max_tokens=150, seed=[seed]))
+    guessed, fewer_steps = run(subject.model, *requests)
+    plain, steps = run(replace(subject.model, speculates=False), *requests)
+    assert guessed == plain
+    assert fewer_steps < steps
+
+
+def test_pages_filled_by_guesses_serve_the_prefix_cache(subject):
+    rig, prompt = Rig(subject.model), [5, 6, 7] * 4
+    first = rig.complete(prompt, logit_bias=[(5, 9), (6, 9)], max_tokens=70)
+    request = completion(prompt + ids(first), logprobs=True, max_tokens=3)
+    (cached,), (fresh,) = rig.run(request), Rig(subject.model).run(request)
+    assert cached.usage.cached_tokens == 80
+    assert cached.choices[0].tokens == fresh.choices[0].tokens
+
+
+def test_forced_tokens_are_scored_a_page_at_a_time(subject):
+    forced = list(range(100, 164))
+    ((tokens,),), steps = run(
+        subject.model, completion([1], forced_output_tokens=forced, logprobs=True)
+    )
+    right = subject.logits(forced, [1]).log_softmax(-1)[torch.arange(64), forced]
+    assert [token.logprob for token in tokens] == pytest.approx(right.tolist(), abs=1e-3)
+    assert steps == 5
+
+
+@pytest.mark.parametrize("ending", [{"max_tokens": 29}, {"stop": ["ferry"], "max_tokens": 40}])
+def test_a_copied_text_takes_few_steps_and_ends_where_it_should(subject, ending):
+    model = load(folder_of(SMOL))
+    request = completion(SENTENCE * 3 + "The", temperature=0, **ending)
+    guessed, fewer_steps = run(model, request)
+    plain, steps = run(replace(model, speculates=False), request)
+    assert guessed == plain
+    assert fewer_steps <= steps / 3
