@@ -37,6 +37,7 @@ class CpuRunner:
             page_bytes=len(shape.windows) * shape.kv_heads * head * size,
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
+            checks_guesses=True,
         )
         spare_memory(self.traits.device, self.traits.weight_bytes)
         self._model = self._load()
@@ -60,8 +61,7 @@ class CpuRunner:
             for row, vector in segment.embeddings.items():
                 tokens[first_row + row] = ~len(vectors)
                 vectors.frombytes(vector)
-            if segment.wants_logits:
-                wanted.append(len(tokens) - 1)
+            wanted.extend(range(len(tokens) - segment.wants_logits, len(tokens)))
         logits = np.empty((len(wanted), self._model.lm_head.outputs), np.float32)
         addresses = [values.buffer_info()[0] for values in arrays] + [vectors.buffer_info()[0]]
         call = binding.Batch(len(tokens), len(batch), len(wanted), *addresses, logits.ctypes.data)
