@@ -1,23 +1,38 @@
 """What torchberry keeps in a model archive, under `torchberry:` in its model-config.yaml."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+
+from api.errors import ModelLoadError
 
 FORMAT_VERSION = 1
 SECTION = "torchberry"
 
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
 
 class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True):
-    max_running: int = 64
+    max_running: Positive = 64
     """Generations that share the batch."""
-    max_queued: int = 256
+    max_queued: Annotated[int, msgspec.Meta(ge=0)] = 256
     """Generations that wait for it. One more is refused."""
-    kv_tokens: int | None = None
+    kv_tokens: Positive | None = None
     """The size of the KV cache. None sizes it from free memory."""
-    threads: int | None = None
+    threads: Positive | None = None
     """None is every core that the process may use."""
-    tensor_parallel: int = 1
+    tensor_parallel: Positive = 1
     """How many GPUs, or processes on a CPU, share one worker's weights."""
     quantize: Literal["int8"] | None = None
     speculation: bool = True
+
+
+def read_settings(section: dict[str, Any]) -> EngineSettings:
+    if (version := section.get("format", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ModelLoadError(f"its archive has format {version}, which needs a newer torchberry")
+    if unknown := section.keys() - {"format", *EngineSettings.__struct_fields__}:
+        raise ModelLoadError(f"its archive has the unknown setting `{unknown.pop()}`")
+    try:
+        return msgspec.convert(section, EngineSettings)
+    except msgspec.ValidationError as problem:
+        raise ModelLoadError(f"its archive has a wrong setting: {problem}") from None

@@ -3,7 +3,7 @@
 docs/architecture.md gives the rules that both sides keep.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -64,6 +64,13 @@ class ModelFacts(msgspec.Struct, frozen=True):
 class Load(msgspec.Struct, frozen=True):
     running: int = 0
     queued: int = 0
+    kv_used: int = 0
+    """In tokens, without idle pages of the prefix cache."""
+    kv_size: int = 0
+
+    @classmethod
+    def total(cls, loads: "Iterable[Load]") -> "Load":
+        return cls(*map(sum, zip(*map(msgspec.structs.astuple, loads), strict=True)))
 
 
 class Reply(msgspec.Struct):

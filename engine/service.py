@@ -16,6 +16,7 @@ from engine.batcher import Batcher, prepare
 from engine.generation import Generation, Outlet
 from engine.lookups import look_up
 from engine.model import Model
+from engine.scheduling.batch import PAGE_SIZE
 
 STALL_SECONDS = 120
 MOST_LOOKUPS = 256
@@ -57,7 +58,8 @@ class Engine:
         self._generations: set[_Job] = set()
         self._lookups: set[_Job] = set()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._step_began: float | None = None
+        self._busy_since: dict[int, float] = {}
+        """By thread."""
         # Two, so that one long text does not hold up the short ones.
         self._readers = ThreadPoolExecutor(2, "reader")
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -65,13 +67,15 @@ class Engine:
 
     @property
     def load(self) -> Load:
-        running = self._batcher.running
-        return Load(running, max(0, len(self._generations) - running))
+        running, pool = self._batcher.running, self._batcher.scheduler.pool
+        used, size = (pool.size - pool.available) * PAGE_SIZE, pool.size * PAGE_SIZE
+        return Load(running, max(0, len(self._generations) - running), used, size)
 
     @property
     def healthy(self) -> bool:
-        began = self._step_began
-        return self._thread.is_alive() and (not began or time.monotonic() - began < STALL_SECONDS)
+        now = time.monotonic()
+        oldest = min(self._busy_since.copy().values(), default=now)
+        return self._thread.is_alive() and now - oldest < STALL_SECONDS
 
     def submit(
         self, request: Request, delivered: list[list[int]], outlet: Outlet
@@ -84,8 +88,14 @@ class Engine:
         if len(peers) >= most:
             return None
         job = _Job(outlet, peers)
-        self._readers.submit(self._read, job, request, delivered)
+        self._readers.submit(self._watched, partial(self._read, job, request, delivered))
         return partial(self._cancel, job)
+
+    def _watched(self, task: Callable[[], None]) -> None:
+        thread = threading.get_ident()
+        self._busy_since[thread] = time.monotonic()
+        task()
+        del self._busy_since[thread]
 
     def _cancel(self, job: _Job) -> None:
         job.cancel()
@@ -117,9 +127,10 @@ class Engine:
     def _run(self) -> None:
         while True:
             while self._batcher.idle or not self._inbox.empty():
-                self._inbox.get()()
-            self._step_began = time.monotonic()
-            if not self._batcher.step():
-                time.sleep(0.005)  # all wait for their events to be read
-            self._step_began = None
-            self.news.set()
+                self._watched(self._inbox.get())
+            self._watched(self._step)
+
+    def _step(self) -> None:
+        if not self._batcher.step():
+            time.sleep(0.005)  # all wait for their events to be read
+        self.news.set()

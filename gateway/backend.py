@@ -1,7 +1,7 @@
 """The client of one TorchServe: `Predictions` and `Ping` by gRPC, and its management API."""
 
 import asyncio
-import json
+import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,10 @@ class Address:
     management: str
     """A URL."""
     key_file: Path
+    tls: bool = False
+    """For inference. The management URL has its scheme."""
+    ca_file: Path | None = None
+    """None trusts the usual authorities."""
 
 
 class BackendError(Exception):
@@ -51,26 +55,43 @@ class Backend:
         self.address = address
         self._keys: Keys | None = None
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
-        self._channel = grpc.aio.insecure_channel(address.inference, options)
+        options += [("grpc.max_receive_message_length", 4 * exchange.REPLY_BYTES)]
+        if address.tls:
+            trust = grpc.ssl_channel_credentials(address.ca_file and address.ca_file.read_bytes())
+            self._channel = grpc.aio.secure_channel(address.inference, trust, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address.inference, options)
         self._inference = InferenceAPIsServiceStub(self._channel)  # type: ignore[no-untyped-call]
-        self._http = httpx.AsyncClient(base_url=address.management, trust_env=False)
+        verify = ssl.create_default_context(cafile=address.ca_file) if address.ca_file else True
+        self._http = httpx.AsyncClient(base_url=address.management, verify=verify, trust_env=False)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._channel.close()
         await self._http.aclose()
 
-    async def ping(self) -> bool:
+    async def ping(self, seconds: float = CALL_SECONDS) -> bool:
+        """Whether it answers. What it answers is about all its models together, and so no use."""
         try:
-            response = await self._rpc(self._inference.Ping, Empty())
+            await self._rpc(self._inference.Ping, Empty(), seconds)
         except BackendError:
             return False
-        return bool(json.loads(response.health)["status"] == "Healthy")
+        return True
 
     async def exchange(self, name: str, version: str, call: exchange.Call) -> exchange.Reply:
         data = {exchange.INPUT_KEY: exchange.encode(call)}
         request = PredictionsRequest(model_name=name, model_version=version, input=data)
         response = await self._rpc(self._inference.Predictions, request)
         return exchange.decode_reply(response.prediction)
+
+    async def default_archives(self) -> dict[str, str]:
+        """For each model, the archive of its default version."""
+        archives: dict[str, str] = {}
+        token = "0"
+        while token:
+            page = await self.manage("GET", "/models", next_page_token=token)
+            archives |= {model["modelName"]: model["modelUrl"] for model in page["models"]}
+            token = page.get("nextPageToken")
+        return archives
 
     async def manage(
         self, method: str, path: str, seconds: float | None = CALL_SECONDS, **query: str | int
@@ -86,20 +107,23 @@ class Backend:
                     timeout=seconds,
                 )
             except httpx.HTTPError as problem:
-                raise BackendError(type(problem).__name__) from None
+                raise BackendError(str(problem) or type(problem).__name__) from None
             if response.is_success:
-                return response.json() if response.text.strip() else None
+                try:
+                    return response.json() if response.text.strip() else None
+                except ValueError:
+                    raise BackendError("It is not TorchServe's management API") from None
             if response.status_code == 404:
                 raise ModelGone(response.text)
             raise (KeyRefused if "Token" in response.text else BackendError)(response.text)
 
         return await self._with_keys(send)
 
-    async def _rpc(self, method: Any, request: Any) -> Any:
+    async def _rpc(self, method: Any, request: Any, seconds: float = CALL_SECONDS) -> Any:
         async def send(keys: Keys) -> Any:
             metadata = [("authorization", keys.inference.header)]
             try:
-                return await method(request, metadata=metadata, timeout=CALL_SECONDS)
+                return await method(request, metadata=metadata, timeout=seconds)
             except grpc.aio.AioRpcError as problem:
                 details = problem.details() or ""
                 if problem.code() == grpc.StatusCode.PERMISSION_DENIED:

@@ -1,79 +1,110 @@
-"""What TorchServe serves, read from its management API when someone asks."""
+"""What one TorchServe serves, read from its management API when someone asks.
+
+Listing its models is cheap. Describing one runs nvidia-smi for each GPU worker, so that is done
+only when there is a reason to.
+"""
 
 import asyncio
 import contextlib
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from api.errors import ErrorCode, error
 from gateway.backend import Backend, BackendError, ModelGone
+from gateway.ledger import Item
 from gateway.link import Link
 
-FRESH_SECONDS = 1.0
+FRESH_SECONDS = 0.75
+"""An older answer is read again."""
+USABLE_SECONDS = 1.5
+"""An older answer is not used until it has been."""
+WAIT_SECONDS = 1.0
+"""For a TorchServe that is slow to say what it serves."""
+DOUBT_SECONDS, DESCRIPTION_SECONDS = 3.0, 60.0
 
 
-@dataclass(frozen=True)
-class Entry:
-    link: Link
-    is_default_version: bool
-    has_ready_worker: bool
+@dataclass
+class _Model:
+    links: dict[str, Link]
+    """By the name of the version's archive."""
+    default: str
+    described: float
+
+    @property
+    def needs_describing(self) -> bool:
+        if any(link.gone for link in self.links.values()):
+            return True
+        age = time.monotonic() - self.described
+        miscounted = any(link.ledger.miscounts_workers for link in self.links.values())
+        return age > (DOUBT_SECONDS if miscounted else DESCRIPTION_SECONDS)
 
 
 class Catalog:
-    def __init__(self, backend: Backend, default_model: str, aliases: dict[str, str]) -> None:
-        """`aliases` gives further names, such as a full hub id, to served models."""
-        self.default_model = default_model
-        self._backend = backend
-        self._aliases = aliases
-        self._entries: dict[tuple[str, str], Entry] = {}
-        self._read_at = -FRESH_SECONDS
+    """While TorchServe cannot be asked, its last answer stands."""
+
+    def __init__(self, backend: Backend, hand_on: Callable[[Link, Item], bool]) -> None:
+        self.backend = backend
+        self.problem: str | None = None
+        """Why the last reading failed."""
+        self._hand_on = hand_on
+        self._models: dict[str, _Model] = {}
+        self._listed = self._described = self._began = -math.inf
         self._reading: asyncio.Task[None] | None = None
-        self._reachable = False
 
     @property
     def links(self) -> list[Link]:
-        return [entry.link for entry in self._entries.values()]
+        return [link for model in self._models.values() for link in model.links.values()]
 
-    async def entries(self) -> list[Entry]:
-        """While TorchServe cannot be asked, its last answer stands."""
-        if time.monotonic() - self._read_at >= FRESH_SECONDS:
-            if not self._reading or self._reading.done():
-                self._reading = asyncio.create_task(self._read())
-            await asyncio.shield(self._reading)
-        return list(self._entries.values())
+    def find(self, name: str, version: str | None = None) -> Link | None:
+        if not (model := self._models.get(name)):
+            return None
+        if not version:
+            return model.links.get(model.default)
+        return next((link for link in model.links.values() if link.version == version), None)
 
-    async def find(self, model: str | None) -> Link:
-        name, _, version = (model or self.default_model).strip().partition("@")
-        name = self._aliases.get(name, name)
-        entries = await self.entries()
-        for entry in entries:
-            matches = entry.link.version == version if version else entry.is_default_version
-            if entry.link.name == name and matches:
-                return entry.link
-        if not self._reachable:
-            raise error(ErrorCode.UNAVAILABLE, "TorchServe is not answering.")
-        served = ", ".join(f"{entry.link.name}@{entry.link.version}" for entry in entries)
-        message = f"That model is not served. These are: {served or 'none'}."
-        raise error(ErrorCode.MODEL_NOT_FOUND, message, "model")
+    def look(self, every_version: bool = False) -> bool:
+        """Starts a reading if one is due. True if the present answer may be used meanwhile."""
+        now = time.monotonic()
+        age = now - (self._described if every_version else self._listed)
+        if age >= FRESH_SECONDS and (not self._reading or self._reading.done()):
+            self._began, self._reading = now, asyncio.create_task(self._read(every_version))
+        return age < (FRESH_SECONDS if every_version else USABLE_SECONDS)
 
-    async def _read(self) -> None:
+    async def refresh(self, every_version: bool = False, patient: bool = False) -> None:
+        """Without `every_version`, only the names and their default versions are sure to follow."""
+        # The reading under way may be of the lesser kind.
+        for _ in range(2):
+            if self.look(every_version) or not self._reading:
+                return
+            left = 0 if self.problem else self._began + WAIT_SECONDS - time.monotonic()
+            await asyncio.wait([self._reading], timeout=None if patient else max(0, left))
+
+    async def _read(self, every_version: bool) -> None:
         try:
-            entries = {}
-            for model in (await self._backend.manage("GET", "/models", limit=100))["models"]:
+            models = {}
+            for name, default in (await self.backend.default_archives()).items():
+                model = self._models.get(name)
+                if model and default in model.links and not model.needs_describing:
+                    model.default = default
+                    if not every_version:
+                        models[name] = model
+                        continue
                 with contextlib.suppress(ModelGone):
-                    name = model["modelName"]
-                    for version in await self._backend.manage("GET", f"/models/{name}/all"):
-                        is_default = version["modelUrl"] == model["modelUrl"]
-                        entries[name, version["modelVersion"]] = self._entry(version, is_default)
-            self._entries, self._reachable = entries, True
-        except BackendError:
-            self._reachable = False
-        self._read_at = time.monotonic()
+                    versions = await self.backend.manage("GET", f"/models/{name}/all")
+                    links = {each["modelUrl"]: self._link(each) for each in versions}
+                    models[name] = _Model(links, default, time.monotonic())
+            self._models, self.problem = models, None
+        except BackendError as problem:
+            self.problem = str(problem)
+        self._listed = time.monotonic()
+        if every_version:
+            self._described = self._listed
 
-    def _entry(self, description: dict[str, Any], is_default: bool) -> Entry:
-        key = description["modelName"], description["modelVersion"]
-        link = self._entries[key].link if key in self._entries else Link(self._backend, *key)
-        ready = sum(worker["status"] == "READY" for worker in description["workers"])
-        link.ledger.worker_count = max(1, ready)
-        return Entry(link, is_default, ready > 0)
+    def _link(self, description: dict[str, Any]) -> Link:
+        name, version = description["modelName"], description["modelVersion"]
+        link = self.find(name, version) or Link(self.backend, name, version, self._hand_on)
+        link.gone = False
+        link.ledger.expect(sum(worker["status"] == "READY" for worker in description["workers"]))
+        return link

@@ -3,25 +3,30 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from api import limits
-from api.errors import ErrorCode, Failure
+from api.errors import ErrorCode, Failure, RequestError
 from api.events import Counted, Decoded, FinishReason, Token
 from api.exchange import Load, ModelFacts
-from api.requests import Completion, CountTokens, Detokenize, Generate, Request
+from api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
 from gateway.backend import Backend
-from gateway.catalog import Catalog, Entry
+from gateway.callers import Callers, Credentials
 from gateway.generation import Generation
 from gateway.ledger import Item, Listener
 from gateway.link import Link
 from gateway.lookup import Lookup
+from gateway.metrics import Metrics
+from gateway.quotas import Limits, Quotas
+from gateway.router import Router
 from gateway.soft_prompts import SoftPrompts
+from gateway.visits import Visit, Visits
 
-PROBE_SECONDS = 1.0
+PING_SECONDS = 2.0
+SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 
 
 @dataclass(frozen=True)
@@ -51,69 +56,139 @@ class CountedPrompt:
 
 
 class Gateway:
-    def __init__(self, backend: Backend, default_model: str, aliases: dict[str, str]) -> None:
-        self._backend = backend
-        self._catalog = Catalog(backend, default_model, aliases)
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        models: Sequence[str],
+        aliases: dict[str, str],
+        credentials: Credentials | None = None,
+        caller_limits: Limits | None = None,
+    ) -> None:
+        """The first of `models` is the default. It is not healthy until each has answered."""
+        self._backends = backends
+        self._router = Router(backends, next(iter(models), None), aliases)
+        self._awaited = list(models)
+        self._callers = Callers(credentials or Credentials())
+        self._quotas = Quotas(caller_limits or Limits())
         self._soft_prompts = SoftPrompts()
+        self._metrics = Metrics()
+        self._visits = Visits(self._metrics)
+        self._closing = False
 
     async def authenticate(self, authorization: str | None) -> str:
         """The caller behind an `Authorization` value. Doors ask once for each operation."""
-        return ""
+        try:
+            return await self._callers.identify(authorization)
+        except RequestError:
+            with self._visits.visit("authenticate", None):
+                raise
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Generate, caller: str) -> AsyncIterator[Generation]:
         """Leaving the block cancels whatever is still running."""
         loop = asyncio.get_running_loop()
         arrived = loop.time()
-        link = await self._admit(request)
-        request = self._completed(replace(request, caller=caller), link)
-        generation = Generation(link.name, request)
-        with _running(link, request, generation) as item, contextlib.ExitStack() as timers:
+        request = replace(request, caller=caller)
+        with contextlib.ExitStack() as stack:
+            kind = "chat" if isinstance(request, Chat) else "completion"
+            visit = stack.enter_context(self._visits.visit(kind, caller))
+            link = await self._admit(visit, request)
+            request = self._completed(request, link)
+            generation = Generation(link.name, request)
+            stack.enter_context(self._quotas.generating(caller, generation))
+            item = stack.enter_context(self._running(visit, link, request, generation))
+            visit.generation = generation
 
             def time_out() -> None:
-                link.cancel(item)
+                self._router.home_of(item).cancel(item)
                 generation.stop(FinishReason.TIMEOUT)
 
             if seconds := request.controls.timeout_seconds:
-                timers.callback(loop.call_at(arrived + seconds, time_out).cancel)
+                stack.callback(loop.call_at(arrived + seconds, time_out).cancel)
             yield generation
 
     async def count_tokens(self, request: CountTokens, caller: str) -> AsyncIterator[CountedPrompt]:
-        link, lookup = await self._admit(request), Lookup()
         index = total = 0
         tokens: list[Token] = []
-        with _running(link, request, lookup):
+        async with self._looking_up("count_tokens", request, caller) as (lookup, item):
             async for event in lookup:
-                assert isinstance(event, Counted) and link.ledger.facts
+                assert isinstance(event, Counted) and item.facts
                 tokens += event.tokens
                 if event.ends_prompt:
                     total += len(tokens)
-                    yield CountedPrompt(index, tokens, total, link.ledger.facts.context_length)
+                    yield CountedPrompt(index, tokens, total, item.facts.context_length)
                     index, tokens = index + 1, []
 
     async def detokenize(self, request: Detokenize, caller: str) -> str:
-        link, lookup = await self._admit(request), Lookup()
-        with _running(link, request, lookup):
+        async with self._looking_up("detokenize", request, caller) as (lookup, _):
             return "".join([event.text async for event in lookup if isinstance(event, Decoded)])
 
     async def models(self) -> list[ServedModel]:
-        return await asyncio.gather(*map(self._describe, await self._catalog.entries()))
+        await self._router.refresh(every_version=True)
+        return await self._probe()
 
     async def health(self) -> Health:
-        answers, models = await asyncio.gather(self._backend.ping(), self.models())
-        return Health(
-            ready=answers and any(model.is_default and model.ready for model in models),
-            running=sum(model.load.running for model in models),
-            queued=sum(model.load.queued for model in models),
-        )
+        await self._router.refresh()
+        backends, models = await asyncio.gather(self._ping(), self._probe())
+        ready = {(model.name, model.version) for model in models if model.ready}
+
+        def answers(model: str | None) -> bool:
+            return any((link.name, link.version) in ready for link in self._router.links_of(model))
+
+        self._awaited = [model for model in self._awaited if not answers(model)]
+        serving = any(backends.values()) and answers(None) and not self._awaited
+        load = Load.total(model.load for model in models)
+        return Health(serving and not self._closing, load.running, load.queued)
+
+    async def metrics(self) -> bytes:
+        """In Prometheus's text format."""
+        await self._router.refresh()
+        backends, models = await asyncio.gather(self._ping(), self._probe())
+        self._visits.count_running_tokens()
+        loads = ((model.name, model.version, model.ready, model.load) for model in models)
+        return self._metrics.render(loads, backends)
+
+    async def backend_problems(self) -> dict[str, str]:
+        """Why those that cannot be asked cannot, by address."""
+        await self._router.refresh(patient=True)
+        catalogs = self._router.catalogs
+        return {each.backend.address.management: each.problem for each in catalogs if each.problem}
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the others have ended."""
+        self._closing = True
+        await self._visits.all_ended()
 
     def close(self) -> None:
-        for link in self._catalog.links:
-            link.close(Failure(ErrorCode.UNAVAILABLE, "The server is shutting down."))
+        self._closing = True
+        self._router.close(SHUTTING_DOWN)
 
-    async def _admit(self, request: Request) -> Link:
+    async def _admit(self, visit: Visit, request: Request) -> Link:
         request.check()
-        return await self._catalog.find(request.model)
+        link = visit.link = await self._router.choose(request)
+        if self._closing:
+            raise RequestError(SHUTTING_DOWN)
+        return link
+
+    @contextlib.asynccontextmanager
+    async def _looking_up(
+        self, kind: str, request: Request, caller: str
+    ) -> AsyncIterator[tuple[Lookup, Item]]:
+        with self._visits.visit(kind, caller) as visit, self._quotas.looking_up(caller):
+            link, lookup = await self._admit(visit, request), Lookup()
+            with self._running(visit, link, request, lookup) as item:
+                yield lookup, item
+
+    @contextlib.contextmanager
+    def _running(
+        self, visit: Visit, link: Link, request: Request, listener: Listener
+    ) -> Iterator[Item]:
+        with self._router.running(link, request, listener) as item:
+            visit.item = item
+            try:
+                yield item
+            finally:
+                visit.link = self._router.home_of(item)
 
     def _completed(self, request: Generate, link: Link) -> Generate:
         """With all that any worker needs to run it, or to carry it on."""
@@ -123,24 +198,23 @@ class Gateway:
         if not isinstance(request, Completion):
             return request
         model = f"{link.name}@{link.version}"
-        return replace(
-            request, soft_prompts=self._soft_prompts.resolve(model, request.soft_prompts)
-        )
+        resolved = self._soft_prompts.resolve(request.caller, model, request.soft_prompts)
+        return replace(request, soft_prompts=resolved)
 
-    async def _describe(self, entry: Entry) -> ServedModel:
-        link = entry.link
-        ready = entry.has_ready_worker and await link.probe(PROBE_SECONDS)
-        is_default = entry.is_default_version and link.name == self._catalog.default_model
-        load = link.ledger.load if ready else Load()
-        return ServedModel(link.name, link.version, ready, is_default, link.ledger.facts, load)
+    async def _ping(self) -> dict[str, bool]:
+        answers = await asyncio.gather(*(each.ping(PING_SECONDS) for each in self._backends))
+        return dict(zip((each.address.inference for each in self._backends), answers, strict=True))
 
-
-@contextlib.contextmanager
-def _running(link: Link, request: Request, listener: Listener) -> Iterator[Item]:
-    # The name has done its job, and may hold anything. Cancelling awaits nothing, because a task
-    # whose client has left may not get to await again.
-    item = link.add(replace(request, model=None), listener)
-    try:
-        yield item
-    finally:
-        link.cancel(item)
+    async def _probe(self) -> list[ServedModel]:
+        """One for each version, however many backends have it."""
+        links, defaults = self._router.links, self._router.links_of(None)
+        answers = await asyncio.gather(*(link.probe() for link in links))
+        answering = {link for link, answered in zip(links, answers, strict=True) if answered}
+        models = []
+        for name, version in dict.fromkeys((link.name, link.version) for link in links):
+            own = [link for link in links if (link.name, link.version) == (name, version)]
+            facts = next((link.ledger.facts for link in own if link.ledger.facts), None)
+            load = Load.total(link.ledger.load for link in own if link in answering)
+            ready, is_default = not answering.isdisjoint(own), any(map(defaults.__contains__, own))
+            models.append(ServedModel(name, version, ready, is_default, facts, load))
+        return models

@@ -26,5 +26,5 @@ def read_keys(file: Path) -> Keys | None:
     """None while TorchServe has not written the file, or is writing it again."""
     try:
         return msgspec.json.decode(file.read_bytes(), type=Keys)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError):
         return None

@@ -2,7 +2,8 @@
 
 import itertools
 import secrets
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
@@ -33,6 +34,9 @@ CLEARING_EVENTS = 16
 KILLER = Failure(ErrorCode.INTERNAL, "This request crashed the model's worker again and again.")
 NO_WORKER = Failure(ErrorCode.UNAVAILABLE, "No worker of this model is answering.")
 
+_ids = itertools.count()
+"""An item keeps its id when it moves to another ledger."""
+
 
 class Listener(Protocol):
     def apply(self, event: Event) -> None: ...
@@ -55,7 +59,13 @@ class Item:
     received: int = 0
     ever_taken: bool = False
     declines: int = 0
+    declined_by: set[str] = field(default_factory=set)
+    """The ledgers that have found no room for it since it was last taken."""
     crashes: int = 0
+    resumptions: int = 0
+    facts: ModelFacts | None = None
+    first_output: float | None = None
+    last_output: float = 0
 
     @property
     def suspect(self) -> bool:
@@ -70,14 +80,18 @@ class _Worker:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, hand_on: Callable[[Item], bool] = lambda _: False) -> None:
+        """`hand_on` cancels an item here and has another ledger adopt it, or returns False."""
         self.name = secrets.token_hex(8)
         self.items: dict[int, Item] = {}
         self.facts: ModelFacts | None = None
         self.worker_count = 1
         """As TorchServe's management API last gave it."""
+        self.failing = False
+        """No reply has come since a call failed, or since TorchServe had no worker ready."""
+        self._hand_on = hand_on
         self._workers: dict[str, _Worker] = {}
-        self._ids = itertools.count()
+        self._unanswered_since = float("inf")
         self._number = 0
         self._open: dict[int, float] = {}
         self._last_sent = self.last_answered = self._not_before = -float("inf")
@@ -87,18 +101,43 @@ class Ledger:
 
     @property
     def load(self) -> Load:
-        loads = [worker.load for worker in self._workers.values()]
-        return Load(sum(load.running for load in loads), sum(load.queued for load in loads))
+        return Load.total(worker.load for worker in self._workers.values())
+
+    @property
+    def miscounts_workers(self) -> bool:
+        return bool(self._workers) and len(self._workers) != self.worker_count
+
+    def expect(self, ready_workers: int) -> None:
+        self.worker_count = max(1, ready_workers)
+        self.failing |= not ready_workers
+
+    def is_silent(self, now: float) -> bool:
+        return now - self._unanswered_since > WORKER_SILENCE_SECONDS
 
     def add(self, request: Request, listener: Listener, now: float) -> Item:
         encoded = exchange.encode(request)
         exchange.check_size(len(encoded))
         if len(self.items) >= MOST_ITEMS:
             raise overloaded()
-        item = Item(next(self._ids), msgspec.Raw(encoded), listener, now, awaited=True)
+        item = Item(next(_ids), msgspec.Raw(encoded), listener, now, awaited=True)
         self.items[item.id] = item
         self._urgent = True
         return item
+
+    def adopt(self, item: Item, now: float) -> None:
+        self._send_again(item)
+        item.added, item.declines = now, 0
+        self.items[item.id] = item
+        self._urgent = True
+
+    def leave(self) -> None:
+        """Hands on what it can, but not a request that would only kill another worker."""
+        held = [item for item in self.items.values() if item.worker]
+        for item in list(self.items.values()):
+            lost = item.worker is not None
+            if not (lost and _is_killer(item, held)):
+                item.declined_by.clear()
+                item.crashes += self._hand_on(item) and lost
 
     def cancel(self, item: Item, now: float) -> None:
         if self.items.pop(item.id, None) and (item.sent or item.attempt):
@@ -139,7 +178,10 @@ class Ledger:
         self._number += 1
         self._open[self._number] = self._last_sent = now
         self._urgent = False
-        new = self._new_work()
+        self._unanswered_since = min(self._unanswered_since, now)
+        # A call that times out stays in TorchServe's queue. If it held a request that kills
+        # workers, it would kill each new one with nobody listening, and never be blamed.
+        new = [] if self.failing else self._new_work()
         sent = (item for item in self.items.values() if item.sent)
         wanted = [Want(item.id, item.attempt, item.worker, item.received) for item in sent]
         return Call(self.name, self._number, new, wanted)
@@ -148,15 +190,19 @@ class Ledger:
         del self._open[call.number]
         self.last_answered = now
         self.facts = reply.model
-        self._urgent |= reply.more
+        self._urgent |= reply.more or self.failing
+        self.failing, self._unanswered_since = False, float("inf")
         worker = self._workers.setdefault(reply.worker, _Worker(now, call.number, reply.load))
         worker.heard = now
         if call.number >= worker.number:
             worker.number, worker.load = call.number, reply.load
         for news in reply.news:
             if item := self._current(news.id, news.attempt):
-                item.worker, item.ever_taken = reply.worker, True
-                self._deliver(item, news)
+                if item.worker is None:
+                    item.resumptions += item.ever_taken
+                    item.worker, item.ever_taken, item.facts = reply.worker, True, reply.model
+                    item.declined_by.clear()
+                self._deliver(item, news, now)
         for id, attempt in reply.gone:
             if item := self._current(id, attempt):
                 self._send_again(item)
@@ -169,14 +215,18 @@ class Ledger:
         """The worker may or may not have taken the call's new work."""
         del self._open[call.number]
         self._not_before = now + RETRY_SECONDS
+        self.failing = True
         for work in call.new:
             if (item := self._current(work.id, work.attempt)) and item.worker is None:
-                item.crashes += worker_died
-                self._send_again(item)
+                if worker_died and _is_killer(item, [i for i in self.items.values() if i.sent]):
+                    self._fail(item, KILLER)
+                else:
+                    item.crashes += worker_died
+                    self._send_again(item)
+        if self.is_silent(now):
+            self.leave()
         for item in list(self.items.values()):
-            if item.crashes >= MOST_CRASHES:
-                self._fail(item, KILLER)
-            elif now - max(item.added, self.last_answered) > PATIENCE_SECONDS:
+            if now - max(item.added, self.last_answered) > PATIENCE_SECONDS:
                 self._fail(item, NO_WORKER)
 
     def _new_work(self) -> list[Work]:
@@ -200,11 +250,13 @@ class Ledger:
         item = self.items.get(id)
         return item if item and item.attempt == attempt else None
 
-    def _deliver(self, item: Item, news: News) -> None:
+    def _deliver(self, item: Item, news: News, now: float) -> None:
+        item.last_output = now
         for encoded in news.events[item.received - news.start :]:
             event = exchange.decode_event(encoded)
             item.received += 1
-            item.awaited &= isinstance(event, Accepted | Started)
+            if item.first_output is None and not isinstance(event, Accepted | Started):
+                item.awaited, item.first_output = False, now
             if isinstance(event, Ended | Failure):
                 del self.items[item.id]
             item.listener.apply(event)
@@ -213,6 +265,10 @@ class Ledger:
 
     def _on_declined(self, item: Item) -> None:
         item.declines += 1
+        if item.declines >= self.worker_count:
+            item.declined_by.add(self.name)
+            if self._hand_on(item):
+                return
         if item.ever_taken:  # an answer that has begun waits for room
             item.awaited = False
         elif item.declines >= self.worker_count:
@@ -226,7 +282,7 @@ class Ledger:
                 del self._workers[name]
                 lost = [item for item in self.items.values() if item.worker == name]
                 for item in lost:
-                    if (item.suspect and len(lost) == 1) or item.crashes + 1 >= MOST_CRASHES:
+                    if _is_killer(item, lost):
                         self._fail(item, KILLER)
                     else:
                         item.crashes += 1
@@ -239,3 +295,8 @@ class Ledger:
     def _fail(self, item: Item, failure: Failure) -> None:
         del self.items[item.id]
         item.listener.apply(failure)
+
+
+def _is_killer(item: Item, lost: list[Item]) -> bool:
+    """Judged when a worker has died with all of `lost`."""
+    return (item.suspect and len(lost) == 1) or item.crashes + 1 >= MOST_CRASHES

@@ -1,7 +1,10 @@
 """The loop of calls that carries one model version's ledger to TorchServe and back."""
 
 import asyncio
+import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 from api.errors import ErrorCode, Failure, as_failure
 from api.exchange import Call
@@ -9,33 +12,67 @@ from api.requests import Request
 from gateway.backend import Backend, BackendError, ModelGone, WorkerDied
 from gateway.ledger import Item, Ledger, Listener
 
+PROBE_SECONDS, SHORT_PROBE_SECONDS = 1.0, 0.25
+TOUCH_SECONDS = 2.0
+"""How long a worker's word on its load is believed."""
+
 
 class Link:
-    def __init__(self, backend: Backend, name: str, version: str) -> None:
+    def __init__(
+        self, backend: Backend, name: str, version: str, hand_on: Callable[["Link", Item], bool]
+    ) -> None:
+        """`hand_on` moves an item to another backend's link, if there is one to take it."""
+        self.backend = backend
         self.name = name
         self.version = version
-        self.ledger = Ledger()
-        self._backend = backend
+        self.ledger = Ledger(partial(hand_on, self))
+        self.gone = False
+        """TorchServe has said that it has no such version."""
+        self._touched = -math.inf
         self._calls: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._replied = asyncio.Event()
+
+    @property
+    def usable(self) -> bool:
+        return not self.ledger.failing and not self.ledger.is_silent(time.monotonic())
+
+    @property
+    def busyness(self) -> float:
+        """Requests for each worker, other gateways' too."""
+        ledger = self.ledger
+        recent = time.monotonic() - ledger.last_answered < 2 * TOUCH_SECONDS
+        told = ledger.load.running + ledger.load.queued if recent else 0
+        untold = sum(item.worker is None for item in ledger.items.values())
+        return max(len(ledger.items), told + untold) / ledger.worker_count
 
     def add(self, request: Request, listener: Listener) -> Item:
         item = self.ledger.add(request, listener, time.monotonic())
         self._plan_next_call()
         return item
 
+    def adopt(self, item: Item) -> None:
+        self.ledger.adopt(item, time.monotonic())
+        self._plan_next_call()
+
     def cancel(self, item: Item) -> None:
         self.ledger.cancel(item, time.monotonic())
         self._plan_next_call()
 
-    async def probe(self, seconds: float) -> bool:
+    def keep_in_touch(self) -> None:
+        now = time.monotonic()
+        if now - max(self._touched, self.ledger.last_answered) > TOUCH_SECONDS:
+            self._touched = now
+            self.ledger.call_every_worker(now)
+            self._plan_next_call()
+
+    async def probe(self) -> bool:
         """Asks the workers for their facts and load. False if none answers in time."""
         began = time.monotonic()
         self.ledger.call_every_worker(began)
         self._plan_next_call()
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(PROBE_SECONDS if self.usable else SHORT_PROBE_SECONDS):
                 while self.ledger.owes_calls(began):
                     self._replied.clear()
                     await self._replied.wait()
@@ -63,10 +100,12 @@ class Link:
 
     async def _call(self, call: Call) -> None:
         try:
-            reply = await self._backend.exchange(self.name, self.version, call)
+            reply = await self.backend.exchange(self.name, self.version, call)
         except Exception as problem:
             self.ledger.on_failure(call, time.monotonic(), isinstance(problem, WorkerDied))
             if isinstance(problem, ModelGone):
+                self.gone = True
+                self.ledger.leave()
                 message = f"The model {self.name} is no longer served."
                 self.close(Failure(ErrorCode.MODEL_NOT_FOUND, message, "model"))
             elif not isinstance(problem, BackendError):  # the worker does not speak the exchange

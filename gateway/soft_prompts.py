@@ -1,6 +1,6 @@
 """Soft prompts kept by id. The gateway holds them, so an id works on every worker."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from hashlib import blake2b
 
 from api.embeddings import SoftPrompt
@@ -12,32 +12,44 @@ ENTRY_BYTES = 256
 
 
 class SoftPrompts:
-    """The least recently used are forgotten first."""
+    """Each is its caller's. The caller who holds most loses its least recently used first."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self._stored: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._stored: dict[str, OrderedDict[tuple[str, int], bytes]] = {}
+        self._held: Counter[str] = Counter()
         self._room = most_bytes
 
-    def resolve(self, model: str, prompts: list[SoftPrompt]) -> list[SoftPrompt]:
+    def resolve(self, caller: str, model: str, prompts: list[SoftPrompt]) -> list[SoftPrompt]:
         """Returns each with both its vectors and its id. `model` names the version too."""
-        resolved = [self._resolve(model, prompt) for prompt in prompts]
+        resolved = [self._resolve(caller, model, prompt) for prompt in prompts]
         # Checked before they are encoded: a short request can name one large prompt many times.
         check_size(sum(len(prompt.embeddings or b"") for prompt in resolved), "soft_prompts")
         return resolved
 
-    def _resolve(self, model: str, prompt: SoftPrompt) -> SoftPrompt:
+    def _resolve(self, caller: str, model: str, prompt: SoftPrompt) -> SoftPrompt:
         id, vectors = prompt.id, prompt.embeddings
         if id is None:
             digest = blake2b(f"{model}\0".encode() + (vectors or b""), digest_size=8).digest()
             id = int.from_bytes(digest) or 1
-        if vectors is None and (model, id) not in self._stored:
-            message = f"The soft prompt {id} is unknown or forgotten. Send its embeddings again."
-            raise error(ErrorCode.SOFT_PROMPT_NOT_FOUND, message, "soft_prompts")
-        if vectors is not None and (model, id) not in self._stored:
-            self._stored[model, id] = vectors
-            self._room -= len(vectors) + ENTRY_BYTES
-        self._stored.move_to_end((model, id))
-        resolved = SoftPrompt(prompt.start, prompt.end, vectors or self._stored[model, id], id)
+        if (model, id) not in self._stored.get(caller, ()):
+            if vectors is None:
+                told = f"The soft prompt {id} is unknown or forgotten. Send its embeddings again."
+                raise error(ErrorCode.SOFT_PROMPT_NOT_FOUND, told, "soft_prompts")
+            self._stored.setdefault(caller, OrderedDict())[model, id] = vectors
+            self._count(caller, len(vectors) + ENTRY_BYTES)
+        own = self._stored[caller]
+        own.move_to_end((model, id))
+        resolved = SoftPrompt(prompt.start, prompt.end, vectors or own[model, id], id)
         while self._room < 0:
-            self._room += len(self._stored.popitem(last=False)[1]) + ENTRY_BYTES
+            self._forget_one()
         return resolved
+
+    def _forget_one(self) -> None:
+        [(caller, _)] = self._held.most_common(1)
+        self._count(caller, -len(self._stored[caller].popitem(last=False)[1]) - ENTRY_BYTES)
+        if not self._stored[caller]:
+            del self._stored[caller], self._held[caller]
+
+    def _count(self, caller: str, size: int) -> None:
+        self._held[caller] += size
+        self._room -= size

@@ -4,9 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import connect
 from websockets.typing import Subprotocol
 
@@ -21,10 +22,16 @@ class Refused(CommandError):
     """The server answered with an error, and the conversation can go on."""
 
 
-def chat(url: str, system: str | None, controls: dict[str, Any]) -> None:
+@dataclass(frozen=True)
+class Server:
+    url: str
+    api_key: str | None
+
+
+def chat(server: Server, system: str | None, controls: dict[str, Any]) -> None:
     opening = [{"role": "SYSTEM", "content": system}] if system else []
     messages = list(opening)
-    _ask_nothing(url)
+    _ask_nothing(server)
     interactive = sys.stdin.isatty()
     if interactive:
         import readline  # noqa: F401 (it gives `input` line editing and history)
@@ -37,7 +44,7 @@ def chat(url: str, system: str | None, controls: dict[str, Any]) -> None:
         asked = [*messages, {"role": "USER", "content": line}]
         answer = ""
         try:
-            for delta in _stream(url, {**controls, "messages": asked}):
+            for delta in _stream(server, {**controls, "messages": asked}):
                 answer += delta
                 print(TERMINAL_CONTROLS.sub("", delta), end="", flush=True)
         except (KeyboardInterrupt, Refused) as problem:
@@ -59,20 +66,22 @@ def _lines(prompt: str) -> Iterator[str]:
             return
 
 
-def _ask_nothing(url: str) -> None:
+def _ask_nothing(server: Server) -> None:
     """Finds out that there is no server before the user has typed a question."""
-    list(_results(url, {"query": "{ __typename }"}))
+    list(_results(server, {"query": "{ __typename }"}))
 
 
-def _stream(url: str, input: dict[str, Any]) -> Iterator[str]:
-    for data in _results(url, {"query": SUBSCRIPTION, "variables": {"input": input}}):
+def _stream(server: Server, input: dict[str, Any]) -> Iterator[str]:
+    for data in _results(server, {"query": SUBSCRIPTION, "variables": {"input": input}}):
         yield data["chat"]["delta"]
 
 
-def _results(url: str, operation: dict[str, Any]) -> Iterator[Any]:
+def _results(server: Server, operation: dict[str, Any]) -> Iterator[Any]:
+    url = server.url
+    greeting = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
     try:
         with connect(url, subprotocols=[Subprotocol("graphql-transport-ws")], proxy=None) as socket:
-            socket.send(json.dumps({"type": "connection_init"}))
+            socket.send(json.dumps({"type": "connection_init", "payload": greeting}))
             socket.recv()
             socket.send(json.dumps({"type": "subscribe", "id": "1", "payload": operation}))
             while (message := json.loads(socket.recv()))["type"] != "complete":
@@ -82,5 +91,7 @@ def _results(url: str, operation: dict[str, Any]) -> Iterator[Any]:
                 yield payload["data"]
     except BrokenPipeError:
         raise
-    except (OSError, WebSocketException):
+    except (OSError, WebSocketException) as problem:
+        if isinstance(problem, ConnectionClosed) and problem.rcvd and problem.rcvd.code == 4403:
+            raise CommandError("The server wants one of its API keys, in --api-key.") from None
         raise CommandError(f"No server answers at {url}. Is `torchberry serve` running?") from None

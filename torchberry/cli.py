@@ -5,14 +5,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 import typer
 
 from api.archive import EngineSettings
+from torchberry import DEFAULT_MODEL
+from torchberry.ports import bracketed
 from torchberry.problems import CommandError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENGINE = EngineSettings()
 
 app = typer.Typer(
@@ -28,8 +28,38 @@ def flag(name: str, help: str, **options: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, **options)
 
 
-Host = Annotated[str, flag("host", "The server's address, on loopback.")]
+def port_flag(name: str, help: str, default: str, least: int = 1, **options: Any) -> Any:
+    return flag(name, help, min=least, max=65535, show_default=default, **options)
+
+
+CALLERS = {"rich_help_panel": "Callers"}
+TORCHSERVE = {"rich_help_panel": "TorchServe"}
+MODELS = {"rich_help_panel": "The engine"}
+
+Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535)]
+MaxRunning = Annotated[int, flag("max-running", "Generations in a batch.", min=1, **MODELS)]
+MaxQueued = Annotated[int, flag("max-queued", "Generations that may wait.", min=0, **MODELS)]
+KvTokens = Annotated[
+    int | None,
+    flag("kv-tokens", "Tokens in a KV cache.", min=32, show_default="by free memory", **MODELS),
+]
+Threads = Annotated[
+    int | None, flag("threads", "Cores for a model.", min=1, show_default="all", **MODELS)
+]
+TensorParallel = Annotated[
+    int, flag("tensor-parallel", "Split a model over so many GPUs.", min=1, **MODELS)
+]
+Quantize = Annotated[
+    Literal["int8"] | None,
+    flag("quantize", "Round the weights on loading, for speed on a CPU.", **MODELS),
+]
+NoSpeculation = Annotated[
+    bool, flag("no-speculation", "Never guess tokens ahead from the prompt.", **MODELS)
+]
+ChatTemplate = Annotated[
+    Path | None, flag("chat-template", "A Jinja template for models that have none.", **MODELS)
+]
 
 
 @app.command()
@@ -39,7 +69,7 @@ def serve(
         typer.Argument(
             metavar="[MODEL]...",
             envvar="TORCHBERRY_MODELS",
-            help="Hugging Face ids or folders. The first is the default model.",
+            help="Hugging Face ids, folders or .mar files. The first is the default model.",
             show_default=DEFAULT_MODEL,
         ),
     ] = None,
@@ -47,23 +77,7 @@ def serve(
     port: Port = 8000,
     grpc_port: Annotated[
         int | None,
-        flag(
-            "grpc-port",
-            "For gRPC clients.",
-            min=0,
-            max=65535,
-            show_default="50051 beside port 8000, else a free one",
-        ),
-    ] = None,
-    management_port: Annotated[
-        int | None,
-        flag(
-            "management-port",
-            "TorchServe's management API.",
-            min=1,
-            max=65535,
-            show_default="8081 beside port 8000, else a free one",
-        ),
+        port_flag("grpc-port", "For gRPC clients.", "50051 beside port 8000, else a free one", 0),
     ] = None,
     state_dir: Annotated[
         Path | None,
@@ -73,68 +87,164 @@ def serve(
             show_default="~/.local/state/torchberry/PORT",
         ),
     ] = None,
-    allow_origin: Annotated[
-        list[str] | None, flag("allow-origin", "Let pages of this origin in. Repeatable.")
-    ] = None,
-    max_running: Annotated[
-        int, flag("max-running", "Generations in a model's batch.", min=1)
-    ] = ENGINE.max_running,
-    max_queued: Annotated[
-        int, flag("max-queued", "Generations that may wait for it.", min=0)
-    ] = ENGINE.max_queued,
-    kv_tokens: Annotated[
-        int | None,
-        flag("kv-tokens", "Tokens in a model's KV cache.", min=32, show_default="by free memory"),
-    ] = None,
-    threads: Annotated[
-        int | None, flag("threads", "Cores for a model.", min=1, show_default="all")
-    ] = None,
-    tensor_parallel: Annotated[
-        int, flag("tensor-parallel", "Split each model over so many GPUs.", min=1)
-    ] = 1,
-    quantize: Annotated[
-        Literal["int8"] | None,
-        flag("quantize", "Round the weights on loading, for speed on a CPU."),
-    ] = None,
-    no_speculation: Annotated[
-        bool, flag("no-speculation", "Never guess tokens ahead from the prompt.")
+    drain_seconds: Annotated[
+        float, flag("drain-seconds", "How long answers may run on after SIGTERM.", min=0)
+    ] = 30,
+    log_to_stdout: Annotated[
+        bool, flag("log-to-stdout", "Print each request's line, instead of logging it to a file.")
     ] = False,
-    chat_template: Annotated[
-        Path | None, flag("chat-template", "A Jinja template for models that have none.")
+    allow_origin: Annotated[
+        list[str] | None, flag("allow-origin", "Let its pages in. Repeatable.", **CALLERS)
     ] = None,
+    api_key: Annotated[
+        list[str] | None, flag("api-key", "Let its holder in. Repeatable.", **CALLERS)
+    ] = None,
+    jwt_secret: Annotated[
+        str | None, flag("jwt-secret", "Accept JWTs signed with this shared secret.", **CALLERS)
+    ] = None,
+    jwks_url: Annotated[
+        str | None, flag("jwks-url", "Accept JWTs signed with the keys listed there.", **CALLERS)
+    ] = None,
+    jwt_audience: Annotated[
+        str | None, flag("jwt-audience", 'The "aud" that a JWT must have.', **CALLERS)
+    ] = None,
+    jwt_issuer: Annotated[
+        str | None, flag("jwt-issuer", 'The "iss" that a JWT must have.', **CALLERS)
+    ] = None,
+    no_authentication: Annotated[
+        bool, flag("no-authentication", "Let anyone in, even beyond loopback.", **CALLERS)
+    ] = False,
+    tokens_per_minute: Annotated[
+        int | None,
+        flag("tokens-per-minute", "For each caller.", min=1, show_default="no limit", **CALLERS),
+    ] = None,
+    max_generations: Annotated[
+        int | None,
+        flag(
+            "max-generations",
+            "At once, for each caller.",
+            min=1,
+            show_default="8 with a JWT, else no limit",
+            **CALLERS,
+        ),
+    ] = None,
+    backends: Annotated[
+        Path | None,
+        flag("backends", "Use the TorchServes in this TOML file, and start none.", **TORCHSERVE),
+    ] = None,
+    backend_host: Annotated[
+        str | None,
+        flag("backend-host", "For the two ports below.", show_default="127.0.0.1", **TORCHSERVE),
+    ] = None,
+    management_port: Annotated[
+        int | None,
+        port_flag(
+            "management-port",
+            "Its management API.",
+            "8081 beside port 8000, else a free one",
+            1,
+            **TORCHSERVE,
+        ),
+    ] = None,
+    inference_port: Annotated[
+        int | None,
+        port_flag("inference-port", "For other gateways.", "a free one", 1, **TORCHSERVE),
+    ] = None,
+    max_running: MaxRunning = ENGINE.max_running,
+    max_queued: MaxQueued = ENGINE.max_queued,
+    kv_tokens: KvTokens = None,
+    threads: Threads = None,
+    tensor_parallel: TensorParallel = 1,
+    quantize: Quantize = None,
+    no_speculation: NoSpeculation = False,
+    chat_template: ChatTemplate = None,
 ) -> None:
-    """Serve models over GraphQL."""
+    """Serve models over GraphQL, HTTP and gRPC."""
     with _one_line_failures():
+        from gateway.callers import Credentials
+        from gateway.quotas import Limits
+        from torchberry import access
         from torchberry import serve as server
+        from torchberry.settings import OwnTorchServe, Settings
         from torchberry.sources import Source
 
+        credentials = Credentials(api_key or [], jwt_secret, jwks_url, jwt_audience, jwt_issuer)
+        engine = EngineSettings(
+            max_running,
+            max_queued,
+            kv_tokens,
+            threads,
+            tensor_parallel,
+            quantize,
+            not no_speculation,
+        )
         server.serve(
-            server.Settings(
-                models=[Source(model.strip()) for model in models or [DEFAULT_MODEL]],
+            Settings(
+                models=[Source(model.strip()) for model in models or []],
                 host=host,
                 port=port,
                 grpc_port=grpc_port,
-                management_port=management_port,
                 state_dir=state_dir,
-                allowed_origins=[_origin(url) for url in allow_origin or []],
-                engine=EngineSettings(
-                    max_running,
-                    max_queued,
-                    kv_tokens,
-                    threads,
-                    tensor_parallel,
-                    quantize,
-                    not no_speculation,
+                allowed_origins=[access.origin(url) for url in allow_origin or []],
+                credentials=access.checked_credentials(credentials, host, no_authentication),
+                limits=Limits(tokens_per_minute, max_generations),
+                drain_seconds=drain_seconds,
+                log_to_stdout=log_to_stdout,
+                backends=backends,
+                torchserve=OwnTorchServe(
+                    backend_host, management_port, inference_port, engine, chat_template
                 ),
-                chat_template=chat_template,
             )
         )
+
+
+@app.command()
+def archive(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
+    out: Annotated[Path, flag("out", "The folder for NAME.mar.", show_default=False)],
+    name: Annotated[
+        str | None, flag("name", "To serve it under.", show_default="the last part of MODEL")
+    ] = None,
+    # An image may well set TORCHBERRY_VERSION, and mean the program's.
+    version: Annotated[
+        str, typer.Option(envvar="TORCHBERRY_MODEL_VERSION", help="The model's version.")
+    ] = "1.0",
+    force: Annotated[bool, flag("force", "Replace an archive that is there.")] = False,
+    max_running: MaxRunning = ENGINE.max_running,
+    max_queued: MaxQueued = ENGINE.max_queued,
+    kv_tokens: KvTokens = None,
+    threads: Threads = None,
+    tensor_parallel: TensorParallel = 1,
+    quantize: Quantize = None,
+    no_speculation: NoSpeculation = False,
+    chat_template: ChatTemplate = None,
+) -> None:
+    """Write a model and its settings to one file, which any TorchServe can load."""
+    with _one_line_failures():
+        from torchberry.packaging import write_mar
+        from torchberry.sources import Source
+        from torchberry.templates import read_template
+
+        source = Source(model.strip())
+        engine = EngineSettings(
+            max_running,
+            max_queued,
+            kv_tokens,
+            threads,
+            tensor_parallel,
+            quantize,
+            not no_speculation,
+        )
+        template = read_template(chat_template) if chat_template else None
+        name = source.name if name is None else name.strip()
+        print(f"Wrote {write_mar(source, out, name, version.strip(), engine, template, force)}")
 
 
 @app.command()
 def chat(
     host: Host = "127.0.0.1",
     port: Port = 8000,
+    api_key: Annotated[list[str] | None, flag("api-key", "One of the server's keys.")] = None,
     model: Annotated[str | None, flag("model", "A served model's name.")] = None,
     system: Annotated[str | None, flag("system", "A system message.")] = None,
     temperature: Annotated[float, flag("temperature", "0 picks the likeliest token.")] = 0.3,
@@ -144,20 +254,11 @@ def chat(
     with _one_line_failures():
         from torchberry import chat as client
 
-        url = f"ws://{f'[{host}]' if ':' in host else host}:{port}/graphql"
-        client.chat(
-            url, system, {"model": model, "temperature": temperature, "maxTokens": max_tokens}
+        server = client.Server(
+            f"ws://{bracketed(host)}:{port}/graphql", next(iter(api_key or []), None)
         )
-
-
-def _origin(url: str) -> str:
-    """As a browser spells it, from an address as it is copied from the address bar."""
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(url.strip().lower())
-        usual_port = {"http": 80, "https": 443}.get(parts.scheme)
-        if usual_port and parts.hostname and "*" not in parts.netloc and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc.removesuffix(f':{usual_port}')}"
-    raise CommandError(f"--allow-origin takes an address like http://localhost:5173, not {url!r}.")
+        controls = {"model": model, "temperature": temperature, "maxTokens": max_tokens}
+        client.chat(server, system, controls)
 
 
 @contextlib.contextmanager

@@ -12,54 +12,100 @@ import yaml
 
 from api import archive
 from api.errors import ModelLoadError
+from torchberry.archives import NAME, VERSION
 from torchberry.gpus import placement
-from torchberry.sources import Files
+from torchberry.problems import CommandError
+from torchberry.sources import Files, Source, fetch
 from torchberry.templates import give_template
+from torchberry.terminal import blaming, console, step
 
-VERSION = "1.0"
+FIRST_VERSION = "1.0"
 # It only imports the installed handler, so that old archives gain from new releases.
-HANDLER = "from handlers.handler import handle  # noqa: F401\n"
+HANDLER = "from handlers.handler import handle\n"
 WORKER_SETTINGS = {"batchSize": 1, "responseTimeout": 5, "startupTimeout": 1800}
 
 
-def package(
-    name: str,
-    files: Files,
-    settings: archive.EngineSettings,
-    store: Path,
-    template: str | None = None,
-) -> None:
-    """Writes the folder form of an archive to `store/name`.
+def config_for(settings: archive.EngineSettings) -> dict[str, object]:
+    """An archive's model-config.yaml."""
+    ours = {"format": archive.FORMAT_VERSION, **msgspec.to_builtins(settings)}
+    return {**WORKER_SETTINGS, **placement(settings), archive.SECTION: ours}
+
+
+def write_folder(
+    name: str, files: Files, settings: archive.EngineSettings, template: str | None, work: Path
+) -> Path:
+    """The folder form of an archive, somewhere in `work`.
 
     The weights are linked into it afterwards: the archiver would copy them twice at every start.
     """
-    ours = {"format": archive.FORMAT_VERSION, **msgspec.to_builtins(settings)}
-    with tempfile.TemporaryDirectory(prefix="torchberry-") as folder:
-        work = Path(folder)
-        for part in ("files", "staging", "out"):
-            (work / part).mkdir()
-        for file in files.small:
-            shutil.copyfile(file, work / "files" / file.name)
-        if template:
-            give_template(work / "files", template)
-        (work / "torchberry_handler.py").write_text(HANDLER)
-        config = {**WORKER_SETTINGS, **placement(settings), archive.SECTION: ours}
-        (work / "model-config.yaml").write_text(yaml.safe_dump(config))
-        archiver = subprocess.run(
-            [
-                *(sys.executable, "-m", "model_archiver.model_packaging"),
-                *("--model-name", name, "--version", VERSION, "--archive-format", "no-archive"),
-                *("--handler", "torchberry_handler.py", "--config-file", "model-config.yaml"),
-                *("--extra-files", "files", "--export-path", "out"),
-            ],
-            cwd=work,
-            env=os.environ | {"TMPDIR": str(work / "staging")},  # it stages under a fixed name
-            capture_output=True,
-            text=True,
-        )
-        if archiver.returncode:
-            raise ModelLoadError(f"torch-model-archiver says: {archiver.stderr.splitlines()[-1]}")
-        for file in files.weights:
-            (work / "out" / name / file.name).symlink_to(file.resolve())
-        shutil.rmtree(store / name, ignore_errors=True)
-        shutil.move(work / "out" / name, store / name)
+    _gather(files, settings, template, work)
+    _run_archiver(name, FIRST_VERSION, "no-archive", work)
+    _link_weights(files, work / "out" / name)
+    return work / "out" / name
+
+
+def write_mar(
+    source: Source,
+    out: Path,
+    name: str,
+    version: str,
+    settings: archive.EngineSettings,
+    template: str | None,
+    replace: bool,
+) -> Path:
+    """It appears whole or not at all."""
+    if not NAME.fullmatch(name):
+        raise CommandError(f"--name takes letters and digits, then also _ . and -, not {name!r}.")
+    if not VERSION.fullmatch(version):
+        raise CommandError(f"--version takes something like 2.0, not {version!r}.")
+    target = out.expanduser().absolute() / f"{name}.mar"
+    if target.exists() and not replace:
+        raise CommandError(f"{target} exists. Choose another --out, or replace it with --force.")
+    with blaming(source.given, "archive"):
+        console.print(f"Fetching {source.given}")
+        files = fetch(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Hidden, as TorchServe would take any other folder of a model store for a model.
+        hidden = tempfile.TemporaryDirectory(prefix=".torchberry-", dir=target.parent)
+        with step(f"Packaging {name}"), hidden as folder:
+            work = Path(folder)
+            _gather(files, settings, template, work)
+            _link_weights(files, work / "files")
+            _run_archiver(name, version, "zip-store", work)  # weights hardly compress
+            return (work / "out" / target.name).replace(target)
+
+
+def _gather(
+    files: Files, settings: archive.EngineSettings, template: str | None, work: Path
+) -> None:
+    for part in ("files", "staging", "out"):
+        (work / part).mkdir()
+    for file in files.small:
+        shutil.copyfile(file, work / "files" / file.name)
+    if template:
+        give_template(work / "files", template)
+    (work / "torchberry_handler.py").write_text(HANDLER)
+    (work / "model-config.yaml").write_text(yaml.safe_dump(config_for(settings)))
+
+
+def _link_weights(files: Files, folder: Path) -> None:
+    for file in files.weights:
+        (folder / file.name).symlink_to(file.resolve())
+
+
+def _run_archiver(name: str, version: str, form: str, work: Path) -> None:
+    archiver = subprocess.run(
+        [
+            *(sys.executable, "-m", "model_archiver.model_packaging"),
+            *("--model-name", name, "--version", version, "--archive-format", form),
+            *("--handler", "torchberry_handler.py", "--config-file", "model-config.yaml"),
+            *("--extra-files", "files", "--export-path", "out"),
+        ],
+        cwd=work,
+        env=os.environ | {"TMPDIR": str(work / "staging")},  # it stages under a fixed name
+        capture_output=True,
+        text=True,
+    )
+    if archiver.returncode:
+        last_words = archiver.stderr.strip().rpartition("\n")[2]
+        raise ModelLoadError(f"torch-model-archiver says: {last_words or 'nothing'}")

@@ -12,19 +12,33 @@ LOOPBACK = "127.0.0.1"
 
 
 def is_loopback(host: str) -> bool:
-    return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def check_host(host: str, flag: str) -> str:
+    """Returns its IP address."""
+    try:
+        return str(ipaddress.ip_address(LOOPBACK if host == "localhost" else host))
+    except ValueError:
+        raise CommandError(f"{flag} takes an IP address or localhost, not {host!r}.") from None
+
+
+def reachable(host: str) -> str:
+    """Where to find what listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    address = check_host(host, "--host")
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
-    except ValueError:
-        raise CommandError(f"--host takes an IP address or localhost, not {host!r}.") from None
-    if not address.is_loopback:
-        raise CommandError(f"torchberry checks no caller, so --host must be loopback, not {host}.")
-    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-    try:
-        return socket.create_server((str(address), port), family=family, backlog=2048)
+        return socket.create_server((address, port), family=family, backlog=2048)
     except OSError as problem:
         if problem.errno == errno.EADDRINUSE:
             raise CommandError(f"Port {port} is in use. Choose another with {flag}.") from None
@@ -32,7 +46,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise CommandError(f"Cannot listen on {host}, port {port}: {reason}.") from None
 
 
-def free_ports(count: int) -> list[int]:
+def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
     with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        sockets = [held.enter_context(listen(host, 0, "")) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]

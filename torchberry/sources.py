@@ -21,6 +21,11 @@ class Source:
         return path.absolute() if path.is_dir() else None
 
     @property
+    def archive(self) -> Path | None:
+        path = Path(self.given).expanduser()
+        return path.absolute() if path.suffix.lower() == ".mar" and not path.is_dir() else None
+
+    @property
     def name(self) -> str:
         """The last part, in the characters that TorchServe allows in a name."""
         last = Path(self.given).name
@@ -36,6 +41,8 @@ class Files:
 
 
 def fetch(source: Source) -> Files:
+    if source.archive:
+        raise ModelLoadError("it is an archive already")
     folder = source.folder or _download(source.given)
     if not (folder / model_files.CONFIG).exists():
         raise ModelLoadError(f"it has no {model_files.CONFIG}")

@@ -1,4 +1,4 @@
-"""The state folder: TorchServe's key file, model store and logs."""
+"""The state folder: TorchServe's key file, model store, registered models and logs."""
 
 import contextlib
 import fcntl
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchberry.problems import CommandError
+
+FORMAT = "1"
 
 
 def default_state_dir(port: int) -> Path:
@@ -24,6 +26,15 @@ def claim(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             message = f"Another torchberry is using {folder}. Choose another with --state-dir."
             raise CommandError(message) from None
+        _check_format(folder / "format")
         for part in ("model_store", "logs"):
             (folder / part).mkdir(exist_ok=True)
         yield
+
+
+def _check_format(file: Path) -> None:
+    found = file.read_text().strip() if file.exists() else ""
+    if not found:  # new, or a crash left the file empty
+        file.write_text(f"{FORMAT}\n")
+    elif found != FORMAT:
+        raise CommandError(f"{file.parent} has format {found}, which needs a newer torchberry.")

@@ -5,13 +5,13 @@ from api.errors import ErrorCode, RequestError
 from gateway.soft_prompts import SoftPrompts
 
 
-def store(prompts, model, data):
-    return prompts.resolve(model, [SoftPrompt(0, 1, data)])[0].id
+def store(prompts, model, data, caller="ann"):
+    return prompts.resolve(caller, model, [SoftPrompt(0, 1, data)])[0].id
 
 
-def code_of(prompts, model, *ids):
+def code_of(prompts, model, *ids, caller="ann"):
     with pytest.raises(RequestError) as refusal:
-        prompts.resolve(model, [SoftPrompt(0, 1, id=id) for id in ids])
+        prompts.resolve(caller, model, [SoftPrompt(0, 1, id=id) for id in ids])
     return refusal.value.failure.code
 
 
@@ -25,9 +25,9 @@ def test_an_id_belongs_to_its_vectors_and_its_model_version():
 def test_the_least_recently_used_is_forgotten():
     prompts = SoftPrompts(most_bytes=2600)
     first, second = (store(prompts, "a", bytes([n]) * 1000) for n in range(2))
-    prompts.resolve("a", [SoftPrompt(0, 1, id=first)])
+    prompts.resolve("ann", "a", [SoftPrompt(0, 1, id=first)])
     store(prompts, "a", b"x" * 1000)
-    assert prompts.resolve("a", [SoftPrompt(3, 4, id=first)]) == [
+    assert prompts.resolve("ann", "a", [SoftPrompt(3, 4, id=first)]) == [
         SoftPrompt(3, 4, bytes(1000), first)
     ]
     assert code_of(prompts, "a", second) == ErrorCode.SOFT_PROMPT_NOT_FOUND
@@ -39,3 +39,12 @@ def test_ids_cannot_multiply_a_request_past_its_limit():
         code_of(prompts, "a", *[store(prompts, "a", bytes(1 << 20))] * 5)
         == ErrorCode.BAD_USER_INPUT
     )
+
+
+def test_a_caller_can_neither_use_nor_push_out_what_another_has_stored():
+    prompts = SoftPrompts(most_bytes=4000)
+    id = store(prompts, "a", bytes(1000))
+    assert code_of(prompts, "a", id, caller="bob") == ErrorCode.SOFT_PROMPT_NOT_FOUND
+    for n in range(20):
+        store(prompts, "a", bytes([n]) * 1000, "bob")
+    assert prompts.resolve("ann", "a", [SoftPrompt(0, 1, id=id)])[0].embeddings == bytes(1000)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -126,4 +127,4 @@ def serve(folder, *arguments, **environment):
         try:
             yield Server(process, output, state)
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # SIGTERM would wait for streams left open

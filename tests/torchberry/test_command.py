@@ -97,7 +97,7 @@ def test_a_model_that_cannot_generate_text(refused):
 
 
 def test_unsafe_settings(refused, tiny_folder):
-    assert "must be loopback" in refused(tiny_folder, "--host", "0.0.0.0")
+    assert "--no-authentication" in refused(tiny_folder, "--host", "0.0.0.0")
     assert "--allow-origin takes" in refused(tiny_folder, "--allow-origin", "*")
 
 
@@ -115,7 +115,7 @@ def test_a_signal_leaves_no_process(tmp_path, tiny_folder, number):
             server.query("completion", {"prompt": "a", "maxTokens": 1})["model"] == "my-model-v2-"
         )
         processes = server.processes()
-        assert len(processes) == 3
+        assert len(processes) == 4
         server.process.send_signal(number)
         assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: not alive(processes), seconds=10 * (number == signal.SIGKILL))

@@ -1,0 +1,70 @@
+"""The Prometheus metrics. docs/operations.md lists them."""
+
+from collections.abc import Iterable
+
+import prometheus_client as prometheus
+
+from api.exchange import Load
+
+FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+TOKEN_GAP_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+VERSION = ("model", "version")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        self.requests = self._counter("requests", "Requests that have ended.", "kind", *VERSION)
+        self.errors = self._counter("errors", "Requests refused or failed.", "code")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.", *VERSION)
+        self.cached_tokens = self._counter(
+            "cached_tokens", "Tokens of prompts that the prefix cache held.", *VERSION
+        )
+        self.completion_tokens = self._counter("completion_tokens", "Tokens written.", *VERSION)
+        self.resumptions = self._counter(
+            "resumptions", "Times that work carried on after its worker was lost.", *VERSION
+        )
+        self.first_token = self._histogram(
+            "time_to_first_token", "From a generation's arrival.", FIRST_TOKEN_BUCKETS
+        )
+        self.token_gap = self._histogram(
+            "time_between_tokens", "Each generation's mean.", TOKEN_GAP_BUCKETS
+        )
+        self._running = self._gauge("running", "Generations in the workers' batches.", *VERSION)
+        self._queued = self._gauge("queued", "Generations that wait for a batch.", *VERSION)
+        self._kv_used = self._gauge("kv_used_tokens", "KV cache in use.", *VERSION)
+        self._kv_size = self._gauge("kv_size_tokens", "KV cache in all.", *VERSION)
+        self._ready = self._gauge("model_ready", "1 if a worker answers.", *VERSION)
+        self._backend_up = self._gauge("backend_up", "1 if TorchServe answers Ping.", "backend")
+
+    def render(
+        self, loads: Iterable[tuple[str, str, bool, Load]], backends: dict[str, bool]
+    ) -> bytes:
+        """`loads` has each model's name, version, readiness and load."""
+        gauges = self._ready, self._running, self._queued, self._kv_used, self._kv_size
+        for gauge in gauges:
+            gauge.clear()
+        for name, version, ready, load in loads:
+            values = ready, load.running, load.queued, load.kv_used, load.kv_size
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.labels(name, version).set(value)
+        for address, up in backends.items():
+            self._backend_up.labels(address).set(up)
+        return prometheus.generate_latest(self._registry)
+
+    def _counter(self, name: str, help: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(f"torchberry_{name}", help, labels, registry=self._registry)
+
+    def _gauge(self, name: str, help: str, *labels: str) -> prometheus.Gauge:
+        return prometheus.Gauge(f"torchberry_{name}", help, labels, registry=self._registry)
+
+    def _histogram(self, name: str, help: str, buckets: Iterable[float]) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            f"torchberry_{name}_seconds",
+            help,
+            VERSION,
+            registry=self._registry,
+            buckets=list(buckets),
+        )

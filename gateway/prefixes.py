@@ -1,0 +1,52 @@
+"""Remembers where prompts were sent, as a guess at which backend has their prefix cached."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterator
+from typing import Generic, TypeVar
+
+from api.requests import Chat, Completion, Request
+
+T = TypeVar("T", bound=Hashable)
+BLOCK_CHARACTERS, BLOCK_TOKENS = 128, 32
+BLOCKS = 256
+"""Of one prompt."""
+MOST_MARKS = 1 << 16
+
+
+class Prefixes(Generic[T]):
+    def __init__(self) -> None:
+        self._holders: OrderedDict[int, T] = OrderedDict()
+
+    def holder(self, marks: list[int], among: Collection[T]) -> T | None:
+        """Of the longest prefix."""
+        holders = (self._holders.get(mark) for mark in reversed(marks))
+        return next((holder for holder in holders if holder in among), None)
+
+    def note(self, marks: list[int], holder: T) -> None:
+        for mark in marks:
+            self._holders[mark] = holder
+            self._holders.move_to_end(mark)
+        while len(self._holders) > MOST_MARKS:
+            self._holders.popitem(last=False)
+
+
+def marks_of(request: Request, model: str) -> list[int]:
+    """Each stands for the caller, the model, and the prompt up to the end of a block or message."""
+    blocks = itertools.islice(_blocks(request), BLOCKS)
+    first = hash((request.caller, model))
+    return list(itertools.accumulate(blocks, lambda a, b: hash((a, b)), initial=first))[1:]
+
+
+def _blocks(request: Request) -> Iterator[Hashable]:
+    texts = []
+    if isinstance(request, Chat):
+        texts = [tool.name for tool in request.tools]
+        texts += [message.content or "" for message in request.messages]
+    elif isinstance(request, Completion):
+        texts, tokens = [request.prompt or ""], request.tokens or []
+        for start in range(0, len(tokens), BLOCK_TOKENS):
+            yield tuple(tokens[start : start + BLOCK_TOKENS])
+    for text in texts:
+        for start in range(0, len(text), BLOCK_CHARACTERS):
+            yield text[start : start + BLOCK_CHARACTERS]

@@ -1,0 +1,115 @@
+"""Picks the backend for each request, and moves work off one that is full or has failed."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from api.errors import ErrorCode, Failure, error
+from api.requests import Request
+from gateway.backend import Backend
+from gateway.catalog import Catalog
+from gateway.ledger import Item, Listener
+from gateway.link import Link
+from gateway.prefixes import Prefixes, marks_of
+
+# The holder of a prefix is passed over when it is this much busier than the least busy.
+BUSIER_FACTOR, BUSIER_MARGIN = 1.25, 2
+
+
+class Router:
+    def __init__(
+        self, backends: Sequence[Backend], default_model: str | None, aliases: dict[str, str]
+    ) -> None:
+        """`aliases` gives further names, such as a full hub id, to served models."""
+        self.catalogs = [Catalog(backend, self._hand_on) for backend in backends]
+        self._default_model = default_model
+        self._aliases = aliases
+        self._homes: dict[Item, Link] = {}
+        self._prefixes = Prefixes[Backend]()
+
+    @property
+    def links(self) -> list[Link]:
+        return [link for catalog in self.catalogs for link in catalog.links]
+
+    @property
+    def default_model(self) -> str | None:
+        """If none was named, the first that a backend lists."""
+        if not self._default_model and (links := self.links):
+            self._default_model = links[0].name
+        return self._default_model
+
+    def links_of(self, model: str | None) -> list[Link]:
+        name, _, version = (model or self.default_model or "").strip().partition("@")
+        found = (catalog.find(self._aliases.get(name, name), version) for catalog in self.catalogs)
+        return [link for link in found if link]
+
+    async def refresh(self, every_version: bool = False, patient: bool = False) -> None:
+        if stale := [catalog for catalog in self.catalogs if not catalog.look(every_version)]:
+            await asyncio.gather(*(catalog.refresh(every_version, patient) for catalog in stale))
+
+    async def choose(self, request: Request) -> Link:
+        await self.refresh()
+        links = self.links_of(request.model) or await self._look_harder(request.model)
+        if len(links) == 1:
+            return links[0]
+        by_backend = {link.backend: link for link in _usable(links) or links}
+        chosen = min(by_backend.values(), key=lambda link: link.busyness)
+        marks = marks_of(request, chosen.name)
+        if holder := self._prefixes.holder(marks, by_backend):
+            bearable = chosen.busyness * BUSIER_FACTOR + BUSIER_MARGIN
+            chosen = by_backend[holder] if by_backend[holder].busyness <= bearable else chosen
+        self._prefixes.note(marks, chosen.backend)
+        return chosen
+
+    @contextlib.contextmanager
+    def running(self, link: Link, request: Request, listener: Listener) -> Iterator[Item]:
+        # The name has done its job, and may hold anything. Cancelling awaits nothing, because a
+        # task whose client has left may not get to await again.
+        item = link.add(replace(request, model=None), listener)
+        self._homes[item] = link
+        try:
+            yield item
+        finally:
+            self._homes.pop(item).cancel(item)
+
+    def home_of(self, item: Item) -> Link:
+        return self._homes[item]
+
+    def close(self, failure: Failure) -> None:
+        for link in {*self.links, *self._homes.values()}:
+            link.close(failure)
+
+    async def _look_harder(self, model: str | None) -> list[Link]:
+        for patient in (False, True):
+            await self.refresh(every_version=True, patient=patient)
+            if links := self.links_of(model):
+                return links
+        if all(catalog.problem for catalog in self.catalogs):
+            raise error(ErrorCode.UNAVAILABLE, "TorchServe is not answering.")
+        served = ", ".join(dict.fromkeys(f"{link.name}@{link.version}" for link in self.links))
+        message = f"That model is not served. These are: {served or 'none'}."
+        raise error(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    def _hand_on(self, link: Link, item: Item) -> bool:
+        """A generation stays on the model version on which it began."""
+        others = [catalog for catalog in self.catalogs if catalog.backend is not link.backend]
+        found = [catalog.find(link.name, link.version) for catalog in others]
+        usable = _usable([other for other in found if other])
+        willing = [other for other in usable if other.ledger.name not in item.declined_by]
+        if not willing:
+            for catalog in others:
+                catalog.look()
+            return False
+        link.cancel(item)
+        self._homes[item] = min(willing, key=lambda other: other.busyness)
+        self._homes[item].adopt(item)
+        return True
+
+
+def _usable(links: list[Link]) -> list[Link]:
+    """Asking after the quiet ones brings their load, and finds one that has come back."""
+    for link in links:
+        link.keep_in_touch()
+    return [link for link in links if link.usable]

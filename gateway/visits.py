@@ -1,0 +1,128 @@
+"""Each request from its arrival to its end, where it is counted and gets its line in the log."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from api.errors import ErrorCode, RequestError
+from gateway.generation import Generation, Status, Usage
+from gateway.ledger import Item
+from gateway.link import Link
+from gateway.metrics import Metrics
+
+REQUEST_LOG = logging.getLogger("torchberry.requests")
+NO_USAGE = Usage(0, 0, 0)
+
+
+@dataclass(eq=False)
+class Visit:
+    """Nothing that a client wrote is logged: even the model's name is TorchServe's own."""
+
+    kind: str
+    caller: str | None
+    arrived: float = field(default_factory=time.monotonic)
+    link: Link | None = None
+    item: Item | None = None
+    generation: Generation | None = None
+    counted: Usage = NO_USAGE
+
+    @property
+    def version(self) -> tuple[str, str]:
+        return (self.link.name, self.link.version) if self.link else ("", "")
+
+
+class Visits:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._open: set[Visit] = set()
+        self._none_open = asyncio.Event()
+        for code in ErrorCode:  # a rate needs the zero before the first
+            metrics.errors.labels(code.value)
+
+    @contextlib.contextmanager
+    def visit(self, kind: str, caller: str | None) -> Iterator[Visit]:
+        visit, outcome = Visit(kind, caller), "CANCELLED"
+        self._open.add(visit)
+        try:
+            yield visit
+            outcome = "OK"
+        except RequestError as problem:
+            outcome = problem.failure.code.value
+            raise
+        except Exception:
+            # Inside a generation's block it is the door's, whose client has most likely left.
+            outcome = "CANCELLED" if visit.generation else ErrorCode.INTERNAL.value
+            raise
+        finally:
+            self._open.remove(visit)
+            if not self._open:
+                self._none_open.set()
+            self._record(visit, _outcome(visit.generation, outcome))
+
+    async def all_ended(self) -> None:
+        while self._open:
+            self._none_open.clear()
+            await self._none_open.wait()
+
+    def count_running_tokens(self) -> None:
+        for visit in self._open:
+            self._count_tokens(visit)
+
+    def _count_tokens(self, visit: Visit) -> None:
+        if visit.generation:
+            before, now, labels = visit.counted, visit.generation.usage, visit.version
+            visit.counted, metrics = now, self._metrics
+            metrics.prompt_tokens.labels(*labels).inc(now.prompt_tokens - before.prompt_tokens)
+            metrics.cached_tokens.labels(*labels).inc(now.cached_tokens - before.cached_tokens)
+            written = now.completion_tokens - before.completion_tokens
+            metrics.completion_tokens.labels(*labels).inc(written)
+
+    def _record(self, visit: Visit, outcome: str) -> None:
+        self._metrics.requests.labels(visit.kind, *visit.version).inc()
+        if outcome in ErrorCode.__members__:
+            self._metrics.errors.labels(outcome).inc()
+        line: dict[str, Any] = {
+            "time": datetime.now(UTC),
+            "kind": visit.kind,
+            "caller": visit.caller,
+            "outcome": outcome,
+            "seconds": round(time.monotonic() - visit.arrived, 4),
+        }
+        if visit.link:
+            line["model"], line["version"] = visit.version
+            line["backend"] = visit.link.backend.address.inference
+        if visit.item and visit.item.resumptions:
+            line["resumptions"] = visit.item.resumptions
+            self._metrics.resumptions.labels(*visit.version).inc(visit.item.resumptions)
+        if visit.item and visit.generation:
+            line |= self._record_output(visit, visit.item, visit.generation)
+        REQUEST_LOG.info("%s", msgspec.json.encode(line).decode())
+
+    def _record_output(self, visit: Visit, item: Item, generation: Generation) -> dict[str, Any]:
+        self._count_tokens(visit)
+        line: dict[str, Any] = dict(vars(visit.counted))
+        reasons = {choice.finish_reason for choice in generation.choices}
+        line["finish_reasons"] = sorted(reason.value for reason in reasons if reason)
+        longest = max((len(choice.tokens) for choice in generation.choices), default=0)
+        if longest and item.first_output is not None:
+            waited = item.first_output - visit.arrived
+            line["first_token_seconds"] = round(waited, 4)
+            self._metrics.first_token.labels(*visit.version).observe(waited)
+            if longest > 1 and (span := item.last_output - item.first_output) > 0:
+                self._metrics.token_gap.labels(*visit.version).observe(span / (longest - 1))
+        return line
+
+
+def _outcome(generation: Generation | None, of_the_block: str) -> str:
+    if generation is None or of_the_block in ErrorCode.__members__:
+        return of_the_block
+    if generation.error:
+        return generation.error.code.value
+    return "OK" if generation.status is Status.DONE else "CANCELLED"

@@ -1,0 +1,36 @@
+"""What `torchberry serve` was asked for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from api.archive import EngineSettings
+from gateway.callers import Credentials
+from gateway.quotas import Limits
+from torchberry.sources import Source
+
+
+@dataclass(frozen=True)
+class OwnTorchServe:
+    """For the TorchServe that the command starts. The defaults say that nothing was asked for."""
+
+    host: str | None = None
+    management_port: int | None = None
+    inference_port: int | None = None
+    engine: EngineSettings = EngineSettings()  # noqa: RUF009 (it is frozen)
+    chat_template: Path | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: list[Source]
+    host: str
+    port: int
+    grpc_port: int | None
+    state_dir: Path | None
+    allowed_origins: list[str]
+    credentials: Credentials
+    limits: Limits
+    drain_seconds: float
+    log_to_stdout: bool
+    backends: Path | None
+    torchserve: OwnTorchServe
