@@ -21,6 +21,7 @@ class Status(enum.Enum):
     QUEUED = "QUEUED"
     RUNNING = "RUNNING"
     DONE = "DONE"
+    CANCELLED = "CANCELLED"
     FAILED = "FAILED"
 
 
@@ -150,11 +151,13 @@ class Generation:
         controls = request.controls
         soft_prompts = request.soft_prompts if isinstance(request, Completion) else []
         self.model = model
+        self.key: str | None = None
         self.soft_prompt_ids = [prompt.id for prompt in soft_prompts]
         self.status = Status.QUEUED
         self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None
         self._prompt_tokens = self._cached_tokens = 0
+        self._accepted = False
         # A search starts again on another worker, so its results count only once all have come.
         self._searched: list[Sampled] | None = [] if controls.beams else None
         # A row of logits is some hundred kilobytes, and clients limit a message's size.
@@ -167,19 +170,26 @@ class Generation:
         written = sum(len(choice.tokens) for choice in self.choices)
         return Usage(self._prompt_tokens, self._cached_tokens, written)
 
+    @property
+    def refused(self) -> bool:
+        """It failed before any worker had taken it."""
+        return self.error is not None and not self._accepted
+
     def resume(self) -> list[list[int]]:
         if self._searched:
             self._searched.clear()
         return [[token.id for token in choice.tokens] for choice in self.choices]
 
     def apply(self, event: Event) -> None:
+        if self._over.is_set():  # news can be on its way when `stop` is called
+            return
         match event:
             case Sampled() if self._searched is not None:
                 self._searched.append(event)
             case Sampled():
                 self.choices[event.index].append(event)
             case Accepted():
-                self._prompt_tokens = event.prompt_tokens
+                self._prompt_tokens, self._accepted = event.prompt_tokens, True
             case Started() if self.status is Status.QUEUED:
                 self.status, self._cached_tokens = Status.RUNNING, event.cached_tokens
             case Ended():
@@ -198,9 +208,12 @@ class Generation:
         """Ends it from the gateway's side, keeping the text so far."""
         if not self._over.is_set():
             self._searched = None
-            for choice in self.choices:
-                choice.finish_reason = choice.finish_reason or reason
+            unfinished = [choice for choice in self.choices if not choice.finish_reason]
+            for choice in unfinished:
+                choice.finish_reason = reason
             self.apply(Ended())
+            if unfinished and reason in (FinishReason.CANCELLED, FinishReason.ABANDONED):
+                self.status = Status.CANCELLED
 
     async def result(self) -> "Generation":
         await self._over.wait()
@@ -218,7 +231,7 @@ class Generation:
             yield self._update(self.choices[0], cursors[0], is_last=False)
         while True:
             behind = [choice for choice in self.choices if _is_ahead(choice, cursors[choice.index])]
-            done = self.status is Status.DONE
+            done = self.status in (Status.DONE, Status.CANCELLED)
             # The very last token waits for the end, so that its update can carry the usage.
             ending = not self._over.is_set() and all(c.finish_reason for c in self.choices)
             if behind and not ending:

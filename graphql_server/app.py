@@ -1,17 +1,23 @@
-"""The ASGI application: `/graphql` and `/health`."""
+"""The ASGI application: `/graphql`, `/health` and the playground, behind the guard."""
 
 from collections.abc import Sequence
+from http import HTTPStatus
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 
+from api.errors import ErrorCode, Failure, TooLarge
 from gateway.gateway import Gateway
+from gateway.keyed import KeyedGenerations
 from graphql_server.guard import Guard
-from graphql_server.view import View
+from graphql_server.operations import Context
+from graphql_server.over_http import OverHTTP, refusal
+from graphql_server.over_websocket import OverWebSocket
 
 
 def create_app(
@@ -24,12 +30,28 @@ def create_app(
         ready = (await gateway.health()).ready
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
-    view = View(gateway, allowed_origins)
-    routes = [Route("/graphql", view), WebSocketRoute("/graphql", view), Route("/health", health)]
+    context = Context(gateway, KeyedGenerations(gateway))
+    routes = [
+        Route("/graphql", OverHTTP(context), methods=["GET", "POST"]),
+        WebSocketRoute("/graphql", OverWebSocket(context)),
+        Route("/health", health),
+        *others,
+    ]
     app = CORSMiddleware(
-        Starlette(routes=[*routes, *others]),
+        Starlette(routes=routes, exception_handlers={HTTPException: _refuse, TooLarge: _refuse}),
         allow_origins=allowed_origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After"],
     )
     return Guard(app, host, allowed_origins)
+
+
+async def _refuse(_request: Request, problem: Exception) -> Response:
+    if isinstance(problem, TooLarge):
+        return refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem.failure)
+    assert isinstance(problem, HTTPException)
+    response = refusal(problem.status_code, Failure(ErrorCode.BAD_USER_INPUT, problem.detail))
+    response.headers.update(problem.headers or {})
+    return response

@@ -1,55 +1,93 @@
 """Parses and validates a document within stated limits, and remembers the short ones."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Iterator
+import functools
+from collections import Counter
+from typing import Any
 
-from graphql import DocumentNode, GraphQLError, GraphQLSchema, parse, specified_rules, validate
-from strawberry.extensions import MaxAliasesLimiter, SchemaExtension
-from strawberry.types.graphql import OperationType
+from graphql import (
+    DocumentNode,
+    FieldNode,
+    FragmentSpreadNode,
+    GraphQLError,
+    OperationDefinitionNode,
+    SelectionSetNode,
+    ValidationRule,
+    parse,
+    specified_rules,
+    validate,
+)
+
+from graphql_server.errors import Refused
+from graphql_server.schema import executable
 
 MOST_LEXICAL_TOKENS = 10_000
 MOST_ALIASES = 15
+MOST_DEPTH = 20
+"""The usual introspection query has 15 levels."""
+MOST_USES_OF_A_VARIABLE = 16
 MOST_REMEMBERED, REMEMBERED_CHARACTERS = 256, 8192
-RULES = (*specified_rules, *MaxAliasesLimiter(MOST_ALIASES).validation_rules)
-
-Checked = tuple[DocumentNode, list[GraphQLError]]
 
 
-def _check(schema: GraphQLSchema, query: str) -> Checked:
-    document = parse(query, max_tokens=MOST_LEXICAL_TOKENS)
+class _Limits(ValidationRule):
+    """For a document that is otherwise valid, so that its fragments exist and form no cycle."""
+
+    def enter_operation_definition(self, node: OperationDefinitionNode, *_: Any) -> None:
+        depth, aliases = self._measure(node.selection_set)
+        usages = self.context.get_recursive_variable_usages(node)
+        uses = Counter(usage.node.name.value for usage in usages)
+        for count, most, what in (
+            (depth, MOST_DEPTH, "levels of fields"),
+            (aliases, MOST_ALIASES, "aliases"),
+            (max(uses.values(), default=0), MOST_USES_OF_A_VARIABLE, "uses of one variable"),
+        ):
+            if count > most:
+                message = f"The operation has {count} {what}, and the limit is {most}."
+                self.report_error(GraphQLError(message, node))
+
+    def _measure(self, root: SelectionSetNode) -> tuple[int, int]:
+        @functools.cache  # fragments that spread one another twice would take exponential time
+        def of_fragment(name: str) -> tuple[int, int]:
+            fragment = self.context.get_fragment(name)
+            return of_selections(fragment.selection_set if fragment else None)
+
+        def of_selections(selections: SelectionSetNode | None) -> tuple[int, int]:
+            deepest = total = 0
+            for each in selections.selections if selections else ():
+                if isinstance(each, FragmentSpreadNode):
+                    depth, aliases = of_fragment(each.name.value)
+                else:
+                    depth, aliases = of_selections(getattr(each, "selection_set", None))
+                if isinstance(each, FieldNode):
+                    depth, aliases = depth + 1, aliases + bool(each.alias)
+                deepest, total = max(deepest, depth), total + aliases
+            return deepest, total
+
+        return of_selections(root)
+
+
+def _check(query: str) -> DocumentNode:
     try:
-        return document, validate(schema, document, RULES, max_errors=10)
+        document = parse(query, max_tokens=MOST_LEXICAL_TOKENS)
+        errors = validate(executable, document, specified_rules, max_errors=10)
+        errors = errors or validate(executable, document, [_Limits], max_errors=10)
+    except GraphQLError as error:
+        errors = [error]
     except RecursionError:
-        return document, [GraphQLError("The document is nested too deeply.")]
+        errors = [GraphQLError("The document is nested too deeply.")]
+    if errors:
+        raise Refused(errors)
+    return document
 
 
-_remembered: dict[str, Checked] = {}
+_remembered: dict[str, DocumentNode] = {}
 
 
-async def _checked(schema: GraphQLSchema, query: str) -> Checked:
+async def checked_document(query: str) -> DocumentNode:
     # On a thread, since a document can take a second, in which other clients' streams must flow.
-    checked = _remembered.pop(query, None) or await asyncio.to_thread(_check, schema, query)
+    document = _remembered.pop(query, None) or await asyncio.to_thread(_check, query)
     if len(query) <= REMEMBERED_CHARACTERS:
-        _remembered[query] = checked
+        _remembered[query] = document
     if len(_remembered) > MOST_REMEMBERED:
         del _remembered[next(iter(_remembered))]
-    return checked
-
-
-class CheckedDocument(SchemaExtension):
-    async def on_parse(self) -> AsyncIterator[None]:
-        context = self.execution_context
-        # An error raised here would escape a stream. Strawberry parses again, and reports it.
-        context.parse_options["max_tokens"] = MOST_LEXICAL_TOKENS
-        with contextlib.suppress(GraphQLError, RecursionError):
-            checked = await _checked(context.schema._schema, context.query or "")
-            context.graphql_document, self._errors = checked
-        yield
-
-    def on_validate(self) -> Iterator[None]:
-        context = self.execution_context
-        context.pre_execution_errors = list(self._errors)
-        if context.operation_type is OperationType.SUBSCRIPTION and context.context.http_method:
-            context.pre_execution_errors.append(GraphQLError("Subscribe over a WebSocket."))
-        yield
+    return document

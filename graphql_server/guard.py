@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from api.errors import TooLarge
+from api.errors import ErrorCode, Failure, TooLarge
 from api.limits import BODY_BYTES
-from graphql_server.view import refusal
+from graphql_server.over_http import refusal
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
@@ -23,21 +23,36 @@ class Guard:
         self._origins = allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reason = self._why_refused(Headers(scope=scope))
+        headers = Headers(scope=scope)
+        reason = self._why_refused(headers)
         if reason is None:
-            await self._app(scope, _limited(receive), send)
+            await self._app(scope, _limited(receive, headers), send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": 1008})  # before accepting, this is a 403
         else:
-            await refusal(*reason)(scope, receive, send)
+            status, message = reason
+            await refusal(status, Failure(ErrorCode.BAD_USER_INPUT, message))(scope, receive, send)
 
     def _why_refused(self, headers: Headers) -> tuple[int, str] | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if self._hosts and _host_name(host) not in self._hosts:
             return 400, "The Host header does not name this server."
-        if origin not in (None, f"http://{host}", *self._origins):
+        if origin is not None and origin not in (*self._own_origins(headers), *self._origins):
             return 403, "This origin is not allowed. Start the server with --allow-origin."
         return None
+
+    def _own_origins(self, headers: Headers) -> list[str]:
+        hosts, schemes = [headers.get("host", "")], {"http": ":80"}
+        if not self._hosts:
+            # A proxy may end TLS and rewrite Host. No page can forge its header: a browser would
+            # ask first, and a WebSocket takes none.
+            hosts.append(headers.get("x-forwarded-host", "").partition(",")[0].strip())
+            schemes["https"] = ":443"
+        return [
+            f"{scheme}://{host.lower().removesuffix(usual_port)}"
+            for host in hosts
+            for scheme, usual_port in schemes.items()
+        ]
 
 
 def _host_name(host: str) -> str | None:
@@ -47,15 +62,16 @@ def _host_name(host: str) -> str | None:
         return None
 
 
-def _limited(receive: Receive) -> Receive:
-    size = 0
+def _limited(receive: Receive, headers: Headers) -> Receive:
+    announced, size = int(headers.get("content-length", 0)), 0
 
     async def limited() -> Message:
         nonlocal size
-        message = await receive()
-        size += len(message.get("body", b""))
-        if size > BODY_BYTES:
-            raise TooLarge(f"The request is over {BODY_BYTES >> 20} MiB.")
-        return message
+        if announced <= BODY_BYTES:
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size <= BODY_BYTES:
+                return message
+        raise TooLarge(f"The request is over {BODY_BYTES >> 20} MiB.")
 
     return limited

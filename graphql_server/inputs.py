@@ -6,22 +6,12 @@ import strawberry
 from strawberry.scalars import JSON
 
 from api import requests
-from api.controls import Beams, BeamSearchType, Controls
+from api.controls import Beams, Controls
 from api.embeddings import Replacement, SoftPrompt, pack
 from api.formats import ResponseFormat, schema_text
-from api.tools import Tool, ToolCall, ToolChoice
+from api.tools import Tool, ToolCall
+from graphql_server.enums import BeamSearchType, Role, ToolChoice
 from graphql_server.scalars import UInt64
-
-strawberry.enum(requests.Role, description="Who wrote a message.")
-strawberry.enum(
-    BeamSearchType,
-    description="DETERMINISTIC keeps the likeliest sequences. STOCHASTIC is an exact sample without"
-    " replacement. NAIVE_SAMPLING samples each step's candidates, as transformers does.",
-)
-strawberry.enum(
-    ToolChoice,
-    description="AUTO lets the model decide. NONE allows no call. REQUIRED needs at least one.",
-)
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
 
@@ -77,7 +67,7 @@ class ResponseFormatInput:
 
 @strawberry.input(description="One turn of a conversation.")
 class MessageInput:
-    role: requests.Role = strawberry.field(description="Who wrote it.")
+    role: Role = strawberry.field(description="Who wrote it.")
     content: str | None = optional("Its text. A control token's spelling in it stays text.")
     name: str | None = optional("Its author's name, for templates that use one.")
     tool_calls: list[ToolCallInput] | None = optional("The calls of an ASSISTANT's turn.")
@@ -136,6 +126,13 @@ class ControlsInput:
     """The fields that completions and chats share."""
 
     model: str | None = optional(MODEL)
+    key: strawberry.ID | None = optional(
+        "A random string of 16 to 128 characters, chosen by the client. Sending the same input"
+        " again attaches to the generation instead of starting another. With a key, only"
+        " `cancelGeneration` or 30 seconds with no reader stop it, and its result or failure is"
+        " kept for 5 minutes; a refused request binds no key. Without a key, a closed connection"
+        " cancels the generation at once."
+    )
 
     max_tokens: int | None = optional("The most tokens to write. Default: all that fit.")
     min_tokens: int | None = optional("No end token or stop ends a shorter output. Default: 0.")

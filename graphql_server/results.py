@@ -7,18 +7,11 @@ from typing import Any
 import strawberry
 
 from api import events
-from api.errors import ErrorCode
+from api.errors import Failure
 from gateway import gateway
-from gateway.generation import Status
+from graphql_server.enums import ErrorCode, FinishReason, Status
+from graphql_server.errors import message_of
 from graphql_server.scalars import Base64, UInt64
-
-strawberry.enum(ErrorCode, description="What `extensions.code` of an error holds.")
-strawberry.enum(Status, name="GenerationStatus", description="How far a generation has come.")
-strawberry.enum(
-    events.FinishReason,
-    description="Why a choice ended. STOP is an end token, a stop text or a stop token sequence."
-    " LENGTH is the length limit. TIMEOUT is `timeoutSeconds`; the text so far is kept.",
-)
 
 TOKENS_PER_TURN = 256
 
@@ -90,7 +83,7 @@ class Choice:
     reasoning: str | None = field("What a reasoning model wrote between its thinking markers.")
     tool_calls: list[ToolCall] = field("Its calls, in order. They are no part of `text`.")
     tokens: list[Token] = tokens_field("All its tokens, those of a stop text included.")
-    finish_reason: events.FinishReason | None = field("Null while it is being written.")
+    finish_reason: FinishReason | None = field("Null while it is being written.")
     seed: UInt64 | None = field("The seed that reproduces this choice.")
     score: float | None = field("A beam's final score.")
 
@@ -98,11 +91,16 @@ class Choice:
 @strawberry.type(description="Why a generation failed.")
 class GenerationError:
     code: ErrorCode = field("The kind of failure.")
-    message: str = field("The failure in words.")
+
+    @strawberry.field(description="The failure in words.")
+    @staticmethod
+    def message(root: Failure) -> str:
+        return message_of(root)
 
 
 @strawberry.type(description="A completion or a chat reply.")
 class Generation:
+    key: strawberry.ID | None = field("The `key` of its input.")
     model: str = field("The name of the model that writes it.")
     status: Status = field("How far it has come.")
     choices: list[Choice] = field("Its answers.")
@@ -113,8 +111,8 @@ class Generation:
 
 @strawberry.type(
     description="News of one choice; apply it as `text.slice(0, offset) + delta`. A reader that"
-    " falls behind gets several tokens in one chunk. One that has to wait gets an empty chunk,"
-    " QUEUED."
+    " falls behind, or attaches late, gets several tokens in one chunk. One that has to wait"
+    " gets an empty chunk, QUEUED."
 )
 class GenerationChunk:
     index: int = field("Which choice.")
@@ -126,8 +124,8 @@ class GenerationChunk:
     )
     reasoning: str | None = field("The choice's reasoning so far.")
     tool_calls: list[ToolCall] = field("The choice's tool calls so far.")
-    finish_reason: events.FinishReason | None = field("On a choice's last chunk.")
-    status: Status = field("DONE on the last chunk.")
+    finish_reason: FinishReason | None = field("On a choice's last chunk.")
+    status: Status = field("DONE or CANCELLED on the last chunk.")
     usage: Usage | None = field("On the last chunk.")
     generation: Generation = field("The whole generation so far.")
 

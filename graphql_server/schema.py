@@ -1,28 +1,40 @@
-"""The executable schema."""
+"""The schema. `python -m graphql_server.schema` prints it."""
+
+from collections.abc import Callable
+from typing import Any
 
 import strawberry
-from graphql import GraphQLError
+from graphql import GraphQLInputObjectType, GraphQLSchema
 from strawberry.schema.config import StrawberryConfig
-from strawberry.types import ExecutionContext
 
-from graphql_server.documents import CheckedDocument
-from graphql_server.errors import give_code
-from graphql_server.operations import Query, Subscription
+from graphql_server.operations import Mutation, Query, Subscription
 from graphql_server.scalars import SCALARS
 
 
-class Schema(strawberry.Schema):
-    def process_errors(
-        self, errors: list[GraphQLError], execution_context: ExecutionContext | None = None
-    ) -> None:
-        """Strawberry's own would log each error, and with it the query and its prompt."""
-        for error in errors:
-            give_code(error)
+def definition_of(part: Any) -> Any:
+    """Strawberry's account of one of graphql-core's types or fields."""
+    return part.extensions["strawberry-definition"]
 
 
-schema = Schema(
-    query=Query,
-    subscription=Subscription,
-    extensions=[CheckedDocument],
-    config=StrawberryConfig(scalar_map=SCALARS),
+def _build_inputs_while_coercing(schema: GraphQLSchema) -> None:
+    """Coercion can run on a thread. Strawberry would walk the input again, on the event loop."""
+    for type_ in schema.type_map.values():
+        if isinstance(type_, GraphQLInputObjectType):
+            for field in type_.fields.values():
+                field.out_name = definition_of(field).python_name
+            type_.out_type = _from_keywords(definition_of(type_).origin)  # type: ignore[method-assign]
+            definition_of(type_).from_input = lambda _class, built, _context: built
+
+
+def _from_keywords(class_: type) -> Callable[..., Any]:
+    return lambda fields: class_(**fields)
+
+
+schema = strawberry.Schema(
+    Query, Mutation, Subscription, config=StrawberryConfig(scalar_map=SCALARS)
 )
+executable = schema._schema
+_build_inputs_while_coercing(executable)
+
+if __name__ == "__main__":
+    print(schema.as_str())

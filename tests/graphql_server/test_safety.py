@@ -83,7 +83,7 @@ def test_a_post_that_a_form_could_send_is_refused(server, kind):
         (b'{"query": ' + b"1" * 5000 + b"}", 400),
         (b'{"query": "{ __typename }", "operationName": []}', 400),
         (b" " * (5 << 20), 413),
-        (b'{"variables": {"a": [' + b"0," * 400_000 + b"0]}}", 413),
+        (b'{"query": "{a}", "variables": {"a": [' + b"0," * 400_000 + b"0]}}", 413),
     ],
     ids=lambda value: ascii(value)[:30],
 )

@@ -1,0 +1,180 @@
+"""Runs one operation, whatever transport brought it.
+
+Strawberry builds the schema. Its own way of running one would log prompts, coerce variables of any
+size on the event loop, and cost each chunk of a stream several times as much.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import operator
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+from graphql import (
+    ExecutionResult,
+    GraphQLField,
+    GraphQLObjectType,
+    OperationType,
+    get_nullable_type,
+    is_leaf_type,
+    is_non_null_type,
+)
+from graphql.execution import Executor, create_source_event_stream
+from graphql.pyutils import Path
+from strawberry.execution import optimized_is_awaitable
+from strawberry.utils.await_maybe import await_maybe
+
+from api.errors import TooLarge, bad_input
+from graphql_server.documents import checked_document
+from graphql_server.errors import Refused, format_field_error, format_problem
+from graphql_server.operations import Context
+from graphql_server.schema import definition_of, executable
+
+MOST_JSON_VALUES = 300_000
+INLINE_JSON_VALUES = 1000
+"""More take over ten milliseconds to coerce, so they go to a thread."""
+
+Result = dict[str, Any]
+
+encode_json = json.JSONEncoder(separators=(",", ":")).encode
+_coercion = ThreadPoolExecutor(1, "coercion")
+
+
+class Operation(msgspec.Struct, rename="camel"):
+    query: str
+    variables: dict[str, Any] | None = None
+    operation_name: str | None = None
+    extensions: dict[str, Any] | None = None
+
+
+def decode_json(data: str | bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise bad_input(None, "The request is not valid JSON.") from None
+
+
+def read_operation(data: object) -> Operation:
+    try:
+        return msgspec.convert(data, Operation)
+    except (msgspec.ValidationError, UnicodeError) as problem:
+        raise bad_input(None, f"This is no GraphQL request. {problem}.") from None
+
+
+async def prepare(operation: Operation, context: Context) -> "Run":
+    values = _count_values(operation.variables)
+    if values > MOST_JSON_VALUES:
+        raise TooLarge(f"The variables hold over {MOST_JSON_VALUES:,} JSON values.")
+    build = functools.partial(
+        _Executor.build,
+        executable,
+        await checked_document(operation.query),
+        context_value=context,
+        raw_variable_values=operation.variables,
+        operation_name=operation.operation_name or None,
+        max_coercion_errors=10,
+        is_awaitable=optimized_is_awaitable,  # type: ignore[arg-type]
+    )
+    if values <= INLINE_JSON_VALUES:
+        built = build()
+    else:
+        built = await asyncio.get_running_loop().run_in_executor(_coercion, build)
+    if isinstance(built, list):
+        raise Refused(built)
+    return Run(built)
+
+
+class Run:
+    def __init__(self, executor: Executor[Any]) -> None:
+        self.kind = executor.operation.operation
+        self._executor = executor
+
+    async def result(self) -> Result:
+        """Of a query or a mutation."""
+        return _format(await await_maybe(self._executor.execute_operation()))
+
+    async def results(self) -> AsyncGenerator[Result, None]:
+        """Each is made only when it is asked for, so a slow client's chunks merge."""
+        try:
+            if self.kind is not OperationType.SUBSCRIPTION:
+                yield await self.result()
+                return
+            events: Any = await await_maybe(create_source_event_stream(self._executor))
+            if isinstance(events, ExecutionResult):
+                yield _format(events)
+                return
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    executor = self._executor.build_per_event_executor(event)
+                    yield _format(await await_maybe(executor.execute_operation(False)))
+                    await asyncio.sleep(0)  # sending need not yield, and others have chunks too
+        except Exception as problem:
+            yield {"data": None, "errors": format_problem(problem)}
+
+
+def _format(result: Any) -> Result:
+    if not result.errors:
+        return {"data": result.data}
+    return {"data": result.data, "errors": [format_field_error(error) for error in result.errors]}
+
+
+def _count_values(data: object) -> int:
+    """Stops soon after the limit."""
+    count, level = 0, [data]
+    while level and (count := count + len(level)) <= MOST_JSON_VALUES:
+        containers = [each for each in level if type(each) in (list, dict)]
+        level = []
+        for each in containers:
+            level.extend(each.values() if isinstance(each, dict) else each)  # type: ignore[arg-type]
+    return count
+
+
+def _leaf_reader(field: GraphQLField) -> Callable[[Any], Any]:
+    definition = definition_of(field)
+    resolver = definition.base_resolver
+    read = resolver or operator.attrgetter(definition.python_name)
+    leaf: Any = get_nullable_type(field.type)
+    write, required = leaf.coerce_output_value, is_non_null_type(field.type)
+
+    def reader(source: Any) -> Any:
+        value = read(source)
+        return None if value is None and not required else write(value)
+
+    return reader
+
+
+# Below the roots, every resolver takes nothing but its source.
+_LEAF_READERS = {
+    (type_.name, name): _leaf_reader(field)
+    for type_ in executable.type_map.values()
+    if isinstance(type_, GraphQLObjectType) and not type_.name.startswith("__")
+    if type_ not in map(executable.get_root_type, OperationType)
+    for name, field in type_.fields.items()
+    if is_leaf_type(get_nullable_type(field.type))
+}
+
+
+class _Executor(Executor[Any]):
+    """Takes a short way through the fields that every chunk and token has."""
+
+    def execute_field(
+        self, parent_type: GraphQLObjectType, source: Any, details: Any, path: Path, position: Any
+    ) -> Any:
+        name = details[0].node.name.value
+        if reader := _LEAF_READERS.get((parent_type.name, name)):
+            try:
+                return reader(source)
+            except Exception:
+                pass  # the long way reports it
+        elif parent_type is executable.subscription_type:
+            # The event is the value. The long way would coerce the arguments again for each.
+            field = parent_type.fields[name]
+            info = self.build_resolve_info(
+                field, [each.node for each in details], parent_type, path
+            )
+            return self.complete_value(field.type, details, info, path, source, position)
+        return super().execute_field(parent_type, source, details, path, position)

@@ -1,0 +1,207 @@
+"""GraphQL over HTTP: whole answers as JSON, and streams as SSE or Apollo's multipart."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphql import OperationType
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from api.errors import ErrorCode, Failure, RequestError, TooLarge, bad_input
+from graphql_server.errors import Refused, format_failure, format_problem
+from graphql_server.execution import (
+    Operation,
+    Result,
+    Run,
+    decode_json,
+    encode_json,
+    prepare,
+    read_operation,
+)
+from graphql_server.operations import Context
+
+HEARTBEAT_SECONDS = 5.0
+JSON, GRAPHQL_JSON = "application/json", "application/graphql-response+json"
+UNCACHED = {"Cache-Control": "no-store, no-transform", "X-Content-Type-Options": "nosniff"}
+STATUSES = {
+    ErrorCode.UNAUTHENTICATED: 401,
+    ErrorCode.RATE_LIMITED: 429,
+    ErrorCode.INTERNAL: 500,
+    ErrorCode.OVERLOADED: 503,
+    ErrorCode.UNAVAILABLE: 503,
+}
+
+
+@dataclass(frozen=True)
+class _Framing:
+    content_type: str
+    opening: str
+    frame: Callable[[Result], str]
+    heartbeat: str
+    closing: str
+
+
+def _part(body: Result) -> str:
+    # A part ends with the next boundary, so that a client can use it without waiting for more.
+    return f"\r\nContent-Type: application/json\r\n\r\n{encode_json(body)}\r\n--graphql"
+
+
+# Lines end in LF, since urql reads no event whose lines end in CRLF.
+SSE = _Framing(
+    "text/event-stream; charset=utf-8",
+    ":\n\n",
+    lambda result: f"event: next\ndata: {encode_json(result)}\n\n",
+    ":\n\n",
+    "event: complete\ndata:\n\n",
+)
+MULTIPART = _Framing(
+    'multipart/mixed; boundary="graphql"; subscriptionSpec="1.0"',
+    f"\r\n--graphql{_part({})}",
+    lambda result: _part({"payload": result}),
+    _part({}),
+    "--\r\n",
+)
+
+
+def refusal(status: int, failure: Failure, media_type: str = JSON) -> Response:
+    """GraphQL clients read `errors`, and those of the other doors `error`."""
+    error = format_failure(failure)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    plain = {"message": error["message"], "type": kind, "param": None, "code": failure.code.value}
+    headers = dict(UNCACHED)
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if "retry_after_seconds" in failure.details:
+        headers["Retry-After"] = str(failure.details["retry_after_seconds"])
+    return Response(encode_json({"errors": [error], "error": plain}), status, headers, media_type)
+
+
+class OverHTTP:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            context = await self._context.signed_in(request.headers.get("authorization"))
+            operation = await _read(request)
+        except ClientDisconnect:
+            return
+        except RequestError as problem:
+            await _refuse(request, problem)(scope, receive, send)
+            return
+        context = replace(context, by_get=request.method != "POST")
+        await _until_disconnect(receive, _answer(request, send, operation, context))
+
+
+async def _read(request: Request) -> Operation:
+    if request.method != "POST":
+        fields: dict[str, Any] = {name: text for name, text in request.query_params.items() if text}
+        for name in fields.keys() & {"variables", "extensions"}:
+            fields[name] = decode_json(fields[name])
+        return read_operation(fields)
+    # A form or a page of another origin cannot send this type without asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
+        raise bad_input(None, f"The Content-Type of a POST must be {JSON}.")
+    return read_operation(decode_json(await request.body()))
+
+
+async def _answer(request: Request, send: Send, operation: Operation, context: Context) -> None:
+    accepted = _accepted(request)
+    # EventSource would repeat a stream for ever, so nothing streams by GET.
+    framing = None if context.by_get else _framing(accepted)
+    try:
+        run = await prepare(operation, context)
+        subscribes = run.kind is OperationType.SUBSCRIPTION
+        if context.by_get and run.kind is not OperationType.QUERY:
+            message = f"A {run.kind.value} does not run by GET. Use POST or a WebSocket."
+            response = refusal(405, Failure(ErrorCode.BAD_USER_INPUT, message))
+            response.headers["Allow"] = "POST"
+        elif framing and (subscribes or not accepted.keys() & {JSON, GRAPHQL_JSON}):
+            return await _stream(send, framing, run)
+        elif subscribes:
+            raise bad_input(
+                None,
+                "A subscription needs a WebSocket, or an Accept header of text/event-stream"
+                ' or multipart/mixed;subscriptionSpec="1.0".',
+            )
+        else:
+            response = Response(
+                encode_json(await run.result()), 200, UNCACHED, _json_type(accepted)
+            )
+    except Refused as problem:
+        result = {"errors": format_problem(problem)}
+        if framing and not accepted.keys() & {JSON, GRAPHQL_JSON}:
+            body = framing.opening + framing.frame(result) + framing.closing
+            response = Response(body, 200, UNCACHED, framing.content_type)
+        else:
+            status = 400 if _json_type(accepted) == GRAPHQL_JSON else 200
+            response = Response(encode_json(result), status, UNCACHED, _json_type(accepted))
+    except RequestError as problem:
+        response = _refuse(request, problem)
+    except Exception as problem:
+        response = Response(encode_json({"errors": format_problem(problem)}), 500, UNCACHED, JSON)
+    return await response(request.scope, request.receive, send)
+
+
+def _refuse(request: Request, problem: RequestError) -> Response:
+    status = 413 if isinstance(problem, TooLarge) else STATUSES.get(problem.failure.code, 400)
+    return refusal(status, problem.failure, _json_type(_accepted(request)))
+
+
+def _accepted(request: Request) -> dict[str, str]:
+    """The media types in the client's order, each with its parameters."""
+    ranges = (each.partition(";") for each in request.headers.get("accept", "").lower().split(","))
+    return {name.strip(): parameters for name, _, parameters in ranges}
+
+
+def _json_type(accepted: dict[str, str]) -> str:
+    return next((name for name in accepted if name in (JSON, GRAPHQL_JSON)), JSON)
+
+
+def _framing(accepted: dict[str, str]) -> _Framing | None:
+    if "subscriptionspec" in accepted.get("multipart/mixed", ""):
+        return MULTIPART
+    return SSE if "text/event-stream" in accepted else None
+
+
+async def _stream(send: Send, framing: _Framing, run: Run) -> None:
+    async def write(text: str, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await write(framing.heartbeat)
+
+    headers = UNCACHED | {"Content-Type": framing.content_type, "X-Accel-Buffering": "no"}
+    raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
+    await write(framing.opening)
+    beating = asyncio.create_task(beat())
+    try:
+        async with contextlib.aclosing(run.results()) as results:
+            async for result in results:
+                await write(framing.frame(result))
+    finally:
+        beating.cancel()
+    await write(framing.closing, more=False)
+
+
+async def _until_disconnect(receive: Receive, answer: Coroutine[Any, Any, None]) -> None:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    work, leaving = asyncio.create_task(answer), asyncio.create_task(watch())
+    try:
+        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            work.result()
+    finally:
+        work.cancel()
+        leaving.cancel()

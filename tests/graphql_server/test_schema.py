@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+from graphql import build_schema, execute, get_introspection_query, parse, specified_scalar_types
+
+from api.events import CallPart, Sampled, Token
+from api.requests import Completion
+from gateway.keyed import KeyedGenerations
+from graphql_server.execution import Operation, prepare
+from graphql_server.operations import Context
+from graphql_server.schema import executable, schema
+from tests.rigs.scripted import ScriptedGateway, write
+
+EXPORTED = Path(__file__).parents[2] / "schema.graphql"
+
+
+def test_the_committed_schema_is_current():
+    advice = "Run: python -m graphql_server.schema > schema.graphql"
+    assert EXPORTED.read_text() == schema.as_str() + "\n", advice
+
+
+def test_every_type_field_and_value_is_described():
+    undescribed = []
+    for name, type_ in build_schema(EXPORTED.read_text()).type_map.items():
+        if not name.startswith("__") and name not in specified_scalar_types:
+            parts = {"": type_, **getattr(type_, "fields", {}), **getattr(type_, "values", {})}
+            undescribed += [(name, part) for part in parts if not parts[part].description]
+    assert undescribed == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "query",
+    [
+        get_introspection_query(),
+        """{ generation(key: "0123456789abcdef") {
+          __typename key model status softPromptIds error { code message }
+          usage { promptTokens cachedTokens completionTokens totalTokens }
+          choices {
+            index words: text reasoning finishReason seed score @skip(if: false)
+            toolCalls { callId name arguments } tokens { ...T alternatives { ...T } }
+          }
+        } } fragment T on Token { tokenId text bytes logprob logits }""",
+    ],
+    ids=["introspection", "a generation"],
+)
+async def test_results_are_those_of_graphql_cores_own_executor(query):
+    gateway = ScriptedGateway()
+    context = Context(gateway, KeyedGenerations(gateway))
+    async with context.keyed.generate("0123456789abcdef", Completion(prompt="a"), "") as generation:
+        write(generation, "é")
+        token = Token(7, b"\xf0", -1.5, [Token(8, b"x", -9999.0)], b"\0\1")
+        generation.apply(Sampled(0, token, "", reasoning="Hm", calls=[CallPart(0, "f", "{")]))
+        expected = execute(executable, parse(query), context_value=context)
+        expected = await expected if "generation" in query else expected
+        assert not expected.errors
+        assert await (await prepare(Operation(query), context)).result() == expected.formatted

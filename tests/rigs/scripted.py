@@ -1,0 +1,118 @@
+"""The real GraphQL application before a gateway whose generations a test writes itself."""
+
+import asyncio
+import contextlib
+import json
+import socket
+
+import httpx
+import uvicorn
+from msgspec.structs import replace
+from websockets.asyncio.client import connect
+
+from api.errors import ErrorCode, error
+from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from api.limits import BODY_BYTES
+from gateway.gateway import Health
+from gateway.generation import Generation
+from graphql_server.app import create_app
+
+
+class ScriptedGateway:
+    def __init__(self):
+        self.callers = {None: ""}
+        """By their `Authorization`."""
+        self.started, self.running = [], []
+
+    async def authenticate(self, authorization):
+        if authorization not in self.callers:
+            raise error(ErrorCode.UNAUTHENTICATED, "Send an API key.")
+        return self.callers[authorization]
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request, caller):
+        await asyncio.sleep(0)
+        request.check()
+        generation = Generation("model", replace(request, controls=seeded(request.controls)))
+        self.started.append(generation)
+        self.running.append(generation)
+        try:
+            yield generation
+        finally:
+            self.running.remove(generation)
+
+    async def models(self):
+        return []
+
+    async def health(self):
+        return Health(True, len(self.running), 0)
+
+    async def next_running(self):
+        await until(lambda: self.running)
+        return self.running[-1]
+
+
+def seeded(controls):
+    return replace(controls, seed=[1])
+
+
+def write(generation, *deltas, end=False):
+    generation.apply(Accepted(1))
+    generation.apply(Started(0))
+    for count, delta in enumerate(deltas, 1):
+        reason = FinishReason.STOP if end and count == len(deltas) else None
+        generation.apply(Sampled(0, Token(1, delta.encode()), delta, reason))
+    if end:
+        generation.apply(Ended())
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class Site:
+    def __init__(self, gateway, port):
+        self.gateway, self.port = gateway, port
+        self.http = httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60
+        )
+
+    async def post(self, query, variables=None, **headers):
+        body = json.dumps({"query": query, "variables": variables})
+        headers = {"content-type": "application/json", **headers}
+        return await self.http.post("/graphql", content=body, headers=headers)
+
+    @contextlib.asynccontextmanager
+    async def socket(self, payload=None, init=True, **options):
+        options = {"subprotocols": ["graphql-transport-ws"], "proxy": None, **options}
+        async with connect(f"ws://127.0.0.1:{self.port}/graphql", **options) as connection:
+            if init:
+                await connection.send(json.dumps({"type": "connection_init", "payload": payload}))
+                assert json.loads(await connection.recv()) == {"type": "connection_ack"}
+            yield connection
+
+
+async def subscribe(connection, query, id="1", **variables):
+    payload = {"query": query, "variables": variables}
+    await connection.send(json.dumps({"type": "subscribe", "id": id, "payload": payload}))
+
+
+@contextlib.asynccontextmanager
+async def scripted_site(host="127.0.0.1", origins=(), others=()):
+    gateway = ScriptedGateway()
+    app = create_app(gateway, host, origins, others)
+    config = uvicorn.Config(
+        app, lifespan="off", log_config=None, ws_max_size=BODY_BYTES, timeout_graceful_shutdown=1
+    )
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        site = Site(gateway, listener.getsockname()[1])
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            async with site.http:
+                yield site
+        finally:
+            server.should_exit = True
+            await serving
