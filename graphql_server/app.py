@@ -18,6 +18,7 @@ from graphql_server.guard import Guard
 from graphql_server.operations import Context
 from graphql_server.over_http import OverHTTP, refusal
 from graphql_server.over_websocket import OverWebSocket
+from graphql_server.pages import playground_routes
 
 
 def create_app(
@@ -35,6 +36,7 @@ def create_app(
         Route("/graphql", OverHTTP(context), methods=["GET", "POST"]),
         WebSocketRoute("/graphql", OverWebSocket(context)),
         Route("/health", health),
+        *playground_routes(),
         *others,
     ]
     app = CORSMiddleware(
