@@ -7,13 +7,19 @@ import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
+import grpc
 import uvicorn
 from starlette.routing import BaseRoute
 
 from api.limits import BODY_BYTES
+from compat.grpc_door import grpc_server
+from compat.http_door import http_routes
 from gateway.gateway import Gateway
 from graphql_server.app import create_app
-from torchberry.ports import is_loopback
+from torchberry.ports import bracketed, is_loopback, listen
+from torchberry.problems import CommandError
+
+GRACE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ async def open_doors(
     own_name = doors.host if is_loopback(doors.host) else None
     server = _Server(
         uvicorn.Config(
-            create_app(gateway, own_name, doors.allowed_origins, routes),
+            create_app(gateway, own_name, doors.allowed_origins, [*http_routes(gateway), *routes]),
             lifespan="off",
             log_level=logging.ERROR,
             access_log=False,  # a GET's address holds its query
@@ -41,16 +47,36 @@ async def open_doors(
             proxy_headers=False,
             ws_max_size=BODY_BYTES,
             ws_per_message_deflate=False,
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=GRACE_SECONDS,
         )
     )
+    rpcs = grpc_server(gateway)
+    grpc_port = _bind(rpcs, doors)
+    await rpcs.start()
     serving = asyncio.create_task(server.serve([doors.listener]))
-    host = f"[{doors.host}]" if ":" in doors.host else doors.host
     try:
-        yield [f"Ready: http://{host}:{doors.listener.getsockname()[1]}/graphql"]
+        yield [
+            f"gRPC: {_address(doors.host, grpc_port)}",
+            f"Ready: http://{_address(doors.host, doors.listener.getsockname()[1])}/graphql",
+        ]
     finally:
         server.should_exit = True
-        await serving
+        await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))
+
+
+def _bind(rpcs: grpc.aio.Server, doors: Doors) -> int:
+    # gRPC takes no socket, and fails with a log line of its own and no reason.
+    listen(doors.host, doors.grpc_port, "--grpc-port").close()
+    try:
+        return int(
+            rpcs.add_insecure_port(_address(doors.listener.getsockname()[0], doors.grpc_port))
+        )
+    except RuntimeError:
+        raise CommandError(f"Cannot listen on port {doors.grpc_port} for gRPC.") from None
+
+
+def _address(host: str, port: int) -> str:
+    return f"{bracketed(host)}:{port}"
 
 
 class _Server(uvicorn.Server):

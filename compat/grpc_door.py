@@ -1,0 +1,96 @@
+"""The gRPC server: orca, with health checking and reflection."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from api.limits import BODY_BYTES
+from api.stubs import orca_pb2
+from compat import orca
+from compat.reading import parse_message
+from compat.refusals import refusal_of
+from compat.rpc import Rpc
+from gateway.gateway import Gateway
+
+Answer = Callable[[Rpc, Any], Awaitable[Any]]
+
+SERVICES = [
+    service for file in (orca_pb2,) for service in file.DESCRIPTOR.services_by_name.values()
+]
+NAMES = [service.full_name for service in SERVICES]
+ANSWERS: dict[str, Answer] = {
+    "Generate": orca.generate,
+}
+WATCH_SECONDS = 1.0
+
+
+def grpc_server(gateway: Gateway) -> grpc.aio.Server:
+    """It has no port yet."""
+    # By default two servers would share a port in silence, and each get some of the calls.
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", BODY_BYTES)]
+    server = grpc.aio.server(options=options)
+    for service in SERVICES:
+        methods = {method.name: _handler(gateway, method) for method in service.methods}
+        handler = grpc.method_handlers_generic_handler(service.full_name, methods)
+        server.add_generic_rpc_handlers([handler])
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(gateway), server)
+    health_name = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+    reflection.enable_server_reflection([*NAMES, health_name, reflection.SERVICE_NAME], server)
+    return server
+
+
+def _handler(gateway: Gateway, method: Any) -> Any:
+    request_kind, answer = GetMessageClass(method.input_type), ANSWERS[method.name]
+
+    # gRPC cancels this when the client hangs up or its deadline passes.
+    async def handle(data: bytes, context: Any) -> Any:
+        metadata = dict(context.invocation_metadata())
+        rpc = Rpc(gateway, metadata.get("model"), context.write)
+        try:
+            rpc.caller = await gateway.authenticate(metadata.get("authorization"))
+            return await answer(rpc, parse_message(request_kind, data))
+        except Exception as problem:
+            refusal = refusal_of(problem, rpc.spelling)
+        seconds = refusal.retry_after_seconds
+        trailers = () if seconds is None else (("retry-after", str(seconds)),)
+        return await context.abort(refusal.grpc_status, refusal.message, trailers)
+
+    streams = method.server_streaming
+    kind = grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+    return kind(handle, response_serializer=GetMessageClass(method.output_type).SerializeToString)
+
+
+class _Health:
+    """`grpc.health.v1.Health`. Every service is as ready as the default model."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        response = await self._status(request.service)
+        if response.status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "There is no such service.")
+        return response
+
+    async def List(self, _request: Any, _context: Any) -> Any:
+        return health_pb2.HealthListResponse(
+            statuses=dict.fromkeys(["", *NAMES], await self._status(""))
+        )
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        last = None
+        while True:
+            if (response := await self._status(request.service)) != last:
+                await context.write(last := response)
+            await asyncio.sleep(WATCH_SECONDS)
+
+    async def _status(self, service: str) -> Any:
+        if service not in ("", *NAMES):
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        ready = (await self._gateway.health()).ready
+        return health_pb2.HealthCheckResponse(status="SERVING" if ready else "NOT_SERVING")

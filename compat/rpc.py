@@ -1,0 +1,18 @@
+"""What the answer to one gRPC call has to work with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from compat.refusals import Spelling
+from gateway.gateway import Gateway
+
+
+@dataclass
+class Rpc:
+    gateway: Gateway
+    model: str | None
+    """The `model` metadata, for a request that names none."""
+    write: Callable[[Any], Awaitable[None]]
+    caller: str = ""
+    spelling: Spelling = field(default_factory=dict)
