@@ -15,7 +15,7 @@ setup(
             # Contraction is off, so that the compiler cannot round one tile unlike another.
             extra_compile_args=[
                 *("-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden"),
-                *("-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"),
+                *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"),
             ],
             extra_link_args=["-pthread"],
             optional=True,  # with no compiler, the torch path serves

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.runners.memory import spare_memory
 from engine.runners.native import binding
-from engine.runners.native.panels import Panels
+from engine.runners.native.panels import FORMATS, pack
 
 LEAST_SHARE = 0.9
 """Of the weights that are multiplied. torch keeps one thread, so little may be left to it."""
@@ -36,20 +36,16 @@ def use_kernel_for_linear_layers(model: Any, stored: torch.dtype | None) -> str 
         dtype = torch.float32
     if spare_memory(torch.device("cpu"), 0) < 2 * ours * dtype.itemsize:
         return None
-    workspace, panels = (
-        binding.Workspace(instruction_sets[0], torch.get_num_threads()),
-        Panels(dtype),
-    )
+    workspace = binding.Workspace(instruction_sets[0], torch.get_num_threads())
     for module, weight in linear.items():
-        matrix = panels.pack(weight, module.bias, gated=False)
-        module.forward = functools.partial(_linear, workspace, panels, matrix, len(weight))
+        matrix = pack(workspace, weight, module.bias, FORMATS[dtype])
+        module.forward = functools.partial(_linear, workspace, matrix, len(weight))
     torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
     return instruction_sets[0]
 
 
 def _linear(
     workspace: binding.Workspace,
-    panels: Panels,
     matrix: binding.Matrix,
     outputs: int,
     x: torch.Tensor,
@@ -59,5 +55,5 @@ def _linear(
     x = x.contiguous()
     out = torch.empty((*x.shape[:-1], matrix.outputs))
     rows = x.numel() // matrix.inputs
-    workspace.multiply(panels.precision, matrix, x.data_ptr(), rows, out.data_ptr())
+    workspace.multiply(matrix, x.data_ptr(), rows, out.data_ptr())
     return out if outputs == matrix.outputs else out[..., :outputs].contiguous()

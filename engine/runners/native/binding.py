@@ -1,6 +1,7 @@
 """The compiled kernel as ctypes sees it. The structures mirror kernel/kernel.h."""
 
 import ctypes
+import enum
 import functools
 import importlib.util
 import itertools
@@ -13,8 +14,21 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+class Format(enum.IntEnum):
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    CODED_BFLOAT16 = 3
+    """The same weights in less memory. Activations may be rounded to bfloat16."""
+    INT8 = 4
+
+
+class Source(Structure):
+    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int32, "format outputs inputs gated")
+
+
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "outputs inputs")
+    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "format outputs inputs")
 
 
 class Layer(Structure):
@@ -27,7 +41,7 @@ class Layer(Structure):
 
 class Model(Structure):
     _fields_ = (
-        _fields(c_int32, "precision hidden heads kv_heads head_dim layer_count")
+        _fields(c_int32, "cache_format hidden heads kv_heads head_dim layer_count")
         + _fields(c_float, "norm_epsilon rotary_scale")
         + _fields(c_void_p, "frequencies final_norm")
         + _fields(POINTER(Layer), "layers")
@@ -52,8 +66,9 @@ def library() -> ctypes.CDLL | None:
     kernel.instruction_set_name.restype = c_char_p
     kernel.open_workspace.restype = c_void_p
     kernel.close_workspace.argtypes = [c_void_p]
+    kernel.pack.argtypes = [c_int, c_void_p, POINTER(Source), c_int, POINTER(Matrix)]
     kernel.step.argtypes = [c_int, c_void_p, POINTER(Model), POINTER(Batch)]
-    kernel.multiply.argtypes = [c_int, c_void_p, c_int, POINTER(Matrix), c_void_p, c_int, c_void_p]
+    kernel.multiply.argtypes = [c_int, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p]
     return kernel
 
 
@@ -67,7 +82,7 @@ def instruction_sets() -> list[str]:
 
 
 class Workspace:
-    """The kernel's threads and buffers, and its functions on them."""
+    """The kernel's threads, buffers and packed matrices, and its functions on them."""
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         kernel = library()
@@ -76,5 +91,6 @@ class Workspace:
         # Not at exit: the engine's thread may be in the middle of a step then.
         weakref.finalize(self, kernel.close_workspace, space).atexit = False
         index = instruction_sets().index(instruction_set)
+        self.pack = functools.partial(kernel.pack, index, space)
         self.step = functools.partial(kernel.step, index, space)
         self.multiply = functools.partial(kernel.multiply, index, space)

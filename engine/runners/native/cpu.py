@@ -9,9 +9,12 @@ from engine.runners.interface import Traits
 from engine.runners.memory import spare_memory
 from engine.runners.native import binding
 from engine.runners.native.architecture import Architecture
-from engine.runners.native.panels import PANEL, Panels, untouched
+from engine.runners.native.binding import Format
+from engine.runners.native.panels import FORMATS, pack
 from engine.runners.native.weights import Checkpoint, Linear
 from engine.scheduling.batch import PAGE_SIZE, Segment
+
+FASTEST_FORMATS = FORMATS | {torch.bfloat16: Format.CODED_BFLOAT16}
 
 
 class CpuRunner:
@@ -26,15 +29,18 @@ class CpuRunner:
         self._workspace = binding.Workspace(instruction_set, threads)
         self._shape = shape
         self._checkpoint = checkpoint
-        self._panels = Panels(checkpoint.dtype)
-        head = 2 * PAGE_SIZE * (shape.head_dim + -shape.head_dim % PANEL)
-        size = checkpoint.dtype.itemsize
+        self._kept: list[torch.Tensor] = []
+        self._format = Format.INT8 if quantize else FASTEST_FORMATS[checkpoint.dtype]
+        wide = self._format == Format.FLOAT32
+        self._cache_format = Format.FLOAT32 if wide else Format.FLOAT16
+        head_bytes = 2 * PAGE_SIZE * (shape.head_dim + -shape.head_dim % 16) * (4 if wide else 2)
         self.traits = Traits(
             description=f"native CPU kernel, {instruction_set}, {threads} thread"
-            + "s" * (threads > 1),
+            + "s" * (threads > 1)
+            + f", {quantize}" * bool(quantize),
             device=torch.device("cpu"),
-            weight_bytes=checkpoint.parameters * size,
-            page_bytes=len(shape.windows) * shape.kv_heads * head * size,
+            weight_bytes=checkpoint.parameters * (1 if quantize else checkpoint.dtype.itemsize),
+            page_bytes=len(shape.windows) * shape.kv_heads * head_bytes,
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
             checks_guesses=True,
@@ -43,8 +49,11 @@ class CpuRunner:
         self._model = self._load()
 
     def allocate(self, page_count: int) -> None:
-        self._cache = untouched(page_count * self.traits.page_bytes).view(page_count, -1)
-        self._model.cache = self._cache.data_ptr()
+        # Pages start on a cache line, and take no memory until they are written.
+        size = page_count * self.traits.page_bytes
+        block = np.empty(size + 64, np.uint8)
+        self._cache = block[-block.ctypes.data % 64 :][:size].reshape(page_count, -1)
+        self._model.cache = self._cache.ctypes.data
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
@@ -74,7 +83,7 @@ class CpuRunner:
         layers = [
             binding.Layer(
                 *map(
-                    self._panels.floats,
+                    self._floats,
                     (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm),
                 ),
                 *(layer.qkv, layer.out, layer.gate_up, layer.down, window),
@@ -82,7 +91,7 @@ class CpuRunner:
             for layer, window in zip(weights.layers, shape.windows, strict=True)
         ]
         return binding.Model(
-            precision=self._panels.precision,
+            cache_format=self._cache_format,
             hidden=shape.hidden,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
@@ -90,12 +99,19 @@ class CpuRunner:
             layer_count=len(layers),
             norm_epsilon=shape.norm_epsilon,
             rotary_scale=shape.rotary_scale,
-            frequencies=self._panels.floats(shape.frequencies),
-            final_norm=self._panels.floats(weights.final_norm),
+            frequencies=self._floats(shape.frequencies),
+            final_norm=self._floats(weights.final_norm),
             layers=(binding.Layer * len(layers))(*layers),
             embedding=weights.embedding,
             lm_head=weights.lm_head,
         )
 
     def _pack(self, matrix: Linear, gated: bool) -> binding.Matrix:
-        return self._panels.pack(matrix.weight, matrix.bias, gated)
+        return pack(self._workspace, matrix.weight, matrix.bias, self._format, gated)
+
+    def _floats(self, tensor: torch.Tensor | None) -> int | None:
+        """Keeps alive what the kernel holds a pointer into."""
+        if tensor is None:
+            return None
+        self._kept.append(tensor.float().contiguous())
+        return self._kept[-1].data_ptr()

@@ -10,12 +10,14 @@ from engine.runners.native import binding
 from engine.runners.native.architecture import read_architecture, why_not_native
 from engine.runners.native.cpu import CpuRunner
 from engine.runners.native.forward import TorchRunner
+from engine.runners.native.panels import pack
 from engine.runners.native.weights import Checkpoint
 from engine.runners.selection import select_runner
 from engine.scheduling.batch import Segment, pages_for
 from tests.rigs.models import save_tiny_model
 
 CPU = torch.device("cpu")
+PAGES = 96
 KERNELS = binding.instruction_sets()
 LLAMA3 = {
     "rope_type": "llama3",
@@ -37,6 +39,8 @@ MODELS = {
     "llama-linear-rope": ("llama", {"rope_parameters": YARN | {"rope_type": "linear"}}),
     "llama-no-groups": ("llama", {"num_key_value_heads": 6, "head_dim": 34}),
     "mistral-window": ("mistral", {"sliding_window": 21}),
+    "llama-wide-heads": ("llama", {"hidden_size": 300, "head_dim": 80, "num_hidden_layers": 1}),
+    "mistral-long-window": ("mistral", {"sliding_window": 100}),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
     "qwen2-window": ("qwen2", SLIDING | {"num_attention_heads": 7, "num_key_value_heads": 1}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 128}}),
@@ -45,30 +49,31 @@ MODELS = {
 }
 
 
-def runner_for(folder, path, threads=2):
+def runner_for(folder, path, threads=2, quantize=None):
     shape = read_architecture(AutoConfig.from_pretrained(folder))
     checkpoint = Checkpoint(folder, shape)
     if path == "torch":
         runner = TorchRunner(shape, checkpoint, CPU)
     else:
-        runner = CpuRunner(shape, checkpoint, path, threads)
-    runner.allocate(64)
+        runner = CpuRunner(shape, checkpoint, path, threads, quantize)
+    runner.allocate(PAGES)
     return runner
 
 
 def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
     """Runs the prompts together in random chunks over shuffled pages: {(prompt, end): logits}."""
     rng = random.Random(seed)
-    free = rng.sample(range(64), 64)
+    free = rng.sample(range(PAGES), PAGES)
     pages = [[free.pop() for _ in range(pages_for(len(prompt)))] for prompt in prompts]
     done, found = [0] * len(prompts), {}
     while unfinished := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
         batch, wanted = [], []
         for i in unfinished:
             start, done[i] = done[i], min(done[i] + rng.choice(sizes), len(prompts[i]))
-            wants = done[i] == len(prompts[i]) or rng.random() < 0.7
+            most = min(done[i] - start, 3 if runner.traits.checks_guesses else 1)
+            wants = rng.randint(done[i] == len(prompts[i]) or len(prompts) == 1, most)
             batch.append(Segment(prompts[i], start, done[i], pages[i], wants))
-            wanted += [(i, done[i])] * wants
+            wanted += [(i, end + 1) for end in range(done[i] - wants, done[i])]
         found |= zip(wanted, runner.run(batch), strict=True)
     return found
 
@@ -93,20 +98,94 @@ def test_logits_match_transformers(tmp_path, name, dtype):
     for path in ["torch", *KERNELS]:
         # With 16-bit weights, the kernel caches keys and values in 16 bits.
         tolerance = 1e-4 if path == "torch" or dtype == torch.float32 else 1e-2
+        if dtype == torch.bfloat16 and "BF16" in path:  # which rounds activations too
+            tolerance = 0.08
+        tolerance *= float(right[-1].std())
         for (i, end), logits in logits_in_chunks(runner_for(tmp_path, path), prompts, 0).items():
             torch.testing.assert_close(logits, right[i][end - 1], atol=tolerance, rtol=0, msg=path)
 
 
+@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen3", "llama-wide-heads"])
+def test_int8_logits_stay_near_transformers(tmp_path, name):
+    model_type, changes = MODELS[name]
+    reference = save_tiny_model(tmp_path, model_type, torch.float32, **changes)
+    prompts = random_prompts(1, 95)
+    with torch.no_grad():
+        right = [reference(torch.tensor([prompt])).logits[0] for prompt in prompts]
+    for path in KERNELS:
+        found = logits_in_chunks(runner_for(tmp_path, path, quantize="int8"), prompts, 0)
+        wanted = torch.stack([right[i][end - 1] for i, end in found])
+        assert (torch.stack([*found.values()]) - wanted).norm() < 0.06 * wanted.norm(), path
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("path", KERNELS)
-@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen2-window"])
-def test_logits_are_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, name, path):
+@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen2-window", "llama-wide-heads"])
+def test_logits_are_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, name, path, quantize):
     model_type, changes = MODELS[name]
     save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes)
     prompts = random_prompts(200, 130, 130, 40, 3)
-    alone = logits_in_chunks(runner_for(tmp_path, path, 1), prompts[:1], 0, sizes=[1])
+    alone = logits_in_chunks(runner_for(tmp_path, path, 1, quantize), prompts[:1], 0, sizes=[1])
     for seed, sizes in enumerate([(1, 2, 3), (5, 16, 37), (100, 200)]):
-        together = logits_in_chunks(runner_for(tmp_path, path, 2 + seed), prompts, seed, sizes)
-        assert all(torch.equal(alone[key], together[key]) for key in alone.keys() & together.keys())
+        runner = runner_for(tmp_path, path, 2 + seed, quantize)
+        together = logits_in_chunks(runner, prompts, seed, sizes)
+        assert all(torch.equal(alone[key], together[key]) for key in together if key[0] == 0)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize("name", ["llama", "llama-no-groups", "mistral-long-window"])
+def test_sequences_that_share_pages_get_the_bits_that_they_would_alone(tmp_path, name, path):
+    model_type, changes = MODELS[name]
+    save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes)
+    runner, rng = runner_for(tmp_path, path), random.Random(0)
+    (trunk,) = random_prompts(208)
+    for _ in range(8):
+        runner.run([Segment(trunk, 0, len(trunk), list(range(13)), 0)])
+        batch = []
+        for number in range(12):
+            shared, own = rng.choice([0, 3, 4, 5, 8, 9, 13, 13]), rng.randint(1, 70)
+            tokens = trunk[: 16 * shared] + rng.choices(range(261), k=own)
+            pages = [*range(shared), *range(13 + 5 * number, 18 + 5 * number)]
+            past = len(tokens) - min(own, rng.choice([1, 1, 2, 20]))
+            if past > 16 * shared:
+                runner.run([Segment(tokens, 16 * shared, past, pages, 0)])
+            batch.append(Segment(tokens, past, len(tokens), pages, 1))
+        for segment, logits in zip(batch, runner.run(batch), strict=True):
+            whole = Segment(segment.sequence, 0, segment.end, list(range(76, PAGES)), 1)
+            assert torch.equal(runner.run([whole])[0], logits)
+
+
+def product(path, weight, format, x):
+    workspace = binding.Workspace(path, 2)
+    matrix = pack(workspace, weight, None, format)
+    out = torch.empty(len(x), matrix.outputs)
+    workspace.multiply(matrix, x.data_ptr(), len(x), out.data_ptr())
+    return out[:, : len(weight)]
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_coded_weights_come_back_exactly_however_widely_they_range(path):
+    torch.manual_seed(0)
+    for spread in (0, 1, 8):
+        weight = (torch.randn(70, 333) * (spread * torch.randn(70, 333)).exp()).bfloat16()
+        weight[torch.rand(70, 333) < 0.01] = 0
+        found = product(path, weight, binding.Format.CODED_BFLOAT16, torch.eye(333))
+        assert torch.equal(found.T, weight.float())
+        row = product(path, weight, binding.Format.CODED_BFLOAT16, torch.eye(333)[300:301])
+        assert torch.equal(row[0], weight[:, 300].float())
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_an_outlier_does_not_round_away_the_int8_activations_beside_it(path):
+    torch.manual_seed(0)
+    weight, x = torch.randn(40, 300), torch.randn(30, 300)
+    x[:, 7], weight[:, 7], x[0] = 300, 0, 0
+    # With a plain scale of 300 / 127, most of the outlier's group would round to zero.
+    x[:, 64:] = 0
+    right = x @ weight.T
+    found = product(path, weight, binding.Format.INT8, x)
+    assert (found - right).norm() < 0.35 * right.norm()
+    assert not found[0].any()
 
 
 def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypatch):

@@ -10,6 +10,12 @@ const std::vector<InstructionSet> instruction_sets = [] {
   std::vector<InstructionSet> found;
 #ifdef __x86_64__
   __builtin_cpu_init();
+  // Every processor that has these two has the F, DQ and VL parts.
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bf16")) found.push_back(AVX512_BF16);
+    // Rounding activations is worth it only where it is known to double the speed of products.
+    found.insert(__builtin_cpu_is("amd") ? found.end() : found.begin(), AVX512);
+  }
   // Every processor that has these two has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(AVX2);
 #endif
@@ -27,11 +33,14 @@ EXPORT const char* instruction_set_name(int index) {
 EXPORT Workspace* open_workspace(int threads) { return new Workspace(threads); }
 EXPORT void close_workspace(Workspace* space) { delete space; }
 
+EXPORT void pack(int instruction_set, Workspace* space, const Source* source, Format format, Matrix* packed) {
+  *packed = instruction_sets[instruction_set].pack(*source, format, *space);
+}
+
 EXPORT void step(int instruction_set, Workspace* space, const Model* model, const Batch* batch) {
   instruction_sets[instruction_set].step(*model, *batch, *space);
 }
 
-EXPORT void multiply(int instruction_set, Workspace* space, Precision precision, const Matrix* matrix, float* x,
-                     int rows, float* out) {
-  instruction_sets[instruction_set].multiply(precision, *matrix, x, rows, out, *space);
+EXPORT void multiply(int instruction_set, Workspace* space, const Matrix* matrix, float* x, int rows, float* out) {
+  instruction_sets[instruction_set].multiply(*matrix, x, rows, out, *space);
 }

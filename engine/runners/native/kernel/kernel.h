@@ -2,23 +2,37 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
+#include <type_traits>
 #include <vector>
 
+#include "arena.h"
 #include "thread_pool.h"
 
-// A panel is 16 output columns, stored input by input. A page of 16 tokens makes one panel of keys.
-constexpr int PANEL = 16;
-constexpr int PAIR = 2 * PANEL;
+constexpr int PAGE = 16;   // tokens
+constexpr int PANEL = 32;  // outputs of a matrix that are stored together
+constexpr int GROUP = 64;  // inputs of a panel that are stored together
 
-enum Precision : int32_t { FLOAT32, FLOAT16, BFLOAT16 };
+// How a matrix is kept: see formats.h. Only the first three are ever a checkpoint's or the cache's.
+enum Format : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8 };
+
+// A matrix as a checkpoint has it.
+struct Source {
+  const void* weights;  // [outputs][inputs]
+  const float* bias;    // null where there is none
+  int32_t format, outputs, inputs;
+  int32_t gated;  // the first half of the outputs are gates, and the second their ups
+};
 
 struct Matrix {
-  const void* panels;
-  const float* bias;  // null where there is none
-  int32_t outputs;    // padded to whole pairs of panels
+  const char* panels;
+  const float* bias;
+  int32_t format;
+  int32_t outputs;  // padded to whole panels
   int32_t inputs;
 };
 
@@ -29,12 +43,12 @@ struct Layer {
 };
 
 struct Model {
-  int32_t precision, hidden, heads, kv_heads, head_dim, layer_count;
+  int32_t cache_format, hidden, heads, kv_heads, head_dim, layer_count;
   float norm_epsilon, rotary_scale;
   const float *frequencies, *final_norm;
   const Layer* layers;
   Matrix embedding, lm_head;
-  void* cache;  // [page][layer][kv head][keys, values][head_dim padded to whole panels][16]
+  void* cache;  // [page][layer][kv head][keys, values][16 * head_dim padded to a multiple of 16]
 };
 
 struct Segment {
@@ -51,18 +65,37 @@ struct Batch {
   float* logits;         // [wanted_count][lm_head.outputs]
 };
 
-// What lasts from step to step: the threads, and buffers that only ever grow.
+// Memory that starts on a cache line, and only ever grows.
+class Buffer {
+ public:
+  template <class T>
+  T* hold(size_t count) {
+    const size_t lines = count * sizeof(T) / sizeof(Line) + 1;
+    if (lines_.size() < lines) lines_.resize(lines);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
+};
+
+// What lasts from step to step.
 struct Workspace {
   explicit Workspace(int threads) : pool(threads), scratch(threads) {}
+  Arena weights, patches;
   ThreadPool pool;
-  std::vector<float> residual, normed, qkv, attended, gated, rotation;
-  std::vector<std::vector<float>> scratch;  // one for each thread
+  Buffer residual, inputs, qkv, attended, gated, rotation;
+  std::vector<Buffer> scratch;  // one for each thread
 };
 
 struct InstructionSet {
   const char* name;
+  Matrix (*pack)(const Source&, Format, Workspace&);
   void (*step)(const Model&, const Batch&, Workspace&);
-  void (*multiply)(Precision, const Matrix&, float* x, int rows, float* out, Workspace&);
+  void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
 };
 
-extern const InstructionSet PORTABLE, AVX2;
+extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16;

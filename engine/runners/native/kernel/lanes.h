@@ -1,14 +1,24 @@
-// Eight floats at a time: the only code that differs between instruction sets.
+// A vector of numbers, and all that differs between instruction sets in how it is computed.
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 
-constexpr int LANES = 8;
-typedef float Lanes __attribute__((vector_size(32)));
-typedef uint32_t Words __attribute__((vector_size(32)));
+// SUMS is how many registers are left for sums beside the weights and an input.
+#ifdef KERNEL_AVX512
+constexpr int LANES = 16, SUMS = 24;
+#else
+constexpr int LANES = 8, SUMS = 12;
+#endif
+
+typedef float Lanes __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+
+INLINE constexpr int padded(int size, int unit) { return (size + unit - 1) / unit * unit; }
 
 template <class Vector = Lanes>
 INLINE Vector load(const void* from) {
@@ -17,62 +27,171 @@ INLINE Vector load(const void* from) {
   return vector;
 }
 
-INLINE void store(float* to, Lanes lanes) { std::memcpy(to, &lanes, sizeof lanes); }
-INLINE Lanes splat(float x) { return Lanes{x, x, x, x, x, x, x, x}; }
-INLINE float total(Lanes x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
+template <class Vector>
+INLINE void store(void* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
 
-#ifdef KERNEL_AVX2
+INLINE Lanes splat(float x) { return x - Lanes{}; }
+INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
+INLINE Lanes select(Integers wanted, Lanes a, Lanes b) { return wanted ? a : b; }
 
+INLINE Integers lane_numbers() {
+  static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Integers>(NUMBERS);
+}
+
+// Each lane changes places with the one whose number differs in this bit.
+INLINE Lanes swapped(Lanes x, int bit) {
+#ifdef __clang__
+  Lanes result;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) result[lane] = x[lane ^ bit];
+  return result;
+#else
+  return __builtin_shuffle(x, lane_numbers() ^ bit);
+#endif
+}
+
+#ifdef KERNEL_AVX512
+
+#define KERNEL_SHUFFLES_BYTES
+INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Lanes larger(Lanes a, Lanes b) { return _mm512_max_ps(a, b); }
+INLINE Lanes from_halves(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Shorts to_halves(Lanes x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE void store_low_bytes(void* to, Words x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+INLINE Words look_up(const uint8_t* table, Words codes) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)codes);
+}
+
+INLINE void interleave_bytes(Words low, Words high, Words* to) {
+  to[0] = (Words)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high);
+  to[1] = (Words)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high);
+}
+
+// The instruction takes one side unsigned, so weights are stored with this added.
+constexpr int BYTE_ZERO = 128, BYTE_SUMS = SUMS;
+
+// Written out, since GCC 12 copies the sum to another register round each use of the intrinsic.
+INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+  return sums;
+}
+
+#elif defined(KERNEL_AVX2)
+
+#define KERNEL_SHUFFLES_BYTES
 INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Lanes larger(Lanes a, Lanes b) { return _mm256_max_ps(a, b); }
-INLINE Lanes from_halves(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Lanes from_halves(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Shorts to_halves(Lanes x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE void store_low_bytes(void* to, Words x) {
+  const __m256i bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  store(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1))[0]);
+}
+
+INLINE Words look_up(const uint8_t* table, Words codes) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)codes);
+}
+
+INLINE void interleave_bytes(Words low, Words high, Words* to) {
+  to[0] = (Words)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
+  to[1] = (Words)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
+}
+
+constexpr int BYTE_ZERO = 0, BYTE_SUMS = 8;
+
+// With the weights' signs moved to the inputs, two products cannot overflow 16 bits.
+INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+  return sums + (Integers)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
 
 #else
 
 INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) { return a * b + c; }
-
-INLINE Lanes larger(Lanes a, Lanes b) {
-  const Words greater = (Words)(a > b);
-  return (Lanes)((greater & (Words)a) | (~greater & (Words)b));
-}
+INLINE Lanes larger(Lanes a, Lanes b) { return select(a > b, a, b); }
 
 // A half's bits, moved into a float's places, are the same number but for 2^112 of exponent bias.
-INLINE Lanes from_halves(const Half* from) {
-  typedef uint16_t Shorts __attribute__((vector_size(16)));
-  const Words bits = __builtin_convertvector(load<Shorts>(from), Words);
+INLINE Lanes from_halves(Shorts x) {
+  const Words bits = __builtin_convertvector(x, Words);
   return (Lanes)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
-INLINE uint16_t to_half(float x) {
-  const float scaled = x * 0x1p-112f;
-  const uint32_t bits = load<uint32_t>(&scaled), size = bits & 0x7fffffff;
-  return (bits >> 16 & 0x8000) | (size + 0xfff + (size >> 13 & 1)) >> 13;
+INLINE Shorts to_halves(Lanes x) {
+  const Words bits = (Words)(x * 0x1p-112f), size = bits & 0x7fffffff;
+  return __builtin_convertvector((bits >> 16 & 0x8000) | (size + 0xfff + (size >> 13 & 1)) >> 13, Shorts);
+}
+
+INLINE void store_low_bytes(void* to, Words x) {
+  UNROLL for (int lane = 0; lane < LANES; ++lane) static_cast<uint8_t*>(to)[lane] = x[lane];
+}
+
+constexpr int BYTE_ZERO = 0, BYTE_SUMS = 8;
+
+// In 16-bit lanes, which every processor multiplies quickly, and two products cannot overflow.
+INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
+  typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));
+  const Pairs even = ((Pairs)(inputs << 8) >> 8) * ((Pairs)(weights << 8) >> 8);
+  const Words pairs = (Words)(even + ((Pairs)inputs >> 8) * ((Pairs)weights >> 8));
+  return sums + ((Integers)(pairs << 16) >> 16) + ((Integers)pairs >> 16);
 }
 
 #endif
 
-// One row of a panel: its 16 columns as floats.
-INLINE void widen(const float* row, Lanes* to) { to[0] = load(row), to[1] = load(row + LANES); }
-INLINE void widen(const Half* row, Lanes* to) { to[0] = from_halves(row), to[1] = from_halves(row + LANES); }
+#ifdef KERNEL_BF16
+INLINE Words to_bfloats(Lanes first, Lanes second) { return (Words)_mm512_cvtne2ps_pbh(second, first); }
 
-// Columns j and j + 8 share a word, so a shift and a mask widen all 16.
-INLINE void widen(const BFloat* row, Lanes* to) {
-  const Words words = load<Words>(row);
-  to[0] = (Lanes)(words << 16), to[1] = (Lanes)(words & 0xffff0000u);
+INLINE Lanes dot_bfloats(Words inputs, Words weights, Lanes sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+  return sums;
+}
+#endif
+
+INLINE float total(Lanes x) {
+  UNROLL for (int bit = LANES / 2; bit; bit /= 2) x += swapped(x, bit);
+  return x[0];
 }
 
-INLINE void narrow(float x, float* to) { *to = x; }
-INLINE void narrow(float x, Half* to) { to->bits = to_half(x < 65504.f ? (x > -65504.f ? x : -65504.f) : 65504.f); }
+INLINE float largest(Lanes x) {
+  UNROLL for (int bit = LANES / 2; bit; bit /= 2) x = larger(x, swapped(x, bit));
+  return x[0];
+}
 
-// e^x as 2^n * e^r with |r| <= ln(2) / 2, where seven terms of the series reach float precision.
-// x is held to +-87, which keeps the result a normal number.
-INLINE Lanes exponential(Lanes x) {
-  x = -larger(splat(-87.f), -larger(splat(-87.f), x));
-  const Lanes rounder = splat(0x1.8p23f), shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
-  const Lanes r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145752f), x));
-  Lanes series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
+// A NaN stays one.
+INLINE Lanes clamp(Lanes x, float most) { return -larger(splat(-most), -larger(splat(-most), x)); }
+
+INLINE Lanes widen(const float* from) { return load(from); }
+INLINE Lanes widen(const Half* from) { return from_halves(load<Shorts>(from)); }
+INLINE Lanes widen(const BFloat* from) { return (Lanes)(__builtin_convertvector(load<Shorts>(from), Words) << 16); }
+
+// What a half cannot hold becomes its largest number, a NaN too: the cache is always finite.
+INLINE void narrow(Lanes x, Half* to) { store(to, to_halves(clamp(larger(x, splat(-65504.f)), 65504.f))); }
+INLINE void narrow(Lanes x, float* to) { store(to, x); }
+
+constexpr float LOG2_E = 1.44269504f;
+constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in a float's low bits
+
+// 2^x for |x| <= 126, as 2^n * 2^r with |r| <= 1/2, where seven terms of the series reach float precision.
+INLINE Lanes power_of_two(Lanes x) {
+  const Lanes shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+  Lanes series = splat(1.54035304e-4f);
+  for (float term : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.f})
     series = multiply_add(series, r, splat(term));
   return series * (Lanes)(((Words)shifted + 127) << 23);
+}
+
+struct Rows {
+  float* data;
+  size_t stride;
+  INLINE float* operator[](size_t row) const { return data + row * stride; }
+};
+
+// Calls job(std::integral_constant), so that the number of rows is known when its loops are compiled.
+template <int MOST, class Job>
+INLINE void with_rows(int rows, const Job& job) {
+  if constexpr (MOST > 1)
+    if (rows < MOST) return with_rows<MOST - 1>(rows, job);
+  job(std::integral_constant<int, MOST>());
 }

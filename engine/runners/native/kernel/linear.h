@@ -1,129 +1,135 @@
 // Matrix products over packed panels.
 //
-// Every output is one chain of multiply-adds in the order of its inputs, whatever tile or thread it
-// falls to. That is why a row's result does not depend on the other rows of its batch.
+// Every output is one chain of sums in the order of its inputs, whatever tile or thread it falls to.
+// That is why a row's result does not depend on the other rows of its batch.
 
-constexpr int TILE_ROWS = 6;  // 12 sums, 2 weights and 1 input fill AVX2's 16 registers
 constexpr int BLOCK_ROWS = 96;
+constexpr int FEW = 4, LEAD = 6144;
+using Sums = float[PANEL];
 
-struct Rows {
-  float* data;
-  size_t stride;
-  INLINE float* operator[](size_t row) const { return data + row * stride; }
+template <class Job>
+void each_row(ThreadPool& pool, int rows, const Job& job) {
+  constexpr int ROWS = 4;
+  pool.run((rows + ROWS - 1) / ROWS, [&](int task, int) {
+    for (int row = task * ROWS; row < std::min(rows, (task + 1) * ROWS); ++row) job(row);
+  });
+}
+
+inline float inverse_rms(const float* x, int size, float epsilon) {
+  Lanes squares = {};
+  int i = 0;
+  for (; i + LANES <= size; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
+  float sum = total(squares);
+  for (; i < size; ++i) sum += x[i] * x[i];
+  return 1 / std::sqrt(sum / size + epsilon);
+}
+
+// The rows that go into a product, through an RMS norm if it has a weight.
+struct Activations {
+  Rows x;
+  int rows;
+  const float* norm = nullptr;
+  float epsilon = 0;
 };
 
-// Memory to fetch while a tile is busy: `pace` bytes for each input.
-struct Ahead {
-  const void* from;
-  int pace;
-};
-
-template <int R, int P>
-struct Tile {
-  Lanes sums[R][2 * P] = {};
-
-  template <class W>
-  INLINE void add(Rows x, const W* panel, int inputs, Ahead ahead) {
-    const size_t panel_size = size_t(inputs) * PANEL;
-    const char* next = static_cast<const char*>(ahead.from);
-    _Pragma("GCC unroll 2") for (int k = 0; k < inputs; ++k, next += ahead.pace) {
-      Lanes weights[2 * P];
-      UNROLL for (int p = 0; p < P; ++p) {
-        widen(panel + p * panel_size + k * PANEL, weights + 2 * p);
-        __builtin_prefetch(next + p * panel_size * sizeof(W), 0, 2);
-      }
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Lanes input = splat(x[r][k]);
-        UNROLL for (int c = 0; c < 2 * P; ++c) sums[r][c] = multiply_add(input, weights[c], sums[r][c]);
-      }
-    }
-  }
-
-  INLINE void write(Rows out) const {
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < 2 * P; ++c) store(out[r] + c * LANES, sums[r][c]);
-  }
-};
-
-// Calls Job<rows>::run, so that the number of rows is known when the loops are compiled.
-template <template <int> class Job, class... Arguments>
-INLINE void with_rows(int rows, Arguments... arguments) {
-  switch (rows) {
-    case 1: return Job<1>::run(arguments...);
-    case 2: return Job<2>::run(arguments...);
-    case 3: return Job<3>::run(arguments...);
-    case 4: return Job<4>::run(arguments...);
-    case 5: return Job<5>::run(arguments...);
-    default: return Job<TILE_ROWS>::run(arguments...);
+// Inputs lie [group][row], so a tile finds its rows side by side.
+template <class F>
+void prepare_row(const Activations& from, int row, int size, typename F::Input* inputs) {
+  const float* x = from.x[row];
+  const float scale = from.norm ? inverse_rms(x, size, from.epsilon) : 1;
+  for (int first = 0; first < size; first += GROUP) {
+    alignas(64) float group[GROUP];
+    const auto fill = [&](int count) {
+      if (!from.norm) std::copy_n(x + first, count, group);
+      else for (int k = 0; k < count; ++k) group[k] = x[first + k] * scale * from.norm[first + k];
+      std::fill(group + count, group + GROUP, 0.f);
+    };
+    if (first + GROUP <= size) fill(GROUP);
+    else fill(size - first);
+    F::prepare(group, inputs[size_t(first / GROUP) * from.rows + row]);
   }
 }
 
-template <int R, int P>
-struct Product {
-  template <class W>
-  __attribute__((noinline)) static void run(Rows x, const W* panel, int inputs, Ahead ahead, Rows out) {
-    Tile<R, P> tile;
-    tile.add(x, panel, inputs, ahead);
-    tile.write(out);
-  }
-};
-
-template <int R>
-using PanelProduct = Product<R, 1>;
-
-template <class W>
-void multiply_pair(Rows x, int rows, const W* pair, int inputs, Rows out) {
-  constexpr int ROW_BYTES = PANEL * sizeof(W);
-  // With so few rows, memory is the limit: read both panels at once.
-  if (rows == 1) return Product<1, 2>::run(x, pair, inputs, {pair + 32 * PANEL, ROW_BYTES}, out);
-  if (rows == 2) return Product<2, 2>::run(x, pair, inputs, {pair + 32 * PANEL, ROW_BYTES}, out);
-  const int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, pace = (ROW_BYTES + tiles - 1) / tiles;
-  for (int p = 0; p < 2; ++p) {
-    const W* panel = pair + size_t(p) * inputs * PANEL;
-    const char* next_panel = reinterpret_cast<const char*>(panel + size_t(inputs) * PANEL);
-    for (int t = 0; t < tiles; ++t) {
-      const int first = rows * t / tiles, end = rows * (t + 1) / tiles;
-      with_rows<PanelProduct>(end - first, Rows{x[first], x.stride}, panel, inputs,
-                              Ahead{next_panel + size_t(t) * pace * inputs, pace},
-                              Rows{out[first] + p * PANEL, out.stride});
-    }
+template <class F, int R, class Input, class Group>
+__attribute__((noinline)) void add_tile(const Input* x, size_t rows, const Group* weights, int groups, Ahead ahead, Sums* sums) {
+  constexpr int C = R * ACROSS <= F::TILE_SUMS * 2 / 3 ? ACROSS : 2;
+  _Pragma("GCC unroll 1") for (int column = 0; column < PANEL; column += C * LANES) {
+    Lanes tile[R][C];
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) tile[r][c] = load(sums[r] + column + c * LANES);
+    for (int g = 0; g < groups; ++g) F::add(tile, x + g * rows, weights[g], column, ahead);
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) store(sums[r] + column + c * LANES, tile[r][c]);
   }
 }
 
 // What becomes of a product's results.
 enum class Into { PLAIN, RESIDUAL, GATED };
 
-template <Into into>
-INLINE void finish(const float* sums, const float* bias, int column, float* out) {
-  Lanes values[PAIR / LANES];
-  UNROLL for (int c = 0; c < PAIR / LANES; ++c) {
-    values[c] = load(sums + c * LANES);
-    if (bias) values[c] += load(bias + column + c * LANES);
-  }
-  if constexpr (into == Into::GATED) {  // a panel of gates, then its panel of ups
-    UNROLL for (int c = 0; c < 2; ++c)
-      store(out + column / 2 + c * LANES, values[c] / (1.f + exponential(-values[c])) * values[c + 2]);
+INLINE void finish(Into into, const Lanes* values, int column, float* out) {
+  if (into == Into::GATED) {
+    UNROLL for (int c = 0; c < ACROSS / 2; ++c) {
+      const Lanes gate = values[c] / (1.f + power_of_two(clamp(values[c] * -LOG2_E, 100)));
+      store(out + column / 2 + c * LANES, gate * values[c + ACROSS / 2]);
+    }
   } else {
-    UNROLL for (int c = 0; c < PAIR / LANES; ++c) {
+    UNROLL for (int c = 0; c < ACROSS; ++c) {
       float* to = out + column + c * LANES;
       store(to, into == Into::RESIDUAL ? load(to) + values[c] : values[c]);
     }
   }
 }
 
-template <class W, Into into>
-void linear(ThreadPool& pool, const Matrix& matrix, Rows x, int rows, Rows out) {
+// `count` of the `rows` rows, from `x` on, times the panel that starts at output `column`.
+template <class F>
+void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x, int rows, int count, Into into, Rows out) {
+  constexpr int TILE_ROWS = F::TILE_SUMS / 2, STORED = sizeof(typename F::Group);
+  const char* panel = matrix.panels + column / PANEL * panel_bytes<F>(matrix.inputs);
+  const int groups = groups_of(matrix.inputs), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
+  typename F::Reader reader(panel);
+  constexpr int LINES = sizeof(*reader.read(0, 0)) / 64;
+  // With few rows memory is the limit, and short turns of decoding and multiplying overlap.
+  const int at_once = count <= FEW ? 1 : MOST_GROUPS;
+  const size_t pace = (STORED / LINES + tiles - 1) / tiles, lead = std::max(at_once * STORED, LEAD);
+
+  alignas(64) Sums sums[BLOCK_ROWS];
+  std::memset(sums, 0, count * sizeof(Sums));
+  for (int g = 0; g < groups; g += at_once) {
+    const int taken = std::min(at_once, groups - g);
+    const auto* weights = reader.read(g, taken);
+    Ahead ahead{panel + size_t(g) * STORED + lead, pace};
+    for (int t = 0, first = 0; t < tiles; ++t, ahead.next += pace * LINES * taken) {
+      const int height = (count - first) / (tiles - t);
+      with_rows<TILE_ROWS>(height, [&](auto R) {
+        add_tile<F, R>(x + size_t(g) * rows + first, rows, weights, taken, ahead, sums + first);
+      });
+      first += height;
+    }
+  }
+  for (int r = 0; r < count; ++r) {
+    Lanes values[ACROSS];
+    UNROLL for (int c = 0; c < ACROSS; ++c) {
+      values[c] = reader.scaled(load(sums[r] + c * LANES), c * LANES);
+      if (matrix.bias) values[c] += load(matrix.bias + column + c * LANES);
+    }
+    finish(into, values, column, out[r]);
+  }
+}
+
+inline void linear(Workspace& space, const Matrix& matrix, const Activations& from, Into into, Rows out) {
+  const int rows = from.rows, panels = matrix.outputs / PANEL;
   if (rows == 0) return;
-  // A block of rows stays in the second-level cache while the weights stream past it.
-  const int most = std::clamp(56 * 1024 / matrix.inputs, 24, BLOCK_ROWS);
-  const int blocks = (rows + most - 1) / most, pairs = matrix.outputs / PAIR;
-  const int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
-  pool.run(blocks * pairs, [&](int task, int) {
-    const int block = task / pairs, column = task % pairs * PAIR;
-    const int first = tiles * block / blocks * TILE_ROWS;
-    const int count = std::min(rows, tiles * (block + 1) / blocks * TILE_ROWS) - first;
-    alignas(64) float sums[BLOCK_ROWS + TILE_ROWS][PAIR];
-    multiply_pair(Rows{x[first], x.stride}, count, static_cast<const W*>(matrix.panels) + size_t(column) * matrix.inputs,
-                  matrix.inputs, Rows{sums[0], PAIR});
-    for (int r = 0; r < count; ++r) finish<into>(sums[r], matrix.bias, column, out[first + r]);
+  with_format(matrix.format, [&](auto kind) {
+    using F = decltype(kind);
+    using Input = typename F::Input;
+    const int groups = groups_of(matrix.inputs);
+    Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows);
+    each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix.inputs, inputs); });
+    // A block of rows stays in the second-level cache while the weights stream past it.
+    const int most = std::clamp<int>(320 * 1024 / (groups * sizeof(Input)), 24, BLOCK_ROWS);
+    const int blocks = (rows + most - 1) / most;
+    space.pool.run(blocks * panels, [&](int task, int) {
+      const int64_t block = task / panels;
+      const int first = rows * block / blocks, end = rows * (block + 1) / blocks;
+      multiply_panel<F>(matrix, task % panels * PANEL, inputs + first, rows, end - first, into, {out[first], out.stride});
+    });
   });
 }
