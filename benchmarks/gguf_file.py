@@ -1,20 +1,20 @@
-"""Writes a Llama model with SmolLM's tokenizer as a GGUF file in f16, for llama.cpp."""
+"""Writes a Llama model with SmolLM's tokenizer as a GGUF file in f16 or Q8_0, for the peers."""
 
 import json
 from pathlib import Path
 
 import gguf
-import torch
 from safetensors.torch import load_file
 
 from api.model_files import weight_files
 
 
-def write_gguf(folder: Path, out: Path) -> None:
+def write_gguf(folder: Path, out: Path, eight_bits: bool) -> None:
     config = json.loads((folder / "config.json").read_bytes())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(out, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    file_types = gguf.LlamaFileType
+    writer.add_file_type(file_types.MOSTLY_Q8_0 if eight_bits else file_types.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -39,6 +39,7 @@ def write_gguf(folder: Path, out: Path) -> None:
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
 
+    matrix_kind = gguf.GGMLQuantizationType["Q8_0" if eight_bits else "F16"]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in weight_files(folder):
         for name, tensor in load_file(file).items():
@@ -46,8 +47,12 @@ def write_gguf(folder: Path, out: Path) -> None:
                 # llama.cpp rotates neighbouring pairs, where transformers rotates halves.
                 halves = tensor.unflatten(0, (heads if "q_proj" in name else kv_heads, 2, -1))
                 tensor = halves.transpose(1, 2).flatten(0, 2)
-            stored = tensor.to(torch.float16 if tensor.dim() == 2 else torch.float32)
-            writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), stored.numpy())
+            kind = matrix_kind if tensor.dim() == 2 else gguf.GGMLQuantizationType.F32
+            writer.add_tensor(
+                str(names.get_name(name, try_suffixes=[".weight"])),
+                gguf.quantize(tensor.float().numpy(), kind),
+                raw_dtype=kind,
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

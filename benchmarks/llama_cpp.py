@@ -4,7 +4,6 @@ import contextlib
 import json
 import signal
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,14 +47,9 @@ class LlamaCpp:
 
 
 @contextlib.contextmanager
-def start_llama_cpp(folder: Path) -> Iterator[LlamaCpp]:
-    from benchmarks.gguf_file import write_gguf
-
-    with tempfile.TemporaryDirectory() as work:
-        file = Path(work, "model.gguf")
-        write_gguf(folder, file)
-        with start_server(sys.executable, "-m", __name__, str(file)) as process:
-            yield LlamaCpp(process)
+def start_llama_cpp(gguf_file: Path) -> Iterator[LlamaCpp]:
+    with start_server(sys.executable, "-m", __name__, str(gguf_file)) as process:
+        yield LlamaCpp(process)
 
 
 def _serve(file: str) -> None:

@@ -1,41 +1,90 @@
-"""torchberry against llama.cpp's server: same model, cores and prompts, in alternating rounds."""
+"""torchberry against its peers and its own bare engine: same model, cores and prompts, in turn."""
 
 import asyncio
-from typing import Annotated
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Literal, Protocol
 
 import typer
 
-from benchmarks.comparison import compare, print_heading, print_row
-from benchmarks.llama_cpp import LlamaCpp, start_llama_cpp
-from benchmarks.ours import Torchberry, start_torchberry
-from benchmarks.workloads import WORKLOADS
-from torchberry.sources import Source, fetch
+from api.archive import EngineSettings
+from benchmarks.bare import BareEngine
+from benchmarks.gguf_file import write_gguf
+from benchmarks.llama_cpp import start_llama_cpp
+from benchmarks.openvino_peer import OpenVino
+from benchmarks.ours import start_torchberry
+from benchmarks.workloads import WORKLOADS, Round, Server, run_round
 
-IDLE_SECONDS = 10
+IDLE_SECONDS = 5
+FAR_BEHIND = 2.5
+"""A peer so many times slower than the other in the first round runs no more of them."""
+
+
+class Contender(Server, Protocol):
+    async def complete(self, prompt: str, output_tokens: int) -> str: ...
 
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    quantize: Literal["int8"] | None = None,
     workload: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
     rounds: int = 5,
 ) -> None:
-    folder = fetch(Source(model)).weights[0].parent
-    with start_torchberry(model) as ours, start_llama_cpp(folder) as peer:
-        print_heading(model, ours.name, f"{peer.name}, f16")
-        asyncio.run(_compare(ours, peer, workload or list(WORKLOADS), rounds))
-        print_row(
-            "Peak memory, MB", *(server.process.peak_bytes() / 1e6 for server in (ours, peer))
-        )
+    flags = ["--no-speculation", *(["--quantize", quantize] if quantize else [])]
+    bare = BareEngine(model, EngineSettings(quantize=quantize, speculation=False))
+    with contextlib.ExitStack() as stack:
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
+        write_gguf(bare.folder, file, eight_bits=bool(quantize))
+        ours = stack.enter_context(start_torchberry(model, *flags))
+        llama = stack.enter_context(start_llama_cpp(file))
+        print(f"\n{model}, {bare.model.runner.traits.description}\n")
+        peers: list[Contender] = [llama, OpenVino(model, file)]
+        asyncio.run(_compare(ours, bare, peers, workload or list(WORKLOADS), rounds))
+        for server in (ours, llama):
+            print(f"Peak memory of {server.name}: {server.process.peak_bytes() / 1e6:,.0f} MB")
         idle = ours.process.idle_share_of_a_core(IDLE_SECONDS)
-        print(f"\nIdle, {ours.name} uses {idle:.1%} of a core.")
+        print(f"Idle, {ours.name} uses {idle:.1%} of a core.")
 
 
-async def _compare(ours: Torchberry, peer: LlamaCpp, names: list[str], rounds: int) -> None:
-    texts = {await each.complete("The capital of France is", 8) for each in (ours, peer)}
-    if len(texts) != 1:
-        raise RuntimeError(f"The servers do not run the same model: {texts}")
+async def _compare(
+    ours: Contender, bare: Contender, peers: list[Contender], names: list[str], rounds: int
+) -> None:
+    everyone = [ours, *peers, bare]
+    texts = {each.name: await each.complete("The capital of France is", 2) for each in everyone}
+    if len(set(texts.values())) != 1:
+        raise RuntimeError(f"They do not run the same model: {texts}")
+    columns = [each.name for each in everyone]
+    columns += ["Over the faster peer", "Share of bare", "First token, ms"]
+    print(f"| Tokens/s | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
     for name in names:
-        await compare(name, WORKLOADS[name], ours, peer, rounds)
+        results = await _alternate(name, everyone, peers, rounds)
+        speeds = {each: median(r.tokens_per_second for r in own) for each, own in results.items()}
+        cells = [
+            f"{speeds[each]:,.0f}" + " (one round)" * (len(own) < rounds)
+            for each, own in results.items()
+        ]
+        cells.append(f"{speeds[ours.name] / max(speeds[peer.name] for peer in peers):.2f}")
+        cells.append(f"{speeds[ours.name] / speeds[bare.name]:.0%}")
+        cells.append(f"{1000 * median(r.first_token_seconds for r in results[ours.name]):,.0f}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print()
+
+
+async def _alternate(
+    name: str, servers: Sequence[Server], peers: Sequence[Server], rounds: int
+) -> dict[str, list[Round]]:
+    results: dict[str, list[Round]] = {server.name: [] for server in servers}
+    for number in range(rounds):
+        for server in servers:
+            seed = f"{name} {number}"
+            results[server.name].append(await run_round(server, WORKLOADS[name], seed))
+        first = {peer.name: results[peer.name][0].tokens_per_second for peer in peers}
+        behind = {peer for peer, own in first.items() if own * FAR_BEHIND < max(first.values())}
+        servers = [server for server in servers if server.name not in behind]
+    return results
 
 
 if __name__ == "__main__":

@@ -1,0 +1,49 @@
+"""torchberry's engine alone: no socket, gateway, TorchServe or second thread of Python."""
+
+import torch
+
+from api.archive import EngineSettings
+from api.controls import Controls
+from api.errors import Failure
+from api.events import Event, Sampled
+from api.requests import Completion
+from benchmarks.stepped import Reader, Stepped
+from engine.batcher import Batcher, prepare
+from engine.model import load_model
+
+
+class _Outlet:
+    full = False
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Failure):
+            raise RuntimeError(event)
+        if isinstance(event, Sampled):
+            self._ids.append(event.token.id)
+
+    def read(self) -> list[int]:
+        ids, self._ids = self._ids, []
+        return ids
+
+
+class BareEngine(Stepped):
+    name = "bare engine"
+
+    def __init__(self, model: str, settings: EngineSettings) -> None:
+        super().__init__(model)
+        self.model = load_model(self.folder, settings, torch.device("cpu"))
+        self._batcher = Batcher(self.model, settings.max_running)
+
+    def _add(self, prompt: list[int], output_tokens: int) -> Reader:
+        controls = Controls(
+            temperature=0, min_tokens=output_tokens, max_tokens=output_tokens, seed=[0]
+        )
+        outlet, request = _Outlet(), Completion(tokens=prompt, controls=controls)
+        self._batcher.add(prepare(self.model, request, [], outlet))
+        return outlet.read
+
+    def _step(self) -> None:
+        self._batcher.step()
