@@ -2,9 +2,9 @@
 
 from api.controls import Beams
 from engine.decoding.beams import Beam, BeamSearch
+from engine.decoding.draws import Outcome, nothing_allowed
 from engine.decoding.report import Report
-from engine.decoding.sampling import Scores
-from engine.generation import Generation, Outlet, history_of, nothing_allowed
+from engine.generation import Generation, Outlet, history_of
 from engine.model import Model
 from engine.plan import Plan
 from engine.scheduling.sequence import Sequence
@@ -20,7 +20,8 @@ class BeamGeneration(Generation):
     def _begin(self) -> None:
         self._beams = {self._add([]): self._search.live[0]}
 
-    def _take(self, sequence: Sequence, logits: Scores) -> None:
+    def _take(self, sequence: Sequence, logits: Outcome) -> None:
+        assert not isinstance(logits, list)
         report = Report(logits, self._plan.controls, self._model.tokenizer)
         if self._search.offer(self._beams[sequence], logits, history_of(sequence), report):
             self._follow_search()

@@ -3,10 +3,9 @@
 from collections import defaultdict, deque
 
 from api.events import Token
+from engine.decoding.draws import Draw, Outcome
 from engine.decoding.guesses import Guesser
-from engine.decoding.report import Report
-from engine.decoding.sampling import Scores, ban_outside, choose, sampled_logprob
-from engine.generation import Generation, Outlet, history_of, nothing_allowed
+from engine.generation import Generation, Outlet, history_of
 from engine.model import Model
 from engine.plan import Plan
 from engine.scheduling.batch import PAGE_SIZE, pages_for
@@ -33,7 +32,7 @@ class Choices(Generation):
         self._guessers: dict[Sequence, Guesser] = defaultdict(Guesser)
         # The prompt alone. It runs once, and each choice forks from it with its first token.
         self._trunk: Sequence | None = None
-        self._trunk_logits: Scores | None = None
+        self._first_tokens: deque[Token] = deque()
         # However long they grow, they leave half of the pages to other requests.
         spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
         self._at_once = max(1, min(MOST_AT_ONCE, spare // (pages_for(plan.endings.most) + 1)))
@@ -46,17 +45,28 @@ class Choices(Generation):
         guesses = forced or self._guessers[sequence].guess(sequence.tokens, caution)
         return guesses[: self._plan.endings.most - written - 1]
 
+    def draws(self, sequence: Sequence) -> list[Draw]:
+        writers = self._unbegun if sequence is self._trunk else [self._writers[sequence]]
+        return [self._draw(writer, sequence) for writer in writers]
+
+    def goes_on(self, sequence: Sequence) -> bool:
+        writer = self._writers.get(sequence)
+        return writer is not None and len(writer.output) + 1 < self._plan.endings.most
+
     def _begin(self) -> None:
         self._fill_places()
         if self._unbegun:
             self._trunk = self._add([])
 
-    def _take(self, sequence: Sequence, logits: Scores) -> None:
+    def _take(self, sequence: Sequence, tokens: Outcome) -> None:
+        assert isinstance(tokens, list)
         if sequence is self._trunk:
-            self._trunk_logits = logits.copy()
+            # It has them already if it was preempted, and has been read again.
+            self._first_tokens = self._first_tokens or deque(tokens)
         else:
             writer = self._writers[sequence]
-            sequence.tokens.append(self._write_next(writer, sequence, logits))
+            self.outlet.emit(writer.write(tokens[0]))
+            sequence.tokens.append(tokens[0].id)
             if not writer.finished:
                 return
             del self._writers[sequence]
@@ -68,34 +78,20 @@ class Choices(Generation):
         while self._resumed and len(self._writers) < self._at_once:
             writer = self._resumed.popleft()
             self._writers[self._add(writer.output)] = writer
-        if self._trunk is None or self._trunk_logits is None:
+        if self._trunk is None or not self._first_tokens:
             return
         while self._unbegun and len(self._writers) < self._at_once:
-            writer = self._unbegun.popleft()
-            first = self._write_next(writer, self._trunk, self._trunk_logits.copy())
+            writer, first = self._unbegun.popleft(), self._first_tokens.popleft()
+            self.outlet.emit(writer.write(first))
             if not writer.finished:
-                self._writers[self._fork(self._trunk, first)] = writer
+                self._writers[self._fork(self._trunk, first.id)] = writer
         if not self._unbegun:
             self._remove(self._trunk)
-            self._trunk = self._trunk_logits = None
+            self._trunk = None
 
-    def _write_next(self, writer: Writer, sequence: Sequence, logits: Scores) -> int:
+    def _draw(self, writer: Writer, sequence: Sequence) -> Draw:
         controls, written = self._plan.controls, len(writer.output)
-        report = Report(logits, controls, self._model.tokenizer)
-        id: int | None
         if controls.forced_output_tokens:
-            id = controls.forced_output_tokens[written]
-        else:
-            scores = self._plan.chain.apply(logits, history_of(sequence), written)
-            if (mask := writer.mask()) is not None:
-                ban_outside(scores, mask)
-            id = choose(scores, controls, controls.seed_of(writer.index), written)
-            if id is not None and controls.sampled_logprobs:
-                self.outlet.emit(
-                    writer.write(Token(id, b"", sampled_logprob(scores, controls, id)))
-                )
-                return id
-        if id is None:
-            raise nothing_allowed()
-        self.outlet.emit(writer.write(report.token(id)))
-        return id
+            return Draw(controls, 0, written, [], forced=controls.forced_output_tokens[written])
+        edits = self._plan.chain.edits(history_of(sequence), written)
+        return Draw(controls, controls.seed_of(writer.index), written, edits, writer.mask())

@@ -3,9 +3,9 @@
 import abc
 from typing import Protocol
 
-from api.errors import RequestError, bad_input
+from api.errors import as_failure
 from api.events import Ended, Event, Started
-from engine.decoding.sampling import Scores
+from engine.decoding.draws import Draw, Outcome
 from engine.model import Model
 from engine.plan import Plan
 from engine.scheduling.scheduler import Scheduler
@@ -37,11 +37,22 @@ class Generation(abc.ABC):
         self._begin()
         self._end_if_over()
 
-    def advance(self, sequence: Sequence, logits: Scores) -> None:
+    def holds(self, sequence: Sequence) -> bool:
+        return sequence in self.sequences
+
+    def draws(self, sequence: Sequence) -> list[Draw]:
+        """What to pick from the sequence's next logits. Asking changes nothing."""
+        return []
+
+    def goes_on(self, sequence: Sequence) -> bool:
+        """Whether the token now being picked joins this sequence, with room for more after it."""
+        return False
+
+    def advance(self, sequence: Sequence, outcome: Outcome) -> None:
         if not self._announced:
             self._announced = True
             self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
-        self._take(sequence, logits)
+        self._take(sequence, outcome)
         self._end_if_over()
 
     def guess(self, sequence: Sequence, caution: int) -> list[int]:
@@ -52,11 +63,15 @@ class Generation(abc.ABC):
         for sequence in list(self.sequences):
             self._remove(sequence)
 
+    def fail(self, problem: Exception) -> None:
+        self.stop()
+        self.outlet.emit(as_failure(problem))
+
     @abc.abstractmethod
     def _begin(self) -> None: ...
 
     @abc.abstractmethod
-    def _take(self, sequence: Sequence, logits: Scores) -> None: ...
+    def _take(self, sequence: Sequence, outcome: Outcome) -> None: ...
 
     def _add(self, output: list[int]) -> Sequence:
         sequence = Sequence(self._plan.prompt.start + output, self._plan.prompt.layout, self)
@@ -82,7 +97,3 @@ def history_of(sequence: Sequence) -> list[int]:
     """What penalties and bans look back on: not an encoder's input."""
     start = sequence.layout.decoder_start
     return sequence.tokens[start:] if start else sequence.tokens
-
-
-def nothing_allowed() -> RequestError:
-    return bad_input(None, "The request's bans leave no token that could come next.")

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
 from api import archive, exchange
@@ -48,15 +47,22 @@ class Handler:
 
 
 def _load_engine(context: Any) -> Engine:
-    section = context.model_yaml_config.get(archive.SECTION, {})
-    if (version := section.get("format", archive.FORMAT_VERSION)) != archive.FORMAT_VERSION:
-        raise ModelLoadError(f"its archive has format {version}, which needs a newer torchberry")
-    gpu = context.system_properties.get("gpu_id")
-    on_gpu = gpu is not None and torch.cuda.is_available()
-    settings = msgspec.convert(section, archive.EngineSettings)
+    settings = archive.read_settings(context.model_yaml_config.get(archive.SECTION, {}))
     folder = Path(context.system_properties["model_dir"])
-    model = load_model(folder, settings, torch.device(f"cuda:{gpu}" if on_gpu else "cpu"))
-    return Engine(model, settings)
+    device = device_for(context.system_properties.get("gpu_id"), settings.tensor_parallel)
+    return Engine(load_model(folder, settings, device), settings)
+
+
+def device_for(gpu: int | None, ranks: int) -> torch.device:
+    """The first of the worker's GPUs. With several ranks, TorchServe's number names a group."""
+    if gpu is None:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        log.warning("torch %s cannot use GPU %d, so the CPU serves.", torch.__version__, gpu)
+        return torch.device("cpu")
+    if (count := torch.cuda.device_count()) < ranks:
+        raise ModelLoadError(f"--tensor-parallel {ranks} needs {ranks} GPUs, and there are {count}")
+    return torch.device("cuda", gpu % (count // ranks) * ranks)
 
 
 _handler = Handler()

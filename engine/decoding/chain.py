@@ -6,16 +6,13 @@ The chain keeps no state: all it needs is a choice's tokens. So forks and resump
 from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from api.controls import Controls
+from engine.decoding.edits import Edit, Ids, Stage, edit
 from engine.decoding.endings import Endings
 from engine.decoding.sampling import Scores
 
-Ids = NDArray[np.int64]
 NO_IDS = np.empty(0, np.int64)
-MOST_SCORE = 1e38
-"""The difference of two such scores still fits float32."""
 
 
 class Chain:
@@ -44,39 +41,37 @@ class Chain:
         self._reads_history = controls.repetition_penalty != 1 or ngram > 1
 
     def apply(self, scores: Scores, history: list[int], written: int) -> Scores:
-        """Changes the scores in place. The output is the last `written` tokens of the history."""
-        controls = self._controls
-        seen = np.array(history, np.int64) if self._reads_history else NO_IDS
-        if len(self._biased):
-            scores[self._biased] += self._biases
-        if controls.encoder_repetition_penalty != 1:
-            _penalize(scores, self._source, controls.encoder_repetition_penalty)
-        if controls.repetition_penalty != 1:
-            _penalize(scores, seen, controls.repetition_penalty)
-        if written and (controls.frequency_penalty or controls.presence_penalty):
-            output = np.array(history[-written:])
-            scores[output] -= controls.presence_penalty  # once for each id, even a repeated one
-            np.subtract.at(scores, output, np.float32(controls.frequency_penalty))
-
-        if controls.no_repeat_ngram > 1:
-            scores[_completing(seen, seen, controls.no_repeat_ngram)] = -np.inf
-        if controls.encoder_no_repeat_ngram > 1:
-            scores[_completing(self._source, seen, controls.encoder_no_repeat_ngram)] = -np.inf
-        for length in self._beginning_lengths:
-            ending = tuple(history[-length:]) if length else ()
-            scores[self._banned_after.get(ending, [])] = -np.inf
-        if written < self._least:
-            scores[self._end_tokens] = -np.inf
-        if written == 0 and self._forced_first_token is not None:
-            scores.fill(-np.inf)
-            scores[self._forced_first_token] = 0
+        """Changes the scores in place."""
+        edit(scores, self.edits(history, written))
         return scores[: self._vocabulary]
 
+    def edits(self, history: list[int], written: int) -> list[Edit]:
+        """The output is the last `written` tokens of the history."""
+        controls, edits = self._controls, []
+        seen = np.array(history, np.int64) if self._reads_history else NO_IDS
+        if len(self._biased):
+            edits.append(Edit(Stage.BIAS, self._biased, self._biases))
+        if (penalty := controls.encoder_repetition_penalty) != 1:
+            edits.append(Edit(Stage.SOURCE_PENALTY, self._source, penalty))
+        if controls.repetition_penalty != 1:
+            edits.append(Edit(Stage.PENALTY, seen, controls.repetition_penalty))
+        if written and (controls.frequency_penalty or controls.presence_penalty):
+            output = np.array(history[-written:], np.int64)
+            edits.append(Edit(Stage.PRESENCE, output, -controls.presence_penalty))
+            edits.append(Edit(Stage.FREQUENCY, output, -controls.frequency_penalty))
 
-def _penalize(scores: Scores, ids: Ids, penalty: float) -> None:
-    old = scores[ids].astype(np.float64)
-    new = np.where(old > 0, old / penalty, old * penalty)
-    scores[ids] = np.minimum(np.maximum(new, -MOST_SCORE), MOST_SCORE)
+        if controls.no_repeat_ngram > 1:
+            edits.append(Edit(Stage.BAN, _completing(seen, seen, controls.no_repeat_ngram)))
+        if (length := controls.encoder_no_repeat_ngram) > 1:
+            edits.append(Edit(Stage.BAN, _completing(self._source, seen, length)))
+        for length in self._beginning_lengths:
+            if banned := self._banned_after.get(tuple(history[-length:]) if length else ()):
+                edits.append(Edit(Stage.BAN, np.array(banned, np.int64)))
+        if written < self._least:
+            edits.append(Edit(Stage.BAN, self._end_tokens))
+        if written == 0 and self._forced_first_token is not None:
+            edits.append(Edit(Stage.ONLY, np.array([self._forced_first_token], np.int64)))
+        return edits
 
 
 def _completing(text: Ids, history: Ids, n: int) -> Ids:

@@ -25,7 +25,11 @@ def likeliest(scores: Scores) -> int | None:
         return best
     if scores[best] < 0:
         return None
-    raise FloatingPointError("the model's logits are not finite")
+    raise not_finite()
+
+
+def not_finite() -> FloatingPointError:
+    return FloatingPointError("the model's logits are not finite")
 
 
 def ban_outside(scores: Scores, mask: Mask) -> None:

@@ -7,6 +7,11 @@ import torch
 
 from engine.scheduling.batch import Segment
 
+MOST_CHUNK = 2048
+"""Tokens of prompts in one step."""
+MOST_SEQUENCES = 512
+"""In one step on a device. Younger ones wait."""
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -20,6 +25,8 @@ class Traits:
     takes_positions: bool = True
     checks_guesses: bool = False
     """It gives the logits of a segment's last few rows cheaply, and exactly as it would singly."""
+    runs_ahead: bool = False
+    """It is an `AheadRunner`."""
 
 
 class Runner(Protocol):
@@ -34,3 +41,10 @@ class Runner(Protocol):
 
     def run(self, batch: list[Segment]) -> torch.Tensor:
         """Caches the segments' tokens; returns the float32 rows of logits that they want."""
+
+
+class AheadRunner(Runner, Protocol):
+    """Can start a step before the host knows the tokens that the last one picked."""
+
+    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
+        """A segment's last token may be `~r`, which stands for `picks[r]`."""

@@ -8,12 +8,16 @@ import torch
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
 from api.machine import usable_cores
+from engine.runners.cuda.trial import fastest
 from engine.runners.interface import Runner
 from engine.runners.native import binding
 from engine.runners.native.architecture import read_architecture, why_not_native
 from engine.runners.native.cpu import CpuRunner
 from engine.runners.native.forward import TorchRunner
 from engine.runners.native.weights import Checkpoint
+from engine.runners.parallel.group import Group
+from engine.runners.parallel.leader import Leader
+from engine.runners.parallel.rank import Rank
 
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
 
@@ -26,16 +30,54 @@ def select_runner(
         raise ModelLoadError(f"it is a {config.architectures[0]}, which cannot generate text")
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
-    if why_not_native(config):
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        # cuBLAS may otherwise add the parts of a long sum in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    foreign, ranks = why_not_native(config), settings.tensor_parallel
+    if settings.quantize and (obstacle := _why_no_kernel(foreign, ranks, device)):
+        raise ModelLoadError(
+            f"--quantize {settings.quantize} is for the native CPU kernel, and {obstacle}"
+        )
+    if foreign and ranks > 1:
+        raise ModelLoadError(f"--tensor-parallel is for the native runner, which lacks {foreign}")
+    if foreign:
         # Imported only here, since transformers' model code takes seconds and much memory.
         from engine.runners.general.probe import load_runner
 
         return load_runner(folder, config, device)
     shape = read_architecture(config)
+    if ranks > 1:
+        Rank(0, ranks).heads(shape.heads, shape.kv_heads)  # refuses before any process starts
+        devices, each = _devices(device, ranks), max(1, threads // ranks)
+        return Leader(Group(folder, shape, devices, each, tries_triton(device)))
     checkpoint = Checkpoint(folder, shape)
-    if device.type != "cpu":
-        return TorchRunner(shape, checkpoint, device)
+    if tries_triton(device):
+        return fastest(TorchRunner(shape, checkpoint, device))
     if instruction_sets := binding.instruction_sets():
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
         return CpuRunner(shape, checkpoint, instruction_sets[0], threads, settings.quantize)
-    return TorchRunner(shape, checkpoint, device, ", as no C++ compiler built the kernel")
+    plain = TorchRunner(shape, checkpoint, device)
+    plain.explain(", as no C++ compiler built the kernel")
+    return plain
+
+
+def tries_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _why_no_kernel(foreign: str | None, ranks: int, device: torch.device) -> str | None:
+    obstacles = {
+        f"that lacks {foreign}": foreign,
+        "this worker has a GPU": device.type != "cpu",
+        "--tensor-parallel does not use that": ranks > 1,
+        "no C++ compiler built that": not binding.instruction_sets(),
+    }
+    return next((obstacle for obstacle, stands in obstacles.items() if stands), None)
+
+
+def _devices(first: torch.device, count: int) -> list[torch.device]:
+    if first.type != "cuda":
+        return [first] * count
+    return [torch.device("cuda", first.index + rank) for rank in range(count)]

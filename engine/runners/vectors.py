@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from engine.runners.transfers import upload
 from engine.scheduling.batch import PAGE_SIZE, Segment
 
 
@@ -11,22 +12,24 @@ def batch_embeddings(batch: list[Segment]) -> dict[int, bytes]:
     vectors: dict[int, bytes] = {}
     first_row = 0
     for segment in batch:
-        vectors |= {first_row + row: vector for row, vector in segment.embeddings.items()}
+        if segment.layout.embeddings:
+            vectors |= {first_row + row: vector for row, vector in segment.embeddings.items()}
         first_row += len(segment)
     return vectors
 
 
 def replace_rows(embedded: torch.Tensor, vectors: dict[int, bytes]) -> None:
     if vectors:
-        values = torch.tensor(np.frombuffer(b"".join(vectors.values()), np.float32))
-        embedded[list(vectors)] = values.view(len(vectors), -1).to(embedded)
+        values = np.frombuffer(bytearray().join(vectors.values()), np.float32)
+        rows = upload(values.reshape(len(vectors), -1), embedded.device).to(embedded.dtype)
+        embedded.index_copy_(0, upload(np.array(list(vectors)), embedded.device), rows)
 
 
 def slots_of(segment: Segment, start: int, end: int, device: torch.device) -> torch.Tensor:
     """Where these tokens of the sequence lie, in a cache that has a row for each token."""
     index = np.arange(start, end)
     slots = np.array(segment.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
-    return torch.from_numpy(slots).to(device)
+    return upload(slots, device)
 
 
 def page_rows(page: int) -> slice:

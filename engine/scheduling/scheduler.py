@@ -1,5 +1,6 @@
 """Continuous batching: admits sequences, cuts prompts into chunks, and preempts for pages."""
 
+import sys
 from collections import deque
 from collections.abc import Container
 
@@ -7,6 +8,7 @@ from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import Sequence
 
+Batch = dict[Sequence, Segment]
 Copies = list[tuple[int, int]]
 """Pages, from and to."""
 
@@ -39,23 +41,25 @@ class Scheduler:
         self._release(sequence)
 
     def schedule(
-        self, prompt_budget: int, paused: Container[Sequence] = ()
-    ) -> tuple[dict[Sequence, Segment], Copies]:
+        self, prompt_budget: int, paused: Container[Sequence] = (), most: int = sys.maxsize
+    ) -> tuple[Batch, Copies]:
         """Every sequence that is generating, and about `prompt_budget` tokens of prompts.
 
-        The pages must be copied, in order, before the batch runs.
+        Only the oldest `most` run. The pages must be copied, in order, before the batch runs.
         """
         self._admit()
         chunks = self._chunks(prompt_budget, paused)
-        batch = {}
+        batch: Batch = {}
         copies: Copies = []
         for sequence in self.running:  # preemption shortens the list as we go
             count = 1 if sequence.pending == 1 else chunks.get(sequence, 0)
             if count and sequence not in paused and self._give_pages(sequence, count, copies):
                 batch[sequence] = sequence.segment(count)
+                if len(batch) == most:
+                    break
         return batch, copies
 
-    def advance(self, batch: dict[Sequence, Segment]) -> None:
+    def advance(self, batch: Batch) -> None:
         """Notes that the batch has run, and publishes the pages that it filled."""
         for sequence, segment in batch.items():
             self.confirm(sequence, min(segment.end, len(sequence.tokens)))
@@ -65,6 +69,10 @@ class Scheduler:
         for index in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
             self.pool.publish(sequence.pages[index], sequence.key(index))
         sequence.computed = end
+
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt()
 
     def _line_of(self, sequence: Sequence) -> list[Sequence] | deque[Sequence]:
         return self.running if sequence in self.running else self.waiting

@@ -1,5 +1,9 @@
 """The Llama forward pass in plain torch: the oracle of every kernel, and the path with none."""
 
+import itertools
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -7,57 +11,61 @@ from engine.runners.interface import Traits
 from engine.runners.memory import spare_memory
 from engine.runners.native.architecture import Architecture
 from engine.runners.native.weights import Checkpoint, Linear
+from engine.runners.transfers import upload
 from engine.runners.vectors import batch_embeddings, page_rows, replace_rows, slots_of
 from engine.scheduling.batch import PAGE_SIZE, Segment
 
 
 class TorchRunner:
-    def __init__(
-        self, shape: Architecture, checkpoint: Checkpoint, device: torch.device, why: str = ""
-    ) -> None:
+    def __init__(self, shape: Architecture, checkpoint: Checkpoint, device: torch.device) -> None:
         self.device = device
-        self._shape = shape
-        # Most processors have no 16-bit products, and widening loses nothing.
-        self._dtype = torch.float32 if device.type == "cpu" else checkpoint.dtype
+        self.shape = shape
+        self.rank = checkpoint.rank
+        self.dtype = computing_dtype(checkpoint.dtype, device)
         page = len(shape.windows) * 2 * PAGE_SIZE * shape.kv_heads * shape.head_dim
         self.traits = Traits(
-            description=f"torch forward pass on {device}{why}",
+            description=f"torch forward pass on {device}",
             device=device,
-            weight_bytes=checkpoint.parameters * self._dtype.itemsize,
-            page_bytes=page * self._dtype.itemsize,
+            weight_bytes=checkpoint.parameters * self.dtype.itemsize,
+            page_bytes=page * self.dtype.itemsize,
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
+            runs_ahead=device.type != "cpu",
         )
         spare_memory(device, self.traits.weight_bytes)
-        self._weights = checkpoint.load(self._keep, device)
-        self._frequencies = shape.frequencies.to(device)
+        self.weights = checkpoint.load(self._keep, device)
+        self.frequencies = shape.frequencies.to(device)
+
+    def explain(self, why: str) -> None:
+        self.traits = replace(self.traits, description=self.traits.description + why)
 
     def allocate(self, page_count: int) -> None:
-        shape = self._shape
+        shape = self.shape
         self._cache = torch.empty(
             (len(shape.windows), 2, page_count * PAGE_SIZE, shape.kv_heads, shape.head_dim),
-            dtype=self._dtype,
+            dtype=self.dtype,
             device=self.device,
         )
+        self.layer_caches = [(keys, values) for keys, values in self._cache]
 
+    @torch.inference_mode()
     def copy_page(self, source: int, target: int) -> None:
         self._cache[:, :, page_rows(target)] = self._cache[:, :, page_rows(source)]
 
     @torch.inference_mode()
-    def run(self, batch: list[Segment]) -> torch.Tensor:
-        shape, weights = self._shape, self._weights
-        tokens = self._integers([token for segment in batch for token in segment.tokens])
+    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
+        shape, weights, rank = self.shape, self.weights, self.rank
         positions = self._integers([place for segment in batch for place in segment.positions])
-        angles = positions[:, None, None] * self._frequencies
+        angles = positions[:, None, None] * self.frequencies
         rotation = angles.cos() * shape.rotary_scale, angles.sin() * shape.rotary_scale
         lengths = [len(segment) for segment in batch]
         slots = [slots_of(segment, 0, segment.end, self.device) for segment in batch]
         new_slots = torch.cat([own[-length:] for own, length in zip(slots, lengths, strict=True)])
 
-        residual = weights.embedding.weight[tokens].float()
-        replace_rows(residual, batch_embeddings(batch))
+        residual = self._embed(batch, picks)
+        rank.spread(residual)
         for layer, window, (keys, values) in zip(
-            weights.layers, shape.windows, self._cache, strict=True
+            weights.layers, shape.windows, self.layer_caches, strict=True
         ):
             qkv = linear(layer.qkv, self._rms_norm(residual, layer.attention_norm))
             query, key, value = qkv.unflatten(1, (-1, shape.head_dim)).split(
@@ -70,27 +78,40 @@ class TorchRunner:
                 attend(queries.to(keys.dtype), keys[own], values[own], window)
                 for queries, own in zip(query.split(lengths), slots, strict=True)
             ]
-            residual += linear(layer.out, torch.cat(attended))
+            residual += rank.sum(linear(layer.out, torch.cat(attended)))
             gate, up = linear(layer.gate_up, self._rms_norm(residual, layer.mlp_norm)).chunk(2, 1)
-            residual += linear(layer.down, functional.silu(gate) * up)
+            residual += rank.sum(linear(layer.down, functional.silu(gate) * up))
 
-        last_rows = self._integers(lengths).cumsum(0) - 1
-        wanted = last_rows[[index for index, segment in enumerate(batch) if segment.wants_logits]]
+        ends = zip(batch, itertools.accumulate(lengths), strict=True)
+        wanted = self._integers([end - 1 for s, end in ends if s.wants_logits and rank.leads])
         return linear(weights.lm_head, self._rms_norm(residual[wanted], weights.final_norm))
+
+    def _embed(self, batch: list[Segment], picks: torch.Tensor | None) -> torch.Tensor:
+        if not self.rank.leads:
+            return torch.empty((sum(map(len, batch)), self.shape.hidden), device=self.device)
+        tokens = self._integers([token for segment in batch for token in segment.tokens])
+        if picks is not None:
+            tokens = tokens.where(tokens >= 0, picks[(~tokens).clamp(min=0)])
+        residual = self.weights.embedding.weight[tokens].float()
+        replace_rows(residual, batch_embeddings(batch))
+        return residual
 
     def _rms_norm(self, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
         if weight is None:
             return x
-        return (
-            x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._shape.norm_epsilon) * weight
-        )
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.shape.norm_epsilon) * weight
 
     def _integers(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, device=self.device)
+        return upload(np.array(values, np.int64), self.device)
 
     def _keep(self, matrix: Linear, _gated: bool) -> Linear:
-        bias = None if matrix.bias is None else matrix.bias.to(self.device, self._dtype)
-        return Linear(matrix.weight.to(self.device, self._dtype), bias)
+        bias = None if matrix.bias is None else matrix.bias.to(self.device, self.dtype)
+        return Linear(matrix.weight.to(self.device, self.dtype), bias)
+
+
+def computing_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """Most processors have no 16-bit products, and widening loses nothing."""
+    return torch.float32 if device.type == "cpu" else stored
 
 
 def linear(matrix: Linear, x: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Reads a Llama-family checkpoint, one layer at a time, and checks it against its architecture."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,6 +12,7 @@ from api.errors import ModelLoadError
 from api.model_files import weight_files
 from engine.runners.memory import count_parameters
 from engine.runners.native.architecture import Architecture
+from engine.runners.parallel.rank import ALONE, Rank
 
 M = TypeVar("M")
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -46,11 +47,39 @@ class Weights(Generic[M]):
     lm_head: M
 
 
+@dataclass(frozen=True)
+class _Axis:
+    """A matrix's side that is split among ranks."""
+
+    size: int
+    own: slice
+
+    @classmethod
+    def of(cls, count: int, own: range, width: int = 1) -> "_Axis":
+        return cls(count * width, slice(own.start * width, own.stop * width))
+
+
+def _layer_parameters(shape: Architecture) -> int:
+    heads = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    return len(shape.windows) * shape.hidden * (heads + 3 * shape.intermediate)
+
+
 class Checkpoint:
-    def __init__(self, folder: Path, architecture: Architecture) -> None:
+    def __init__(self, folder: Path, architecture: Architecture, rank: Rank = ALONE) -> None:
+        self.rank = rank
         self._shape = architecture
+        self._heads, self._kv_heads = rank.heads(architecture.heads, architecture.kv_heads)
+        self._inner = rank.part(architecture.intermediate)
+        self.shape = replace(
+            architecture,
+            heads=len(self._heads),
+            kv_heads=len(self._kv_heads),
+            intermediate=len(self._inner),
+        )
+        """Of the part that this rank loads."""
         self._files: dict[str, Path] = {}
-        self.parameters = count_parameters(folder)
+        others = _layer_parameters(architecture) - _layer_parameters(self.shape)
+        self.parameters = count_parameters(folder) - others
         kinds = set()
         for file in weight_files(folder):
             with safe_open(file, "pt") as tensors:
@@ -66,8 +95,9 @@ class Checkpoint:
     def load(self, keep: Callable[[Linear, bool], M], device: torch.device) -> Weights[M]:
         """`keep(linear, gated)` turns each matrix into the runner's form as it is read."""
         shape = self._shape
-        hidden, inner = shape.hidden, shape.intermediate
-        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        hidden, inner = shape.hidden, _Axis.of(shape.intermediate, self._inner)
+        queries = _Axis.of(shape.heads, self._heads, shape.head_dim)
+        keys = _Axis.of(shape.kv_heads, self._kv_heads, shape.head_dim)
 
         def norm(name: str, size: int = hidden) -> torch.Tensor:
             return self._tensor(f"{name}.weight", size).to(device, torch.float32, copy=True)
@@ -86,12 +116,10 @@ class Checkpoint:
                 mlp_norm=norm(f"{name}.post_attention_layernorm"),
                 query_norm=query_norm,
                 key_norm=key_norm,
-                qkv=keep(
-                    self._fused(attention, hidden, q_proj=queries, k_proj=keys, v_proj=keys), False
-                ),
-                out=keep(self._fused(attention, queries, o_proj=hidden), False),
-                gate_up=keep(self._fused(mlp, hidden, gate_proj=inner, up_proj=inner), True),
-                down=keep(self._fused(mlp, inner, down_proj=hidden), False),
+                qkv=keep(self._fused(attention, q_proj=queries, k_proj=keys, v_proj=keys), False),
+                out=keep(self._summed(attention, "o_proj", queries), False),
+                gate_up=keep(self._fused(mlp, gate_proj=inner, up_proj=inner), True),
+                down=keep(self._summed(mlp, "down_proj", inner), False),
             )
 
         embedding = table("model.embed_tokens")
@@ -103,14 +131,25 @@ class Checkpoint:
             lm_head=embedding if tied else table("lm_head"),
         )
 
-    def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
-        weights = [self._tensor(f"{block}.{n}.weight", size, inputs) for n, size in outputs.items()]
+    def _fused(self, block: str, **outputs: _Axis) -> Linear:
+        weights = [
+            self._tensor(f"{block}.{name}.weight", axis.size, self._shape.hidden)[axis.own]
+            for name, axis in outputs.items()
+        ]
         biases = [
-            self._tensor(f"{block}.{name}.bias", size)
-            for name, size in outputs.items()
+            self._tensor(f"{block}.{name}.bias", axis.size)[axis.own]
+            for name, axis in outputs.items()
             if name in self._shape.biased
         ]
         return Linear(torch.cat(weights), torch.cat(biases) if biases else None)
+
+    def _summed(self, block: str, name: str, inputs: _Axis) -> Linear:
+        """The ranks add up their products, so only one of them has the bias."""
+        hidden = self._shape.hidden
+        weight = self._tensor(f"{block}.{name}.weight", hidden, inputs.size)[:, inputs.own]
+        biased = name in self._shape.biased and self.rank.leads
+        bias = self._tensor(f"{block}.{name}.bias", hidden).clone() if biased else None
+        return Linear(weight.clone(memory_format=torch.contiguous_format), bias)
 
     def _tensor(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._files:

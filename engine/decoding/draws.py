@@ -1,0 +1,54 @@
+"""All that decides a choice's next token but the logits, and the host's way to pick it."""
+
+from dataclasses import dataclass
+
+from api.controls import Controls
+from api.errors import RequestError, bad_input
+from api.events import Token
+from engine.decoding.edits import Edit, edit
+from engine.decoding.report import Report
+from engine.decoding.sampling import Mask, Scores, ban_outside, choose, sampled_logprob
+from engine.text.tokenizer import Tokenizer
+
+Outcome = list[Token] | Scores
+"""Of a row of logits: a token for each of its draws or, if it has none, the row itself."""
+
+
+@dataclass(slots=True)
+class Draw:
+    controls: Controls
+    seed: int
+    position: int
+    edits: list[Edit]
+    mask: Mask | None = None
+    forced: int | None = None
+
+
+def outcome_of(logits: Scores, draws: list[Draw], vocabulary: int, tokenizer: Tokenizer) -> Outcome:
+    """The draws are one request's. The logits may be changed."""
+    if not draws:
+        return logits
+    report = Report(logits, draws[0].controls, tokenizer)
+    return [
+        _pick(logits if draw is draws[-1] else logits.copy(), draw, vocabulary, report)
+        for draw in draws
+    ]
+
+
+def _pick(logits: Scores, draw: Draw, vocabulary: int, report: Report) -> Token:
+    if draw.forced is not None:
+        return report.token(draw.forced)
+    edit(logits, draw.edits)
+    scores = logits[:vocabulary]
+    if draw.mask is not None:
+        ban_outside(scores, draw.mask)
+    id = choose(scores, draw.controls, draw.seed, draw.position)
+    if id is None:
+        raise nothing_allowed()
+    if draw.controls.sampled_logprobs:
+        return Token(id, b"", sampled_logprob(scores, draw.controls, id))
+    return report.token(id)
+
+
+def nothing_allowed() -> RequestError:
+    return bad_input(None, "The request's bans leave no token that could come next.")

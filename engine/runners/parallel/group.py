@@ -1,0 +1,52 @@
+"""What every rank does to become part of one model, and then on its leader's word."""
+
+import datetime
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from engine.runners.cuda.trial import fastest
+from engine.runners.interface import AheadRunner
+from engine.runners.native.architecture import Architecture
+from engine.runners.native.forward import TorchRunner
+from engine.runners.native.weights import Checkpoint
+from engine.runners.parallel.rank import Rank
+
+PATIENCE = datetime.timedelta(minutes=10)
+"""For another rank. One that dies is noticed at once, by other means."""
+
+
+@dataclass(frozen=True)
+class Group:
+    folder: Path
+    shape: Architecture
+    devices: list[torch.device]
+    threads: int
+    """For each rank."""
+    tries_triton: bool
+
+    def load(self, index: int) -> TorchRunner:
+        device = self.devices[index]
+        torch.set_num_threads(self.threads)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        checkpoint = Checkpoint(self.folder, self.shape, Rank(index, len(self.devices)))
+        return TorchRunner(checkpoint.shape, checkpoint, device)
+
+    def join(self, plain: TorchRunner, meeting_place: Path) -> AheadRunner:
+        """The ranks meet through a file, and listen on loopback only."""
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
+        on_gpu = plain.device.type == "cuda"
+        distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            init_method=meeting_place.as_uri(),
+            rank=plain.rank.index,
+            world_size=plain.rank.count,
+            timeout=PATIENCE,
+            device_id=plain.device if on_gpu else None,
+        )
+        return fastest(plain) if self.tries_triton else plain

@@ -1,0 +1,122 @@
+"""The first rank, which the engine sees as one runner. It starts the others and watches them."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from api.errors import ModelLoadError
+from engine.runners.parallel.group import Group
+from engine.scheduling.batch import PLAIN, Layout, Segment
+
+log = logging.getLogger("torchberry")
+T = TypeVar("T")
+
+
+class _Follower:
+    def __init__(self) -> None:
+        self.line, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                # It imports from where this process does, and not from its working folder.
+                [sys.executable, "-P", "-m", f"{__package__}.follower", str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+
+    def answer(self) -> Any:
+        try:
+            answer = self.line.recv()
+        except (EOFError, ConnectionError):
+            answer = ModelLoadError("a rank died while loading, perhaps for lack of memory")
+        if isinstance(answer, ModelLoadError):
+            raise answer
+        return answer
+
+
+class Leader:
+    """A process can lead only one group at a time."""
+
+    def __init__(self, group: Group) -> None:
+        self._closed = False
+        self._folder = tempfile.TemporaryDirectory(prefix="torchberry-ranks-")
+        self._followers = [_Follower() for _ in group.devices[1:]]
+        meeting_place = Path(self._folder.name, "store")
+        try:
+            for index, follower in enumerate(self._followers, 1):
+                # A connection's own pickler would put tensors in shared memory.
+                follower.line.send_bytes(pickle.dumps((group, index, meeting_place)))
+            plain = group.load(0)
+            for follower in self._followers:
+                follower.answer()
+            for follower in self._followers:
+                threading.Thread(target=self._watch, args=[follower], daemon=True).start()
+            self._runner = group.join(plain, meeting_place)
+        except BaseException:
+            self.close()
+            raise
+        traits, count = self._runner.traits, len(group.devices)
+        self.traits = replace(traits, description=f"{traits.description}, split over {count} ranks")
+
+    def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """`function(runner, *arguments)` on every rank, while the model loads."""
+        self._order(function, *arguments, answers=True)
+        return [function(self._runner, *arguments), *(f.answer() for f in self._followers)]
+
+    def allocate(self, page_count: int) -> None:
+        self.each(methodcaller("allocate", page_count))
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._order(methodcaller("copy_page", source, target))
+        self._runner.copy_page(source, target)
+
+    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
+        self._order(methodcaller("run", [_without_tokens(segment) for segment in batch]))
+        try:
+            return self._runner.run(batch, picks)
+        except torch.OutOfMemoryError as problem:
+            raise RuntimeError("the other ranks wait halfway through this step") from problem
+
+    def close(self) -> None:
+        self._closed = True
+        for follower in self._followers:
+            follower.process.kill()
+            follower.process.wait()
+            follower.line.close()
+        if distributed.is_initialized() and distributed.get_backend() == "gloo":
+            distributed.destroy_process_group()  # NCCL's would wait for the dead
+        self._folder.cleanup()
+
+    def _order(self, function: Callable[..., Any], *arguments: Any, answers: bool = False) -> None:
+        order = pickle.dumps((function, arguments, answers))
+        for follower in self._followers:
+            follower.line.send_bytes(order)
+
+    def _watch(self, follower: _Follower) -> None:
+        """The engine's thread may be waiting for that rank's sum, where nothing can wake it."""
+        status = follower.process.wait()
+        if not self._closed:
+            log.error(
+                "A rank ended with status %d. The whole worker exits, to be replaced.", status
+            )
+            os._exit(1)
+
+
+def _without_tokens(segment: Segment) -> Segment:
+    """The leader sends the others its embeddings instead."""
+    positions = segment.layout.positions
+    layout = Layout(positions=positions) if positions else PLAIN
+    return Segment([], segment.past, segment.end, segment.pages, segment.wants_logits, layout)

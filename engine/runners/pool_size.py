@@ -1,0 +1,31 @@
+"""How many KV pages a model gets."""
+
+from api.archive import EngineSettings
+from engine.runners.interface import Runner
+from engine.runners.memory import spare_memory
+from engine.runners.parallel.leader import Leader
+from engine.runners.warm_up import warm_up
+from engine.scheduling.batch import pages_for
+
+LEAST_KV_TOKENS = 256
+
+
+def fitting_pages(runner: Runner, settings: EngineSettings, context_pages: int) -> int:
+    """By default half of what the weights leave, so that other models and programs have room."""
+    on_gpu = runner.traits.device.type == "cuda"
+    if on_gpu and runner.traits.runs_ahead:
+        warm_up(runner)
+    least = pages_for(settings.kv_tokens or LEAST_KV_TOKENS)
+    if isinstance(runner, Leader):
+        sharers = 1 if on_gpu else settings.tensor_parallel
+        spare = min(runner.each(_spare_pages, least, sharers))
+    else:
+        spare = _spare_pages(runner, least, 1)
+    if settings.kv_tokens:
+        return least
+    return least + min(spare // 2, settings.max_running * context_pages)
+
+
+def _spare_pages(runner: Runner, taken: int, sharers: int) -> int:
+    page_bytes = runner.traits.page_bytes * sharers
+    return spare_memory(runner.traits.device, taken * page_bytes) // page_bytes

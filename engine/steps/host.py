@@ -1,0 +1,69 @@
+"""A step that waits for its logits, and picks each token on the host."""
+
+import sys
+import time
+from collections.abc import Container
+
+from engine.decoding.draws import outcome_of
+from engine.decoding.sampling import Scores
+from engine.model import Model
+from engine.scheduling.batch import PAGE_SIZE, Segment
+from engine.scheduling.scheduler import Batch, Scheduler
+from engine.scheduling.sequence import Sequence
+from engine.steps.pace import Pace
+
+GUESSING_ROWS = 16
+"""Up to so many rows, a step's time goes mostly on reading the weights, and guesses ride along."""
+
+
+class HostSteps:
+    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+        self._model = model
+        self._scheduler = scheduler
+        self._pace = Pace(sys.maxsize)
+
+    def step(self, paused: Container[Sequence]) -> bool:
+        runner = self._model.runner
+        batch, copies = self._scheduler.schedule(self._pace.chunk, paused)
+        if not batch:
+            return False
+        if self._model.speculates:
+            _add_guesses(batch)
+        began = time.perf_counter()
+        for source, target in copies:
+            runner.copy_page(source, target)
+        logits = runner.run(list(batch.values())).numpy()
+        self._pace.ran(batch, began)
+        self._scheduler.advance(batch)
+        first = 0
+        for sequence, segment in batch.items():
+            self._deliver(sequence, segment, logits[first : first + segment.wants_logits])
+            first += segment.wants_logits
+        return True
+
+    def _deliver(self, sequence: Sequence, segment: Segment, logits: Scores) -> None:
+        """Each token is chosen as ever. A guess's row is used only if the guess was that token."""
+        generation, model = sequence.owner, self._model
+        for end, row in enumerate(logits, segment.end - len(logits) + 1):
+            if not generation.holds(sequence):  # an earlier row has ended it
+                return
+            if end > sequence.computed:
+                if sequence.tokens[-1] != segment.sequence[end - 1]:
+                    return
+                self._scheduler.confirm(sequence, end)
+            try:
+                draws = generation.draws(sequence)
+                generation.advance(
+                    sequence, outcome_of(row, draws, model.vocabulary, model.tokenizer)
+                )
+            except Exception as problem:
+                generation.fail(problem)
+
+
+def _add_guesses(batch: Batch) -> None:
+    """They stay inside their sequence's last page, so a wrong one has nothing to give back."""
+    each = (GUESSING_ROWS - sum(map(len, batch.values()))) // len(batch)
+    for sequence, segment in batch.items():
+        most = min(each, -segment.end % PAGE_SIZE) if sequence.pending == 1 else 0
+        if most > 0 and (guesses := sequence.owner.guess(sequence, caution=len(batch))):
+            batch[sequence] = sequence.guessing(guesses[:most])

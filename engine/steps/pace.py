@@ -1,0 +1,50 @@
+"""How much one step takes on: by how long steps have taken, and whether they fitted the memory."""
+
+import logging
+import time
+
+from api.errors import ErrorCode, error
+from engine.runners.interface import MOST_CHUNK
+from engine.scheduling.batch import PAGE_SIZE
+from engine.scheduling.scheduler import Batch, Scheduler
+
+# Prompts are read in chunks of about this long, since streams and cancellations wait for a step.
+CHUNK_SECONDS = 0.25
+LEAST_CHUNK = 2 * PAGE_SIZE
+RECOVERY_STEPS = 64
+"""After memory has run out, a step may take twice as many sequences every so many steps."""
+
+log = logging.getLogger("torchberry")
+
+
+class Pace:
+    def __init__(self, most_sequences: int) -> None:
+        self.chunk = 8 * PAGE_SIZE
+        self.sequences = self._most_sequences = most_sequences
+        self._good_steps = 0
+
+    def ran(self, batch: Batch, began: float) -> None:
+        rows = sum(map(len, batch.values()))
+        if rows >= len(batch) + PAGE_SIZE:
+            fitting = int(rows * CHUNK_SECONDS / (time.perf_counter() - began))
+            self.chunk = max(LEAST_CHUNK, min(fitting, 2 * self.chunk, MOST_CHUNK))
+        self._good_steps += 1
+        if self._good_steps % RECOVERY_STEPS == 0:
+            self.sequences = min(2 * self.sequences, self._most_sequences)
+
+    def ran_out_of_memory(self, batch: Batch, scheduler: Scheduler) -> None:
+        """The step is tried again at half the size. What does not fit even alone fails."""
+        rows = sum(map(len, batch.values()))
+        log.warning("A step of %d sequences and %d tokens ran out of memory.", len(batch), rows)
+        # Their full pages stay in the prefix cache, so little is read again.
+        scheduler.preempt_all()
+        self._good_steps = 0
+        if len(batch) > 1 or self.chunk > LEAST_CHUNK:
+            self.sequences = max(1, len(batch) // 2)
+            self.chunk = max(LEAST_CHUNK, min(self.chunk, rows) // 2)
+            return
+        self.sequences = self._most_sequences
+        (sequence,) = batch
+        if sequence.owner.holds(sequence):
+            message = "The GPU has too little free memory for this request."
+            sequence.owner.fail(error(ErrorCode.OVERLOADED, message, retry_after_seconds=1))

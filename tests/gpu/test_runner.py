@@ -1,0 +1,46 @@
+"""Whole steps of the CUDA runner, against the torch forward pass and transformers."""
+
+import pytest
+import torch
+
+from api.embeddings import pack
+from engine.scheduling.batch import Layout, Segment
+from tests.engine.runners.test_native import MODELS
+from tests.rigs.gpu import DEVICE, DTYPES, cuda_runner, ragged_steps, torch_runner
+from tests.rigs.models import save_tiny_model
+
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 0.2}
+# Prompts; chunks beside single tokens; single tokens alone, which a graph runs padded to 8 rows.
+ENDS = [(130, 131, 132), (1, 2, 3), (15, 16, 17), (16, 47, 48), (0, 64, 65)]
+NAMES = ["llama-biased-tied", "llama-no-groups", "qwen2-window", "qwen2-yarn", "qwen3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.float32) for name in NAMES), *(("qwen3", dtype) for dtype in DTYPES[1:])],
+    ids=str,
+)
+def test_logits_match_transformers(tmp_path, name, dtype):
+    model_type, changes = MODELS[name]
+    reference = save_tiny_model(tmp_path, model_type, dtype, num_hidden_layers=2, **changes)
+    runner = cuda_runner(tmp_path)
+    for batch in ragged_steps(ENDS):
+        with torch.no_grad():
+            texts = [torch.tensor([s.sequence[: s.end]]) for s in batch if s.wants_logits]
+            right = torch.stack([reference(text).logits[0, -1] for text in texts])
+        torch.testing.assert_close(runner.run(batch).cpu(), right, atol=TOLERANCES[dtype], rtol=0)
+
+
+def test_soft_prompts_positions_picks_and_copied_pages_match_the_torch_pass(tmp_path):
+    save_tiny_model(tmp_path, num_hidden_layers=1)
+    soft = Layout({0: pack([0.1] * 60), 2: pack(range(60))}, positions=[0, 0, 7, 300])
+    results = []
+    for runner in (cuda_runner(tmp_path), torch_runner(tmp_path)):
+        runner.run([Segment([5, 6, 7], 0, 1, [3], False, soft)])
+        runner.run([Segment([5, 6, 7], 1, 3, [3], False, soft)])
+        runner.copy_page(3, 9)
+        known = runner.run([Segment([5, 6, 7, 200], 3, 4, [3], True, soft)]).clone()
+        batch = [Segment([1], 0, 1, [4], True), Segment([5, 6, 7, ~1], 3, 4, [9], True, soft)]
+        results.append(runner.run(batch, torch.tensor([100, 200], device=DEVICE)))
+        torch.testing.assert_close(results[-1][1:], known, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)

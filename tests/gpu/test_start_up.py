@@ -1,0 +1,96 @@
+"""The trial of the kernels, the warm-up, and the choice of a path and a GPU."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from api.archive import EngineSettings
+from api.errors import ModelLoadError
+from engine.model import load_model
+from engine.runners import pool_size
+from engine.runners.cuda import rowwise
+from engine.runners.cuda.attention import Attention
+from engine.runners.native.forward import TorchRunner
+from engine.runners.selection import select_runner
+from engine.runners.warm_up import warm_up
+from handlers.handler import device_for
+from tests.rigs.engine import Rig, ids
+from tests.rigs.gpu import DEVICE, torch_runner
+from tests.rigs.models import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    reference = save_tiny_model(folder, num_hidden_layers=1, num_key_value_heads=1)
+    output = reference.generate(torch.tensor([[3, 9, 27]]), do_sample=False, max_new_tokens=6)
+    return SimpleNamespace(folder=folder, tokens=output[0, 3:].tolist())
+
+
+def narrow_window(patch):
+    real = Attention.attend
+    patch.setattr(Attention, "attend", lambda *given: real(*given[:5], 100, given[6]))
+
+
+FAULTS = {
+    "off by": narrow_window,
+    "off by nan": lambda patch: patch.setattr(rowwise, "rotate_and_cache", lambda *_: None),
+    "ZeroDivisionError": lambda patch: patch.setattr(rowwise, "gated_silu", lambda *_: 1 / 0),
+    "ModuleNotFoundError": lambda patch: patch.setitem(
+        sys.modules, "engine.runners.cuda.runner", None
+    ),
+}
+
+
+@pytest.mark.usefixtures("triton_anywhere")
+@pytest.mark.parametrize("told", FAULTS)
+def test_when_the_kernels_fail_their_trial_torch_serves_and_says_why(
+    tiny, monkeypatch, caplog, told
+):
+    FAULTS[told](monkeypatch)
+    model = load_model(tiny.folder, EngineSettings(kv_tokens=64), DEVICE)
+    assert isinstance(model.runner, TorchRunner) and model.runner.traits.device == DEVICE
+    assert told in model.runner.traits.description and told in caplog.text
+    assert ids(Rig(model).complete([3, 9, 27], temperature=0, max_tokens=6)) == tiny.tokens
+
+
+def test_the_pool_takes_half_of_what_the_largest_step_leaves(tiny, monkeypatch):
+    runner, steps = torch_runner(tiny.folder), []
+    run, page = runner.run, runner.traits.page_bytes
+    monkeypatch.setattr(runner, "run", lambda batch: steps.append(batch) or run(batch))
+    monkeypatch.setattr(pool_size, "warm_up", lambda _: warm_up(runner))
+    free = [10**6 * page, (256 << 20) + 1016 * page]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free[len(steps)], 0))
+    traits = SimpleNamespace(device=torch.device("cuda"), runs_ahead=True, page_bytes=page)
+    assert pool_size.fitting_pages(SimpleNamespace(traits=traits), EngineSettings(), 999) == 516
+    assert (len(steps[0]), sum(map(len, steps[0]))) == (512, 2048 + 511)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ranks", "given", "used"),
+    [(4, 1, [0, 3], [0, 3]), (8, 2, [0, 1, 2, 3], [0, 2, 4, 6]), (4, 4, [1], [0])],
+)
+def test_a_worker_uses_the_gpus_that_torchserve_gives_it(monkeypatch, gpus, ranks, given, used):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert [device_for(gpu, ranks) for gpu in given] == [torch.device("cuda", n) for n in used]
+    with pytest.raises(ModelLoadError, match=f"needs 16 GPUs, and there are {gpus}"):
+        device_for(0, 16)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "told"),
+    [
+        ({"hidden_act": "gelu"}, {"quantize": "int8"}, "--quantize int8 .* gelu"),
+        ({}, {"quantize": "int8", "tensor_parallel": 2}, "--quantize int8"),
+        ({"hidden_act": "gelu"}, {"tensor_parallel": 2}, "--tensor-parallel .* gelu"),
+        ({}, {"tensor_parallel": 7}, "6 heads.* 7 ways"),
+    ],
+)
+def test_a_setting_that_the_path_lacks_is_refused_by_name(tiny, changes, settings, told):
+    config = AutoConfig.from_pretrained(tiny.folder, **changes)
+    with pytest.raises(ModelLoadError, match=told):
+        select_runner(tiny.folder, config, DEVICE, EngineSettings(**settings))

@@ -1,0 +1,152 @@
+"""The engine with tokens picked on the device, and the next step launched before they are known.
+
+Without a GPU the torch forward pass stands in for the kernels, which are too slow there.
+"""
+
+import functools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from api.archive import EngineSettings
+from api.errors import ErrorCode
+from engine.decoding.picking import Picking
+from engine.model import load_model
+from engine.runners.native.forward import TorchRunner
+from engine.steps import device
+from gateway.generation import Status
+from tests.engine import test_mixed_batch as mixed
+from tests.engine.decoding import test_controls as controls
+from tests.rigs import subjects
+from tests.rigs.engine import Rig, completion, ids
+from tests.rigs.gpu import DEVICE, needs_gpu
+
+
+@functools.cache
+def load(folder, kv_tokens=4096):
+    model = load_model(folder, EngineSettings(kv_tokens=kv_tokens, threads=1), DEVICE)
+    if isinstance(model.runner, TorchRunner):
+        model.runner.traits = replace(model.runner.traits, runs_ahead=True)
+    return model
+
+
+@pytest.fixture
+def subject(request, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(subjects, "load", load)
+    monkeypatch.setattr("engine.batcher.picks_on_device", lambda _traits: True)
+    root = tmp_path_factory.getbasetemp() / "device"
+    return subjects.subject_named(getattr(request, "param", "torch"), root)
+
+
+@pytest.mark.parametrize("field", controls.pairs([], [0] * 4))
+def test_a_control_gives_transformers_tokens(subject, field):
+    controls.test_a_control_gives_transformers_tokens(subject, field)
+
+
+@pytest.mark.parametrize(
+    ("subject", "ours", "theirs"),
+    [
+        ("torch", {"repetition_penalty": 900}, {"repetition_penalty": 900.0}),
+        ("torch", {"no_repeat_ngram": 2}, {"no_repeat_ngram_size": 2}),
+        ("bart", {"encoder_repetition_penalty": 900}, {"encoder_repetition_penalty": 1 / 900}),
+        ("bart", {"encoder_no_repeat_ngram": 2}, {"encoder_no_repeat_ngram_size": 2}),
+    ],
+    indirect=["subject"],
+    ids=str,
+)
+def test_a_penalty_gives_transformers_tokens(subject, ours, theirs):
+    controls.test_a_penalty_gives_transformers_tokens(subject, ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "promise",
+    [
+        functools.partial(
+            controls.test_frequency_and_presence_follow_their_formula, frequency=0.7, presence=-1.5
+        ),
+        controls.test_neutral_values_change_nothing,
+        controls.test_samples_follow_the_distribution_of_transformers_whole_chain,
+        controls.test_each_choice_is_the_single_request_with_its_seed,
+        controls.test_logprobs_alternatives_and_logits_are_the_raw_ones,
+        controls.test_forced_output_is_scored_by_the_model_and_nothing_else_has_effect,
+        controls.test_text_is_transformers_and_a_stop_cuts_it,
+        controls.test_stop_tokens_wait_for_the_minimum,
+        controls.test_bans_that_leave_nothing_are_the_requests_fault,
+    ],
+)
+def test_the_other_controls_hold(subject, promise):
+    promise(subject)
+
+
+def test_beams_are_transformers(subject):
+    result = subject.complete(beams=mixed.Beams(width=3), n=3)
+    right = subject.generate(num_beams=3, num_return_sequences=3).outputs
+    assert [ids(result, index) for index in range(3)] == right
+
+
+@pytest.mark.parametrize(("subject", "seed"), [("torch", 0), ("torch", 1)], indirect=["subject"])
+def test_each_request_of_a_mixed_batch_equals_its_result_alone(subject, seed):
+    mixed.test_each_request_of_a_mixed_batch_equals_its_result_alone(subject, seed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_request_resumes_on_another_worker(subject, seed):
+    mixed.test_any_request_resumes_on_another_worker(subject, seed)
+
+
+def test_a_step_is_launched_before_the_last_ones_tokens_are_awaited(subject, monkeypatch):
+    order, runner = [], subject.model.runner
+    run, wait = runner.run, Picking.wait
+    monkeypatch.setattr(runner, "run", lambda *given: order.append("launch") or run(*given))
+    monkeypatch.setattr(Picking, "wait", lambda self: order.append("wait") or wait(self))
+    subject.complete(min_tokens=5, max_tokens=5)
+    # The prompt; then four steps, each in flight while the one before it is awaited.
+    assert order == ["launch", "wait", "launch", *["launch", "wait"] * 3, "wait"]
+
+
+@needs_gpu
+def test_nothing_but_the_wait_for_tokens_waits_for_the_gpu(subject):
+    rng, rig = random.Random(0), Rig(subject.model)
+    results = [rig.start(mixed.random_request(rng, subject.model, True)) for _ in range(40)]
+    torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
+    try:
+        rig.finish()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(result.status is Status.DONE for result in results)
+
+
+def starve(monkeypatch, owner, name, short):
+    real = getattr(owner, name)
+
+    def call(*arguments):
+        if short(arguments[0]):
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, call)
+
+
+@pytest.mark.parametrize("where", ["forward", "picking"])
+@pytest.mark.parametrize("limit", ["fixed", "now and then"])
+def test_a_step_that_runs_out_of_memory_costs_only_time(subject, monkeypatch, caplog, where, limit):
+    rng, rig = random.Random(5), Rig(subject.model)
+    requests = [mixed.random_request(rng, subject.model, True) for _ in range(8)]
+    right = [mixed.summary(result) for result in rig.run(*requests)]
+    place = (subject.model.runner, "run") if where == "forward" else (device, "Picking")
+    most, chance = (3, 1) if limit == "fixed" else (1, 0.2)
+    starve(monkeypatch, *place, lambda rows: len(rows) > most and rng.random() < chance)
+    assert [mixed.summary(result) for result in Rig(subject.model).run(*requests)] == right
+    assert "ran out of memory" in caplog.text
+
+
+def test_a_request_that_does_not_fit_even_alone_fails_alone(subject, monkeypatch):
+    lengths = (5, 70, 9)
+    requests = [completion([n] * n, min_tokens=20, max_tokens=20) for n in lengths]
+    right = Rig(subject.model).run(*requests)
+    starve(monkeypatch, subject.model.runner, "run", lambda batch: any(s.end > 80 for s in batch))
+    first, long, last = Rig(subject.model).run(*requests)
+    assert (long.error.code, len(ids(long))) == (ErrorCode.OVERLOADED, 11)
+    assert (ids(first), ids(last)) == (ids(right[0]), ids(right[2]))

@@ -1,0 +1,89 @@
+"""Compiles what the CUDA runner launches, for a GPU that is not there.
+
+`python -m tests.rigs.compiler CAPABILITY SHAPE DTYPE` prints a line of JSON for each kernel. The
+runner takes real steps on tensors that have no values, so Triton specializes as in service.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from benchmarks.gpu_models import config_of
+from engine.runners.cuda import trial
+from engine.runners.cuda.runner import CudaRunner
+from engine.runners.native import weights
+from engine.runners.native.architecture import read_architecture
+from engine.runners.native.forward import TorchRunner
+from engine.scheduling.batch import Segment, pages_for
+
+
+def hollow_runner(config, dtype):
+    shape = read_architecture(config)
+    with mock.patch.multiple(weights, weight_files=lambda _: [], count_parameters=lambda _: 0):
+        checkpoint = weights.Checkpoint(None, shape)
+    checkpoint.dtype = dtype
+    checkpoint._tensor = lambda _name, *sizes: torch.empty(sizes, device="meta")
+    runner = CudaRunner(TorchRunner(shape, checkpoint, torch.device("meta")))
+    runner.allocate(64)
+    return runner
+
+
+def batch_of(spans):
+    return [Segment([0] * end, past, end, [0] * pages_for(end), True) for past, end in spans]
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(usage["REG"]),
+        "stack_bytes": int(usage["STACK"]),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v[24]|cp\.async\.cg", ptx)),
+        "pipelined": "cp.async.cg" in ptx,
+        "tensor_cores": next((kind for kind in ("wgmma", "mma.sync") if kind in ptx), None),
+    }
+
+
+def main(capability, shape, dtype):
+    target = GPUTarget("cuda", int(capability), 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _device: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    kernels, launch, phase = {}, JITFunction.run, "trial"
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = launch(function, *arguments, warmup=True, **options)
+        kernels.setdefault(kernel.hash, (kernel, phase))
+
+    JITFunction.run = compile_only
+    runner = hollow_runner(config_of(shape, num_hidden_layers=2), getattr(torch, dtype))
+    runner.run(batch_of(ends[:2] for ends in trial.ENDS))
+    phase = "service"
+    for singles in (0, 1, 3, 16, 255, 257):
+        for prompts in ([], [(0, 2)], [(16, 32), (5, 2037)]):
+            if batch := batch_of([(40 * i, 40 * i + 1) for i in range(singles)] + prompts):
+                runner.run(batch)
+    for kernel, first_used in kernels.values():
+        print(json.dumps(describe(kernel) | {"first_used": first_used}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
