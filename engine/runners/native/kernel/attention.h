@@ -60,9 +60,7 @@ __attribute__((noinline)) void score(Rows queries, const Block<KV>& block, int t
     for (int d = 0; d < width; ++d) {
       Lanes key[C];
       UNROLL for (int c = 0; c < C; ++c) key[c] = widen(keys[c] + d * PAGE);
-      const int fetched = d % (C * LANES / PAGE);
-      __builtin_prefetch(block[token / PAGE + fetched] + (width + d - fetched) * PAGE, 0, 3);
-      if (C * LANES / PAGE > 1) __builtin_prefetch(block[token / PAGE + fetched] + (width + d - fetched + 2) * PAGE, 0, 3);
+      UNROLL for (int c = 0; c < C; c += PAGE / LANES) __builtin_prefetch(keys[c] + (width + d) * PAGE);
       UNROLL for (int r = 0; r < R; ++r) {
         const Lanes query = splat(queries[r][d]);
         UNROLL for (int c = 0; c < C; ++c) sums[r][c] = multiply_add(query, key[c], sums[r][c]);
@@ -83,7 +81,7 @@ __attribute__((noinline)) void mix(const Scores* weights, const Block<KV>& block
     for (int token = first; token < std::min(tokens, first + PAGE); ++token, values += width, ahead += width) {
       Lanes value[C];
       UNROLL for (int c = 0; c < C; ++c) value[c] = widen(values + c * LANES);
-      UNROLL for (int at = 0; at < C * LANES; at += 64 / sizeof(KV)) __builtin_prefetch(ahead + at, 0, 3);
+      UNROLL for (int at = 0; at < C * LANES; at += 64 / sizeof(KV)) __builtin_prefetch(ahead + at);
       UNROLL for (int r = 0; r < R; ++r) {
         const Lanes weight = splat(weights[r][token]);
         UNROLL for (int c = 0; c < C; ++c) sums[r][c] = multiply_add(weight, value[c], sums[r][c]);
@@ -111,7 +109,7 @@ struct Query {
   }
 
   // Turns the scores of the block at `start` into weights, and rescales the result so far to match.
-  INLINE void weigh(float* scores, int start, float* mixed, int width) {
+  void weigh(float* scores, int start, float* mixed, int width) {
     Lanes block[BLOCK / LANES], peaks = splat(peak);
     UNROLL for (int i = 0; i < BLOCK / LANES; ++i) block[i] = load(scores + i * LANES);
     if (begin > start || end < start + BLOCK) {
@@ -173,59 +171,82 @@ class Parties {
   std::vector<size_t> starts_;
 };
 
+// One layer's attention. A task is a party and a kv head.
 template <class KV>
-void attend(const Model& model, int layer, int kv_head, const Parties::Member* members, int count, const Place* places,
-            Rows qkv, Buffer& scratch, Rows attended) {
-  const HeadCache<KV> cache(model, layer, kv_head);
-  const int head_dim = model.head_dim, width = cache.width, window = model.layers[layer].window;
-  const auto column = [&](int q) { return (kv_head * (model.heads / model.kv_heads) + members[q].head) * head_dim; };
-  const Rows scaled{scratch.hold<float>(2 * MOST_QUERIES * width), size_t(width)}, mixed{scaled[count], size_t(width)};
-  Query queries[MOST_QUERIES];
-  const auto block_of = [&](const Query& query, int start) {
+struct Attention {
+  const Model& model;
+  int layer;
+  const Parties& parties;
+  const Place* places;
+  Rows qkv, attended;
+
+  int tasks() const { return parties.count() * model.kv_heads; }
+
+  INLINE Query query_of(int row) const {
+    const int end = places[row].index + 1, window = model.layers[layer].window;
+    return {Lanes{}, -INFINITY, places[row].pages, window ? std::max(0, end - window) : 0, end};
+  }
+
+  static INLINE Block<KV> block_of(const HeadCache<KV>& cache, const Query& query, int start) {
     Block<KV> block;
     for (int p = 0; p < BLOCK_PAGES; ++p) block[p] = cache.keys(query.pages[std::min(start + p * PAGE, query.end - 1) / PAGE]);
     return block;
-  };
-
-  const float scale = LOG2_E / std::sqrt(float(head_dim));
-  int begin = INT32_MAX, end = 0;
-  for (int q = 0; q < count; ++q) {
-    const Place place = places[members[q].row];
-    queries[q] = {Lanes{}, -INFINITY, place.pages, window ? std::max(0, place.index + 1 - window) : 0, place.index + 1};
-    begin = std::min(begin, queries[q].begin), end = std::max(end, queries[q].end);
-    const float* query = qkv[members[q].row] + column(q);
-    for (int d = 0; d < width; d += LANES) {
-      store(scaled[q] + d, select(lane_numbers() + d < head_dim, load(query + d) * scale, Lanes{}));
-      store(mixed[q] + d, Lanes{});
-    }
   }
 
-  for (int start = begin / BLOCK * BLOCK; start < end; start += BLOCK)
-    for (int first = 0, size; first < count; first += size) {
-      size = 1;
-      if (!queries[first].sees(start)) continue;
-      while (size < TILE_QUERIES && first + size < count && queries[first + size].sees(start) &&
-             queries[first + size].shares(queries[first], start))
-        ++size;
-      // No other query of the tile sees further into this block than the last.
-      const Query& last = queries[first + size - 1];
-      const int tokens = std::min(BLOCK, last.end - start);
-      const Block<KV> block = block_of(last, start), next = block_of(last, start + BLOCK);
-      alignas(64) Scores scores[TILE_QUERIES];
-      with_rows<TILE_QUERIES>(size, [&](auto R) { score<R, KV>({scaled[first], scaled.stride}, block, tokens, scores); });
-      for (int q = 0; q < size; ++q) queries[first + q].weigh(scores[q], start, mixed[first + q], width);
-      with_rows<TILE_QUERIES>(size, [&](auto R) {
-        const Rows results{mixed[first], mixed.stride};
-        int d = 0;
-        for (; d + TILE_VECTORS * LANES <= width; d += TILE_VECTORS * LANES)
-          mix<R, TILE_VECTORS, KV>(scores, block, next, tokens, d, results);
-        for (; d < width; d += 16) mix<R, 16 / LANES, KV>(scores, block, next, tokens, d, results);
-      });
+  Block<KV> first_block(int task) const {
+    const Query query = query_of(parties.members(task % parties.count())->row);
+    return block_of({model, layer, task / parties.count()}, query, query.begin / BLOCK * BLOCK);
+  }
+
+  void run(int task, Buffer& scratch) const {
+    const int kv_head = task / parties.count(), count = parties.size(task % parties.count());
+    const Parties::Member* members = parties.members(task % parties.count());
+    const HeadCache<KV> cache(model, layer, kv_head);
+    const int head_dim = model.head_dim, width = cache.width, first_head = kv_head * (model.heads / model.kv_heads);
+    const Rows scaled{scratch.hold<float>(2 * MOST_QUERIES * width), size_t(width)}, mixed{scaled[count], size_t(width)};
+    const Block<KV> following = first_block(std::min(task + 1, tasks() - 1));
+
+    const float scale = LOG2_E / std::sqrt(float(head_dim));
+    Query queries[MOST_QUERIES];
+    int begin = INT32_MAX, end = 0;
+    for (int q = 0; q < count; ++q) {
+      queries[q] = query_of(members[q].row);
+      begin = std::min(begin, queries[q].begin), end = std::max(end, queries[q].end);
+      const float* query = qkv[members[q].row] + (first_head + members[q].head) * head_dim;
+      for (int d = 0; d < width; d += LANES) {
+        store(scaled[q] + d, select(lane_numbers() + d < head_dim, load(query + d) * scale, Lanes{}));
+        store(mixed[q] + d, Lanes{});
+      }
     }
 
-  for (int q = 0; q < count; ++q) {
-    float* out = attended[members[q].row] + column(q);
-    const float inverse = 1 / total(queries[q].sum);
-    for (int d = 0; d < head_dim; ++d) out[d] = mixed[q][d] * inverse;
+    for (int start = begin / BLOCK * BLOCK; start < end; start += BLOCK)
+      for (int first = 0, size; first < count; first += size) {
+        size = 1;
+        if (!queries[first].sees(start)) continue;
+        while (size < TILE_QUERIES && first + size < count && queries[first + size].sees(start) &&
+               queries[first + size].shares(queries[first], start))
+          ++size;
+        // No other query of the tile sees further into this block than the last.
+        const Query& last = queries[first + size - 1];
+        const int tokens = std::min(BLOCK, last.end - start);
+        const Block<KV> block = block_of(cache, last, start);
+        const Block<KV> next = last.sees(start + BLOCK) ? block_of(cache, last, start + BLOCK) : following;
+        with_rows<TILE_QUERIES>(size, [&](auto R) {
+          const Rows results{mixed[first], mixed.stride};
+          alignas(64) Scores scores[R];
+          score<R, KV>({scaled[first], scaled.stride}, block, tokens, scores);
+          for (int q = 0; q < R; ++q) queries[first + q].weigh(scores[q], start, results[q], width);
+          int d = 0;
+          for (; d + TILE_VECTORS * LANES <= width; d += TILE_VECTORS * LANES)
+            mix<R, TILE_VECTORS, KV>(scores, block, next, tokens, d, results);
+          for (; d < width; d += 16) mix<R, 16 / LANES, KV>(scores, block, next, tokens, d, results);
+        });
+      }
+
+    for (int q = 0; q < count; ++q) {
+      float* out = attended[members[q].row] + (first_head + members[q].head) * head_dim;
+      const float inverse = 1 / total(queries[q].sum);
+      for (int d = 0; d < head_dim; ++d) out[d] = mixed[q][d] * inverse;
+    }
   }
-}
+};

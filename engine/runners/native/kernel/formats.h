@@ -4,7 +4,8 @@
 //
 //   Input, prepare   64 activations of one row, in the form that is multiplied
 //   pack, unpack     a panel from its 32 rows of floats, and one group of one row back
-//   Reader           the groups of a panel as `add` takes them, and the scale of each output
+//   Reader           a panel's groups, in order, and the scale of each output. Groups may be decoded only
+//                    during the first pass over them
 //   add              one group's products for R rows and C vectors of outputs, from output `column` on
 
 constexpr int ACROSS = PANEL / LANES;
@@ -17,18 +18,27 @@ struct Ahead {
   template <int BYTES_READ>
   INLINE void fetch() {
     UNROLL for (int line = 0; line < BYTES_READ; line += 64) {
-      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(next);
       next += BYTES_READ < 64 ? (pace + 1) / 2 : pace;
     }
   }
 };
 
+// Hides the pointer from GCC, which would keep one for each row and run out of registers.
+template <class T>
+INLINE void advance(const T*& pointer, int count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+}
+
 template <class Group>
 struct PlainReader {
-  const Group* groups;
-  INLINE explicit PlainReader(const char* panel) : groups(reinterpret_cast<const Group*>(panel)) {}
-  INLINE const Group* read(int first, int) const { return groups + first; }
+  const char* start;
+  INLINE const Group* groups(int first) const { return reinterpret_cast<const Group*>(start) + first; }
   INLINE Lanes scaled(Lanes sums, int) const { return sums; }
+
+  template <class Pass>
+  INLINE void first_pass(Ahead& ahead, const Pass& pass) { pass(ahead); }
 };
 
 // The most groups that are read at once: they stay in the first-level cache while the rows pass.
@@ -43,7 +53,9 @@ struct Plain {
   struct Group { W weights[GROUP / DEPTH][PANEL][DEPTH]; };
   using Reader = PlainReader<Group>;
 
-  static INLINE void prepare(const float* x, Input& input) { std::copy_n(x, GROUP, input.values); }
+  static INLINE void prepare(const float* x, Input& input) {
+    UNROLL for (int k = 0; k < GROUP; k += LANES) store(input.values + k, load(x + k));
+  }
 
   static void pack_group(Rows rows, int first, Group& group) {
     for (int column = 0; column < PANEL; ++column)
@@ -60,18 +72,19 @@ struct Plain {
     for (int g = 0; g < groups; ++g) pack_group(rows, g * GROUP, reinterpret_cast<Group*>(panel)[g]);
   }
 
-  template <class AnyReader>
-  static void unpack(AnyReader& reader, int g, int column, float* out) {
-    const Group& group = *reader.read(g, 1);
+  static void unpack(Reader& reader, int g, int column, float* out) { unpack_group(*reader.groups(g), column, out); }
+
+  static void unpack_group(const Group& group, int column, float* out) {
     W row[GROUP];
     for (int k = 0; k < GROUP; ++k) row[k] = group.weights[k / DEPTH][column][k % DEPTH];
     for (int k = 0; k < GROUP; k += LANES) store(out + k, widen(row + k));
   }
 
-  template <int R, int C>
-  static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Ahead& ahead) {
-    _Pragma("GCC unroll 1") for (int k = 0; k < GROUP; k += DEPTH) {
-      ahead.fetch<C * LANES * DEPTH * sizeof(W)>();
+  template <int R, int C, class Fetcher>
+  static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Fetcher& ahead) {
+    const float* values = x->values;
+    _Pragma("GCC unroll 1") for (int k = 0; k < GROUP; k += DEPTH, advance(values, DEPTH)) {
+      ahead.template fetch<C * LANES * DEPTH * sizeof(W)>();
       UNROLL for (int part = 0; part < DEPTH; ++part) {
         Lanes weights[C];
         UNROLL for (int c = 0; c < C; ++c) {
@@ -80,7 +93,7 @@ struct Plain {
           else weights[c] = (Lanes)(part ? load<Words>(from) & 0xffff0000u : load<Words>(from) << 16);
         }
         UNROLL for (int r = 0; r < R; ++r) {
-          const Lanes input = splat(x[r].values[k + part]);
+          const Lanes input = splat(values[r * GROUP + part]);
           UNROLL for (int c = 0; c < C; ++c) sums[r][c] = multiply_add(input, weights[c], sums[r][c]);
         }
         asm("" ::: "memory");  // keeping the words for the second part would spill the sums
@@ -98,14 +111,15 @@ struct FastestBFloats : Plain<BFloat> {
     UNROLL for (int k = 0; k < GROUP; k += 2 * LANES) store(input.values + k, to_bfloats(load(x + k), load(x + k + LANES)));
   }
 
-  template <int R, int C>
-  static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Ahead& ahead) {
-    _Pragma("GCC unroll 2") for (int k = 0; k < GROUP / 2; ++k) {
-      ahead.fetch<C * sizeof(Words)>();
+  template <int R, int C, class Fetcher>
+  static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Fetcher& ahead) {
+    const BFloat* values = x->values;
+    _Pragma("GCC unroll 1") for (int k = 0; k < GROUP / 2; ++k, advance(values, 2)) {
+      ahead.template fetch<C * sizeof(Words)>();
       Words weights[C];
       UNROLL for (int c = 0; c < C; ++c) weights[c] = load<Words>(group.weights[k][column + c * LANES]);
       UNROLL for (int r = 0; r < R; ++r) {
-        const Words inputs = splat_word(x[r].values + 2 * k);
+        const Words inputs = splat_word(values + r * GROUP);
         UNROLL for (int c = 0; c < C; ++c) sums[r][c] = dot_bfloats(inputs, weights[c], sums[r][c]);
       }
     }
@@ -122,42 +136,62 @@ using FastestBFloats = Plain<BFloat>;
 // one of 16 values there. So that byte is a 4-bit code, and the few others are patched after decoding.
 struct Coded : FastestBFloats {
   using Decoded = FastestBFloats::Group;
-  static constexpr int HEADER_BYTES = 64, BYTES = sizeof(Words), WEIGHTS = GROUP * PANEL;
+  static constexpr int HEADER_BYTES = 64, WEIGHTS = GROUP * PANEL;
   struct Header {
     uint8_t high_bytes[16];
     const uint32_t* patches;  // (a weight's place in the panel) << 8 | its high byte, in order; then ~0
   };
-  // Each half of a code byte goes with one of the two low bytes in the same place.
-  struct Unit { uint8_t low[2][BYTES], codes[BYTES]; };
-  struct Group { Unit units[WEIGHTS / (2 * BYTES)]; };
+  // The weights of two inputs.
+  struct Unit { uint8_t low[2 * PANEL], codes[PANEL]; };
+  struct Group { Unit units[GROUP / 2]; };
+
+  // Decodes a unit just before the first tile multiplies it, when the shuffling ports are idle.
+  struct Decoder {
+    Ahead ahead;
+    Words high_bytes;
+    const Unit* unit;
+    const uint32_t* patch;
+    uint32_t done;  // weights of the panel, << 8
+    uint8_t* to;
+
+    INLINE void decode() {
+      decode_bfloats(unit->low, unit->codes, high_bytes, to);
+      ++unit, to += 4 * PANEL, done += 2 * PANEL << 8;
+      for (; __builtin_expect(*patch < done, 0); ++patch) (to - 4 * PANEL)[(*patch >> 8) % (2 * PANEL) * 2 + 1] = *patch;
+    }
+
+    template <int BYTES_READ>
+    INLINE void fetch() { ahead.fetch<BYTES_READ>(), decode(); }
+  };
 
   class Reader {
    public:
-    INLINE explicit Reader(const char* panel)
-        : header_(load<Header>(panel)), groups_(reinterpret_cast<const Group*>(panel + HEADER_BYTES)) {}
-
-    // Groups must be read in order.
-    INLINE const Decoded* read(int first, int count) {
-      const Header header = header_;
-      const Unit* unit = groups_[first].units;
-      const Unit* const end = groups_[first + count].units;
-      for (Words* to = decoded_; unit < end; ++unit, to += 4) {
-        const Words codes = load<Words>(unit->codes);
-        interleave_bytes(load<Words>(unit->low[0]), look_up(header.high_bytes, codes & 0x0f0f0f0f), to);
-        interleave_bytes(load<Words>(unit->low[1]), look_up(header.high_bytes, codes >> 4 & 0x0f0f0f0f), to + 2);
-      }
-      for (uint32_t place; (place = (*header_.patches >> 8) - first * WEIGHTS) < uint32_t(count * WEIGHTS);)
-        reinterpret_cast<uint8_t*>(decoded_)[2 * place + 1] = *header_.patches++;
-      return reinterpret_cast<const Decoded*>(decoded_);
+    INLINE explicit Reader(const char* panel) {
+      const Header header = load<Header>(panel);
+      decoder_ = {{}, repeat_table(header.high_bytes), reinterpret_cast<const Unit*>(panel + HEADER_BYTES), header.patches, 0, nullptr};
     }
 
+    INLINE const Decoded* groups(int) const { return decoded_; }
     INLINE Lanes scaled(Lanes sums, int) const { return sums; }
 
+    template <class Pass>
+    INLINE void first_pass(Ahead& ahead, const Pass& pass) {
+      Decoder decoder = decoder_;
+      decoder.ahead = ahead, decoder.to = reinterpret_cast<uint8_t*>(decoded_);
+      pass(decoder);
+      ahead = decoder.ahead, decoder_ = decoder;
+    }
+
    private:
-    Header header_;
-    const Group* groups_;
-    Words decoded_[MOST_GROUPS * sizeof(Decoded) / BYTES];
+    Decoder decoder_;
+    alignas(64) Decoded decoded_[MOST_GROUPS];
   };
+
+  static void unpack(Reader& reader, int, int column, float* out) {
+    Ahead none{};
+    reader.first_pass(none, [](Decoder& decoder) { for (int k = 0; k < GROUP; k += 2) decoder.decode(); });
+    unpack_group(*reader.groups(0), column, out);
+  }
 
   static void pack(Rows rows, int groups, char* panel, Arena& arena) {
     // A sample is enough to find the common bytes.
@@ -178,13 +212,11 @@ struct Coded : FastestBFloats {
         if (const int high = weights[i].bits >> 8; commonest[code_of[high]] != high)
           patches.push_back((g * WEIGHTS + i) << 8 | high);
       for (Unit& unit : reinterpret_cast<Group*>(panel + HEADER_BYTES)[g].units) {
-        for (int byte = 0; byte < BYTES; ++byte) {
-          // Of every 16 bytes, interleaving puts 8 in its first vector and 8 in its second.
-          const BFloat* weight = weights + byte % 16 / 8 * (BYTES / 2) + byte / 16 * 8 + byte % 8;
-          const uint16_t a = weight[0].bits, b = weight[BYTES].bits;
-          unit.low[0][byte] = a, unit.low[1][byte] = b, unit.codes[byte] = code_of[a >> 8] | code_of[b >> 8] << 4;
+        UNROLL for (int byte = 0; byte < PANEL; ++byte) {
+          const uint16_t a = weights[decoded_place(byte)].bits, b = weights[decoded_place(byte + PANEL)].bits;
+          unit.low[byte] = a, unit.low[byte + PANEL] = b, unit.codes[byte] = code_of[a >> 8] | code_of[b >> 8] << 4;
         }
-        weights += 2 * BYTES;
+        weights += 2 * PANEL;
       }
     }
     patches.push_back(~0u);
@@ -215,7 +247,7 @@ struct Bytes {
   struct Reader : PlainReader<Group> {
     const float* scales;
     INLINE explicit Reader(const char* panel)
-        : PlainReader(panel + HEADER_BYTES), scales(reinterpret_cast<const float*>(panel)) {}
+        : PlainReader{panel + HEADER_BYTES}, scales(reinterpret_cast<const float*>(panel)) {}
     INLINE Lanes scaled(Lanes sums, int column) const { return sums * load(scales + column); }
   };
 
@@ -271,17 +303,17 @@ struct Bytes {
 
   static void unpack(Reader& reader, int g, int column, float* out) {
     for (int k = 0; k < GROUP; ++k)
-      out[k] = int8_t(reader.groups[g].weights[k / 4][column][k % 4] - BYTE_ZERO) * reader.scales[column];
+      out[k] = int8_t(reader.groups(g)->weights[k / 4][column][k % 4] - BYTE_ZERO) * reader.scales[column];
     turn(out, out);
   }
 
-  template <int R, int C>
-  static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Ahead& ahead) {
+  template <int R, int C, class Fetcher>
+  static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Fetcher& ahead) {
     Integers whole[R][C];
     UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c)
       whole[r][c] = BYTE_ZERO ? x[r].offset + Integers{} : Integers{};
     _Pragma("GCC unroll 1") for (int k = 0; k < GROUP / 4; ++k) {
-      ahead.fetch<C * sizeof(Words)>();
+      ahead.template fetch<C * sizeof(Words)>();
       Words weights[C];
       UNROLL for (int c = 0; c < C; ++c) weights[c] = load<Words>(group.weights[k][column + c * LANES]);
       UNROLL for (int r = 0; r < R; ++r) {

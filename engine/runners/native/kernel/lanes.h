@@ -59,13 +59,16 @@ INLINE Lanes from_halves(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Shorts to_halves(Lanes x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE void store_low_bytes(void* to, Words x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
-INLINE Words look_up(const uint8_t* table, Words codes) {
-  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)codes);
-}
+INLINE Words repeat_table(const uint8_t* table) { return (Words)_mm512_broadcast_i32x4(load<__m128i>(table)); }
 
-INLINE void interleave_bytes(Words low, Words high, Words* to) {
-  to[0] = (Words)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high);
-  to[1] = (Words)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high);
+// 64 weights from their low bytes and 4-bit codes: byte i has the codes of low bytes i and i + 32.
+INLINE void decode_bfloats(const uint8_t* low, const uint8_t* codes, Words table, uint8_t* to) {
+  const Words twice = (Words)_mm512_broadcast_i64x4(load<__m256i>(codes));
+  const Words nibbles = twice >> Words{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4} & 0x0f0f0f0f;
+  const __m512i high = _mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
+  const __m512i lows = load<__m512i>(low);
+  store(to, _mm512_unpacklo_epi8(lows, high));
+  store(to + 64, _mm512_unpackhi_epi8(lows, high));
 }
 
 // The instruction takes one side unsigned, so weights are stored with this added.
@@ -90,13 +93,14 @@ INLINE void store_low_bytes(void* to, Words x) {
   store(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1))[0]);
 }
 
-INLINE Words look_up(const uint8_t* table, Words codes) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)codes);
-}
+INLINE Words repeat_table(const uint8_t* table) { return (Words)_mm256_broadcastsi128_si256(load<__m128i>(table)); }
 
-INLINE void interleave_bytes(Words low, Words high, Words* to) {
-  to[0] = (Words)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
-  to[1] = (Words)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
+INLINE void decode_bfloats(const uint8_t* low, const uint8_t* codes, Words table, uint8_t* to) {
+  UNROLL for (int half = 0; half < 2; ++half, low += 32, to += 64) {
+    const __m256i high = _mm256_shuffle_epi8((__m256i)table, (__m256i)(load<Words>(codes) >> 4 * half & 0x0f0f0f0f));
+    store(to, _mm256_unpacklo_epi8(load<__m256i>(low), high));
+    store(to + 32, _mm256_unpackhi_epi8(load<__m256i>(low), high));
+  }
 }
 
 constexpr int BYTE_ZERO = 0, BYTE_SUMS = 8;
@@ -139,6 +143,12 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
 }
 
 #endif
+
+// Which weight `decode_bfloats` makes of a low byte: of every 16, 8 go to one vector and 8 to the next.
+INLINE constexpr int decoded_place(int byte) {
+  constexpr int BYTES = sizeof(Words);
+  return byte / BYTES * BYTES + byte % 16 / 8 * (BYTES / 2) + byte % BYTES / 16 * 8 + byte % 8;
+}
 
 #ifdef KERNEL_BF16
 INLINE Words to_bfloats(Lanes first, Lanes second) { return (Words)_mm512_cvtne2ps_pbh(second, first); }

@@ -4,7 +4,7 @@
 // That is why a row's result does not depend on the other rows of its batch.
 
 constexpr int BLOCK_ROWS = 96;
-constexpr int FEW = 4, LEAD = 6144;
+constexpr int LEAD = 6144;  // bytes between the weights in use and those being fetched
 using Sums = float[PANEL];
 
 template <class Job>
@@ -39,26 +39,31 @@ void prepare_row(const Activations& from, int row, int size, typename F::Input* 
   const float scale = from.norm ? inverse_rms(x, size, from.epsilon) : 1;
   for (int first = 0; first < size; first += GROUP) {
     alignas(64) float group[GROUP];
-    const auto fill = [&](int count) {
-      if (!from.norm) std::copy_n(x + first, count, group);
-      else for (int k = 0; k < count; ++k) group[k] = x[first + k] * scale * from.norm[first + k];
-      std::fill(group + count, group + GROUP, 0.f);
-    };
-    if (first + GROUP <= size) fill(GROUP);
-    else fill(size - first);
+    if (first + GROUP <= size) {
+      UNROLL for (int k = 0; k < GROUP; k += LANES)
+        store(group + k, from.norm ? load(x + first + k) * scale * load(from.norm + first + k) : load(x + first + k));
+    } else {
+      for (int k = first; k < first + GROUP; ++k) group[k - first] = k >= size ? 0 : from.norm ? x[k] * scale * from.norm[k] : x[k];
+    }
     F::prepare(group, inputs[size_t(first / GROUP) * from.rows + row]);
   }
 }
 
-template <class F, int R, class Input, class Group>
-__attribute__((noinline)) void add_tile(const Input* x, size_t rows, const Group* weights, int groups, Ahead ahead, Sums* sums) {
+// R rows times the groups [first, first + count) of a panel. DECODES is for the first tile to meet them.
+template <class F, int R, bool DECODES>
+__attribute__((noinline)) void add_tile(const typename F::Input* x, size_t rows, typename F::Reader& reader, int first, int count,
+                                        Ahead ahead, Sums* sums) {
   constexpr int C = R * ACROSS <= F::TILE_SUMS * 2 / 3 ? ACROSS : 2;
-  _Pragma("GCC unroll 1") for (int column = 0; column < PANEL; column += C * LANES) {
+  const auto* weights = reader.groups(first);
+  const auto pass = [&](int column, auto& fetcher) __attribute__((always_inline)) {
     Lanes tile[R][C];
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) tile[r][c] = load(sums[r] + column + c * LANES);
-    for (int g = 0; g < groups; ++g) F::add(tile, x + g * rows, weights[g], column, ahead);
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c)
+      tile[r][c] = first ? load(sums[r] + column + c * LANES) : Lanes{};
+    for (int g = 0; g < count; ++g) F::add(tile, x + (first + g) * rows, weights[g], column, fetcher);
     UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) store(sums[r] + column + c * LANES, tile[r][c]);
-  }
+  };
+  if constexpr (DECODES) reader.first_pass(ahead, [&](auto& fetcher) __attribute__((always_inline)) { pass(0, fetcher); });
+  _Pragma("GCC unroll 1") for (int column = DECODES ? C * LANES : 0; column < PANEL; column += C * LANES) pass(column, ahead);
 }
 
 // What becomes of a product's results.
@@ -84,24 +89,21 @@ void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x
   constexpr int TILE_ROWS = F::TILE_SUMS / 2, STORED = sizeof(typename F::Group);
   const char* panel = matrix.panels + column / PANEL * panel_bytes<F>(matrix.inputs);
   const int groups = groups_of(matrix.inputs), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
-  typename F::Reader reader(panel);
-  constexpr int LINES = sizeof(*reader.read(0, 0)) / 64;
-  // With few rows memory is the limit, and short turns of decoding and multiplying overlap.
-  const int at_once = count <= FEW ? 1 : MOST_GROUPS;
-  const size_t pace = (STORED / LINES + tiles - 1) / tiles, lead = std::max(at_once * STORED, LEAD);
+  typename F::Reader reader{panel};
+  constexpr int LINES = sizeof(*reader.groups(0)) / 64;
+  constexpr bool CODED = LINES * 64 != STORED;
+  const int turns = (groups + MOST_GROUPS - 1) / MOST_GROUPS;
+  const size_t pace = (STORED / LINES + tiles - 1) / tiles, lead = tiles == 1 ? LEAD : MOST_GROUPS * STORED;
 
   alignas(64) Sums sums[BLOCK_ROWS];
-  std::memset(sums, 0, count * sizeof(Sums));
-  for (int g = 0; g < groups; g += at_once) {
-    const int taken = std::min(at_once, groups - g);
-    const auto* weights = reader.read(g, taken);
+  for (int turn = 0, g = 0, taken; turn < turns; ++turn, g += taken) {
+    taken = (groups - g) / (turns - turn);
     Ahead ahead{panel + size_t(g) * STORED + lead, pace};
-    for (int t = 0, first = 0; t < tiles; ++t, ahead.next += pace * LINES * taken) {
-      const int height = (count - first) / (tiles - t);
+    for (int t = 0, first = 0, height; t < tiles; ++t, first += height, ahead.next += pace * LINES * taken) {
+      height = (count - first) / (tiles - t);
       with_rows<TILE_ROWS>(height, [&](auto R) {
-        add_tile<F, R>(x + size_t(g) * rows + first, rows, weights, taken, ahead, sums + first);
+        (t ? add_tile<F, R, false> : add_tile<F, R, CODED>)(x + first, rows, reader, g, taken, ahead, sums + first);
       });
-      first += height;
     }
   }
   for (int r = 0; r < count; ++r) {

@@ -45,7 +45,7 @@ inline Matrix pack(const Source& source, Format format, Workspace& space) {
 inline void embed(const Matrix& embedding, int token, float* out) {
   with_format(embedding.format, [&](auto kind) {
     using F = decltype(kind);
-    typename F::Reader reader(embedding.panels + token / PANEL * panel_bytes<F>(embedding.inputs));
+    typename F::Reader reader{embedding.panels + token / PANEL * panel_bytes<F>(embedding.inputs)};
     for (int g = 0; g < groups_of(embedding.inputs); ++g) F::unpack(reader, g, token % PANEL, out + g * GROUP);
   });
 }

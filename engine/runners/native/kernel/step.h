@@ -70,11 +70,8 @@ void forward(const Model& model, const Batch& batch, Workspace& space) {
           HeadCache<KV>(model, index, h - model.heads).write(places[row], head, head + model.kv_heads * head_dim, head_dim);
       }
     });
-    pool.run(parties.count() * model.kv_heads, [&](int task, int thread) {
-      const int party = task % parties.count();
-      attend<KV>(model, index, task / parties.count(), parties.members(party), parties.size(party), places.data(), qkv,
-                 space.scratch[thread], attended);
-    });
+    const Attention<KV> attention{model, index, parties, places.data(), qkv, attended};
+    pool.run(attention.tasks(), [&](int task, int thread) { attention.run(task, space.scratch[thread]); });
     if (index == model.layer_count - 1) {
       // The cache is written, so only the rows whose logits are wanted go on.
       rows = batch.wanted_count;
