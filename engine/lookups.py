@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from api.events import Counted, Decoded, Token
 from api.requests import CountTokens, Detokenize
 from engine.model import Model
-from engine.prompts import chat_tokens, check_ids
+from engine.prompts import chat_prompt, check_ids
 
 TOKENS_PER_EVENT = 4096
 CHARACTERS_PER_EVENT = 65536
@@ -17,7 +17,7 @@ def look_up(model: Model, request: CountTokens | Detokenize) -> Iterator[Counted
 
 def _count(model: Model, request: CountTokens) -> Iterator[Counted]:
     prompts = (
-        [chat_tokens(model, request.messages)]
+        [chat_prompt(model, request.messages, request.tools).ids]
         if request.messages
         else map(model.tokenizer.encode, request.prompts or [])
     )

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
+from engine.grammars.compiler import Compiler
 from engine.runners.interface import Runner
 from engine.runners.memory import fitting_pages
 from engine.runners.selection import select_runner
@@ -25,6 +26,7 @@ UNSTATED_POSITIONS = 2048
 class Model:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
+    grammars: Compiler
     runner: Runner
     vocabulary: int
     """Ids below this are known to both the tokenizer and the weights."""
@@ -65,11 +67,13 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         first = _first_stated(sources, "forced_bos_token_id")
         if start is None:
             raise ModelLoadError("its config names no decoder_start_token_id")
+    vocabulary = min(tokenizer.size, traits.logit_width)
     return Model(
         tokenizer=tokenizer,
         chat_template=ChatTemplate(pretrained) if pretrained.chat_template else None,
+        grammars=Compiler(tokenizer, vocabulary),
         runner=runner,
-        vocabulary=min(tokenizer.size, traits.logit_width),
+        vocabulary=vocabulary,
         end_tokens=[ends] if isinstance(ends, int) else ends or [],
         decoder_start_token=start,
         forced_first_token=first,

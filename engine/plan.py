@@ -8,10 +8,13 @@ from api.controls import BeamSearchType, Controls
 from api.requests import Chat, Generate
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
+from engine.grammars.guide import Rules
 from engine.lengths import output_lengths
 from engine.model import Model
 from engine.prompts import Prompt, check_ids, read_prompt
+from engine.replies import reply_form, reply_rules
 from engine.text.output import Stops
+from engine.text.reply import ReplyForm
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Plan:
     endings: Endings
     stops: Stops
     drops_first_space: bool
+    form: ReplyForm | None
+    """None where all of the output is text."""
+    rules: Rules | None
 
 
 def plan_generation(model: Model, request: Generate) -> Plan:
@@ -36,6 +42,7 @@ def plan_generation(model: Model, request: Generate) -> Plan:
         endings, stops = Endings(least, most, end_tokens, controls.stop_tokens), controls.stop
     # A completion carries on from its prompt; anything else is a text of its own.
     opens_text = isinstance(request, Chat) or model.has_encoder
+    form = reply_form(model, request, prompt)
     return Plan(
         prompt=prompt,
         controls=controls,
@@ -50,6 +57,8 @@ def plan_generation(model: Model, request: Generate) -> Plan:
         endings=endings,
         stops=Stops(stops),
         drops_first_space=opens_text and model.tokenizer.drops_first_space,
+        form=form,
+        rules=reply_rules(model, request, form, endings),
     )
 
 

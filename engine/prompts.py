@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from api.checks import refuse_with
 from api.errors import bad_input
 from api.requests import Chat, Completion, Generate, Message
+from api.tools import Tool
 from engine.model import Model
 from engine.scheduling.batch import Layout
+from engine.text.chat import ChatPrompt
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,15 @@ class Prompt:
     layout: Layout
     start: list[int]
     """A sequence's tokens before any output."""
+    last_marker: str | None
+    """The thinking marker with which a chat template has begun the reply."""
 
 
 def read_prompt(model: Model, request: Generate) -> Prompt:
+    last_marker = None
     if isinstance(request, Chat):
-        field, ids = "messages", chat_tokens(model, request.messages)
+        chat = chat_prompt(model, request.messages, request.tools)
+        field, ids, last_marker = "messages", chat.ids, chat.last_marker
     elif request.prompt is not None:
         field, ids = "prompt", model.tokenizer.encode(request.prompt)
     else:
@@ -36,15 +42,16 @@ def read_prompt(model: Model, request: Generate) -> Prompt:
         caller=request.caller,
     )
     if model.decoder_start_token is None:
-        return Prompt(field, ids, layout, ids)
+        return Prompt(field, ids, layout, ids, last_marker)
     filler = [0] * (layout.decoder_start - len(ids))
-    return Prompt(field, ids, layout, [*ids, *filler, model.decoder_start_token])
+    return Prompt(field, ids, layout, [*ids, *filler, model.decoder_start_token], last_marker)
 
 
-def chat_tokens(model: Model, messages: list[Message]) -> list[int]:
+def chat_prompt(model: Model, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
     if model.chat_template is None:
-        raise bad_input("messages", "This model has no chat template. Ask for a completion.")
-    return model.chat_template.encode(messages)
+        advice = "Ask for a completion, or serve it with --chat-template."
+        raise bad_input("messages", f"This model has no chat template. {advice}")
+    return model.chat_template.prompt(messages, tools)
 
 
 def check_ids(model: Model, field: str, ids: list[int]) -> None:

@@ -1,10 +1,14 @@
-"""Turns one choice's tokens into its events."""
+"""Turns one choice's tokens into its events, and says which tokens may come next."""
+
+import functools
 
 from api.events import FinishReason, Sampled, Token
 from engine.decoding.sampling import Mask
+from engine.grammars.guide import Guide
 from engine.model import Model
 from engine.plan import Plan
 from engine.text.output import OutputText
+from engine.text.reply import Phase, Piece, ReplyReader
 
 
 class Writer:
@@ -13,28 +17,60 @@ class Writer:
         self.output: list[int] = []
         self.finished = False
         self._tokenizer = model.tokenizer
-        self._endings = plan.endings
-        self._text = OutputText(plan.stops, plan.drops_first_space)
+        self._plan = plan
+        self._text = OutputText(plan.stops)
+        self._reader = ReplyReader(plan.form) if plan.form else None
+        self._drops_space = plan.drops_first_space
+
+    @functools.cached_property
+    def _guide(self) -> Guide | None:
+        """It holds copies of the grammars, so a choice has one only while it is being written."""
+        rules, form = self._plan.rules, self._plan.form
+        return Guide(rules, form.first if form else Phase.OPENING) if rules else None
 
     def mask(self) -> Mask | None:
-        """The tokens that may come next. None is all."""
-        return None
+        """None allows every token."""
+        return self._guide.mask(self._reader, self._drops_space) if self._guide else None
 
     def write(self, token: Token, score: float | None = None) -> Sampled:
+        endings, guide, reader = self._plan.endings, self._guide, self._reader
         self.output.append(token.id)
-        reason = self._endings.reason(self.output)
-        silent = token.id in self._endings.end_tokens or token.id in self._tokenizer.special
+        is_end = token.id in endings.end_tokens
+        silent = is_end or token.id in self._tokenizer.special
         data = b"" if silent else self._tokenizer.data(token.id)
-        may_stop = len(self.output) >= self._endings.least
-        delta, stopped = self._text.add(data, may_stop, is_last=reason is not None)
-        reason = FinishReason.STOP if stopped else reason
-        self.finished = reason is not None
-        score = score if self.finished else None
+        piece = Piece() if is_end else self._read(token.id, data)
+
+        # A search has ended its beams by their tokens alone.
+        in_text = not reader or reader.in_text or bool(self._plan.controls.beams)
+        reason = endings.reason(self.output, may_stop=in_text)
+        if guide and (is_end or guide.complete):
+            reason = FinishReason.TOOL_CALLS if guide.in_calls else FinishReason.STOP
+        if reader and reason:
+            reader.finish(piece)
+        may_stop = len(self.output) >= endings.least
+        delta, stopped = self._text.add(piece.text, may_stop, is_last=reason is not None)
+        if stopped:
+            reason, piece.calls = FinishReason.STOP, []
+        if reason:
+            self.finished, self._guide = True, None
+        unread = reader.pending if reader and reader.in_text and not reason else b""
         return Sampled(
             self.index,
             Token(token.id, data, token.logprob, token.alternatives, token.logits),
             delta,
             reason,
-            self._text.held,
-            score,
+            self._text.held + unread.decode(errors="ignore"),
+            score if reason else None,
+            piece.reasoning,
+            piece.calls,
         )
+
+    def _read(self, id: int, data: bytes) -> Piece:
+        if self._reader:
+            data = self._tokenizer.marker_tokens.get(id, data)
+        if self._drops_space and data:
+            data, self._drops_space = data.removeprefix(b" "), False
+        piece = self._reader.read(data) if self._reader else Piece(data)
+        if self._guide:
+            self._guide.follow(data, piece.turns)
+        return piece

@@ -13,10 +13,10 @@ class Endings:
         self._stops = {tuple(sequence) for sequence in stop_tokens}
         self._stop_lengths = {len(sequence) for sequence in stop_tokens}
 
-    def reason(self, output: list[int]) -> FinishReason | None:
+    def reason(self, output: list[int], may_stop: bool = True) -> FinishReason | None:
         if output[-1] in self.end_tokens:
             return FinishReason.STOP
         for length in self._stop_lengths:
-            if len(output) >= self.least and tuple(output[-length:]) in self._stops:
+            if may_stop and len(output) >= self.least and tuple(output[-length:]) in self._stops:
                 return FinishReason.STOP
         return FinishReason.LENGTH if len(output) == self.most else None

@@ -1,83 +1,93 @@
-"""Turns messages into a prompt by the model's template, keeping the users' text as text."""
+"""Turns messages and tools into a prompt by the model's template, run in Jinja's sandbox."""
 
-import json
 import re
-import secrets
+from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import AddedToken
-from tokenizers import Tokenizer as Backend
+from api.errors import RequestError, bad_input
+from api.requests import Message, Role
+from api.tools import Tool, ToolCall
+from engine.text.control_tokens import ControlTokens
+from engine.text.conversation import (
+    INSTRUCTIONS,
+    Turn,
+    read_tools,
+    read_turns,
+    with_calls_as_text,
+    with_tools_as_text,
+)
+from engine.text.syntax import HERMES, LLAMA, MARKERS, MISTRAL, THINKING, CallSyntax
 
-from api.errors import bad_input
-from api.requests import Message
-from engine.text.tokenizer import encode
+# What a template does with these tells what it can do.
+TRIAL_TOOL = Tool("trial", "TRIAL_TOOL", '{"type":"object","properties":{"a":{"type":"string"}}}')
+TRIAL_QUESTION = [Message(Role.USER, "Hello")]
+TRIAL_SYSTEM = [Message(Role.SYSTEM, "TRIAL_SYSTEM"), *TRIAL_QUESTION]
+TRIAL_HISTORY = [
+    *TRIAL_QUESTION,
+    Message(Role.ASSISTANT, tool_calls=[ToolCall("abcdefghi", "trial", '{"a": "TRIAL_CALL"}')]),
+    Message(Role.TOOL, "TRIAL_RESULT", tool_call_id="abcdefghi"),
+]
+SIGNS_OF_SYNTAX = {
+    MISTRAL: r"\[TOOL_CALLS\]\s*\[",
+    HERMES: r"<tool_call>\s*\{",
+    LLAMA: r'\{"name": [^,{]+, "parameters": ',
+}
 
-FIRST_SURROGATE = 0xD800
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    ids: list[int]
+    last_marker: str | None
+    """The thinking marker with which the template has begun the reply."""
 
 
 class ChatTemplate:
-    """Only a control token that the template itself writes becomes that token.
-
-    While the template runs, each character of a message that could open a control token hides as a
-    lone surrogate, which no valid request holds. The control tokens in the result are then the
-    template's own. They are respelled as secret aliases, and the whole is encoded by a tokenizer
-    that knows them by those aliases alone.
-    """
-
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
         source = str(pretrained.chat_template)
-        backend: Backend = pretrained.backend_tokenizer
-        controls = {
-            id: token
-            for id, token in backend.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in source)
-        }
-        description = json.loads(backend.to_str())
-        for added in description["added_tokens"]:
-            added["special"] = added["id"] in controls
-        self._backend = Backend.from_str(json.dumps(description))
-        self._backend.encode_special_tokens = True  # which means: as ordinary text
+        spelled = " ".join((source, INSTRUCTIONS, *MARKERS))
+        self._controls = ControlTokens(pretrained.backend_tokenizer, spelled)
+        self.thinking = next((each for each in THINKING if each.closer in source), None)
+        own = self._own_syntax()
+        self.syntax = own or HERMES
+        self._takes_tools = own is not None
+        self._tools_role = "system" if "TRIAL_SYSTEM" in self._try(TRIAL_SYSTEM, []) else "user"
+        # A model may keep one template for conversations with tools, and one for those without.
+        histories = (self._try(TRIAL_HISTORY, tools) for tools in ([], [TRIAL_TOOL]))
+        self._takes_calls = [own and "TRIAL_CALL" in h and "TRIAL_RESULT" in h for h in histories]
 
-        secret = secrets.token_hex(16)
-        self._aliases = {token.content: f"<{secret}:{id}>" for id, token in controls.items()}
-        self._backend.add_tokens(
-            [
-                AddedToken(
-                    self._aliases[token.content],
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    normalized=token.normalized,
-                )
-                for token in controls.values()
-            ]
-        )
-        self._real_ids = {
-            self._backend.token_to_id(self._aliases[token.content]): id
-            for id, token in controls.items()
-        }
-        spellings = sorted(self._aliases, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        openers = {ord(spelling[0]) for spelling in spellings}
-        self._hide = {opener: FIRST_SURROGATE + rank for rank, opener in enumerate(openers)}
-        self._show = {hidden: opener for opener, hidden in self._hide.items()}
+    def prompt(self, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
+        turns = self._controls.hide(read_turns(messages, short_ids=self.syntax is MISTRAL))
+        functions = self._controls.hide(read_tools(tools))
+        if not self._takes_calls[bool(tools)]:
+            turns = with_calls_as_text(turns, self.syntax)
+        if tools and not self._takes_tools:
+            turns, functions = with_tools_as_text(turns, functions, self._tools_role), []
+        text = self._render(turns, functions)
+        markers = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
+        last_marker = next(filter(text.rstrip().endswith, markers), None)
+        return ChatPrompt(self._controls.encode(text), last_marker)
 
-    def encode(self, messages: list[Message]) -> list[int]:
-        conversation = [self._hidden(message) for message in messages]
+    def _render(self, turns: list[Turn], tools: list[Turn]) -> str:
         try:
-            text = self._pretrained.apply_chat_template(
-                conversation, add_generation_prompt=True, tokenize=False
+            return str(
+                self._pretrained.apply_chat_template(
+                    turns, tools=tools or None, add_generation_prompt=True, tokenize=False
+                )
             )
         except Exception as problem:  # a template is a program, and may raise anything
-            reason = str(problem).translate(self._show)[:500]
+            reason = self._controls.show(str(problem))[:500]
             message = f"The model's chat template refuses these messages: {reason}"
             raise bad_input("messages", message) from None
-        text = self._control.sub(lambda match: self._aliases[match[0]], text).translate(self._show)
-        ids = encode(self._backend, text, add_special_tokens=False)
-        return [self._real_ids.get(id, id) for id in ids]
 
-    def _hidden(self, message: Message) -> dict[str, str]:
-        texts = {"content": message.content, "name": message.name}
-        return {"role": message.role.value} | {
-            key: text.translate(self._hide) for key, text in texts.items() if text is not None
-        }
+    def _try(self, messages: list[Message], tools: list[Tool]) -> str:
+        try:
+            return self._render(read_turns(messages, short_ids=False), read_tools(tools))
+        except RequestError:
+            return ""
+
+    def _own_syntax(self) -> CallSyntax | None:
+        """None if the template drops tools, or writes calls in a form that we cannot read."""
+        text = self._try(TRIAL_HISTORY, [TRIAL_TOOL]) or self._try(TRIAL_QUESTION, [TRIAL_TOOL])
+        found = (syntax for syntax, sign in SIGNS_OF_SYNTAX.items() if re.search(sign, text))
+        return next(found, None) if "TRIAL_TOOL" in text else None

@@ -22,16 +22,13 @@ class Stops:
 class OutputText:
     """Lets out only whole characters that no stop can take back."""
 
-    def __init__(self, stops: Stops, drop_first_space: bool) -> None:
+    def __init__(self, stops: Stops) -> None:
         self._stops = stops
-        self._drop_space = drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.held = ""
 
     def add(self, data: bytes, may_stop: bool, is_last: bool) -> tuple[str, bool]:
         """Returns the text to send, and whether a stop has ended it."""
-        if self._drop_space and data:
-            data, self._drop_space = data.removeprefix(b" "), False
         text = self.held + self._decoder.decode(data, is_last)
         cut = self._stops.find(text, len(self.held)) if may_stop else None
         if cut is not None:

@@ -6,7 +6,11 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
+from engine.text.syntax import MARKERS
+
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+CONTROL = b"\xff"
+"""No text holds this byte. It sets a control token apart from its spelling, for llguidance too."""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -38,6 +42,11 @@ class Tokenizer:
         self._data: dict[int, bytes] = {}
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.special = frozenset(id for id, token in self._added.items() if token.special)
+        self.marker_tokens: dict[int, bytes] = {
+            id: CONTROL + token.content.encode()
+            for id, token in self._added.items()
+            if token.content in MARKERS
+        }
         self.drops_first_space = self._decode_pieces("▁a") == "a"
         """SentencePiece opens a text with a space of its own, which decoding takes off again."""
 
@@ -47,6 +56,11 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         texts: list[str] = self._backend.decode_batch([ids], skip_special_tokens=False)
         return texts[0]
+
+    def marker(self, text: str) -> bytes:
+        """A marker that has a token of its own is that token alone, and never its spelling."""
+        own = CONTROL + text.encode()
+        return own if own in self.marker_tokens.values() else text.encode()
 
     def data(self, id: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""

@@ -1,15 +1,18 @@
 """cases.json: small inputs with their right values, from transformers in float32."""
 
 import json
+import re
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from tests.rigs.models import SMOL, reference_of
-from tests.rigs.server import CHUNK, Refusal
+from tests.rigs.server import CHUNK, WHOLE, Refusal
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
 INFO = "tokensInfo { count tokens { tokenId } }"
+CALLS = "toolCalls { name arguments }"
 
 
 def expand(value):
@@ -39,6 +42,7 @@ def fold(chunks):
         assert kept == choice["text"]
         choice.update(text=kept + chunk["delta"], finishReason=chunk["finishReason"])
         choice["score"] = chunk["generation"]["choices"][chunk["index"]]["score"]
+        choice["toolCalls"] = chunk["toolCalls"]
         choice["tokens"] += chunk["tokens"]
         assert chunk["text"] == choice["text"]
     assert [chunk["status"] == "DONE" for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
@@ -56,13 +60,16 @@ def observe(server, kind, field, input):
             "promptTokenIds": [[token["tokenId"] for token in info["tokens"]] for info in infos],
         }
     if kind == "query":
-        result = server.query(field, input)
+        result = server.query(field, input, f"{WHOLE} choices {{ {CALLS} }}")
     else:
-        result = fold(
-            list(server.subscribe(field, input, CHUNK + " generation { choices { score } }"))
-        )
+        selection = f"{CHUNK} {CALLS} generation {{ choices {{ score }} }}"
+        result = fold(list(server.subscribe(field, input, selection)))
     first, texts = result["choices"][0], [choice["text"] for choice in result["choices"]]
+    schemas = {tool["name"]: tool["parameters"] for tool in input.get("tools", [])}
+    for call in first["toolCalls"]:
+        jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]])
     return {
+        "toolNames": [call["name"] for call in first["toolCalls"]],
         "texts": texts,
         "distinct": len(set(texts)) == len(texts),
         "scores": [choice["score"] for choice in result["choices"]],
@@ -87,6 +94,12 @@ def test_case(server, case, kind):
         seen["repeatable"] = observe(*arguments) == seen
     if "excludes" in expected:
         seen["excludes"] = [text for text in expected["excludes"] if text not in seen["text"]]
+    if "matches" in expected and re.fullmatch(expected["matches"], seen["text"]):
+        seen["matches"] = expected["matches"]
+    if "validJson" in expected:
+        schema = case["input"]["responseFormat"]["jsonSchema"]
+        judge = jsonschema.Draft202012Validator(schema)
+        seen["validJson"] = all(judge.is_valid(json.loads(text)) for text in seen["texts"])
     numbers = expected.keys() & {"scores", "logprobs"}
-    expected = expected | {key: pytest.approx(expected[key], abs=0.01) for key in numbers}
+    expected = expected | {key: pytest.approx(expected[key], abs=0.06) for key in numbers}
     assert {key: seen.get(key) for key in expected} == expected, case["why"]

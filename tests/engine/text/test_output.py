@@ -7,7 +7,7 @@ LETTERS = "ab é🍓"
 
 
 def feed(pieces, stops, least=0):
-    output, deltas = OutputText(Stops(stops), drop_first_space=False), []
+    output, deltas = OutputText(Stops(stops)), []
     for count, piece in enumerate(pieces, 1):
         delta, stopped = output.add(piece, count >= least, count == len(pieces))
         deltas.append(delta)

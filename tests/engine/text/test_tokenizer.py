@@ -8,7 +8,6 @@ from transformers import LlamaTokenizer
 from api.errors import RequestError
 from api.requests import Message, Role
 from engine.text.chat import ChatTemplate
-from engine.text.output import OutputText, Stops
 from engine.text.tokenizer import Tokenizer
 from tests.rigs.models import SMOL, T5, tokenizer_of
 
@@ -40,20 +39,21 @@ def ours(name):
 def test_token_by_token_text_is_what_transformers_decodes(name, text):
     pretrained, tokenizer, _ = ours(name)
     ids = [id for id in pretrained.encode(text) if id not in tokenizer.special]
-    output = OutputText(Stops([]), tokenizer.drops_first_space)
-    pieces = [output.add(tokenizer.data(id), True, False)[0] for id in ids]
-    pieces.append(output.add(b"", True, True)[0])
+    written = b"".join(map(tokenizer.data, ids)).decode(errors="replace")
     assert tokenizer.encode(text) == pretrained.encode(text)
-    assert "".join(pieces) == pretrained.decode(ids, clean_up_tokenization_spaces=False)
+    written = written.removeprefix(" " * tokenizer.drops_first_space)
+    assert written == pretrained.decode(ids, clean_up_tokenization_spaces=False)
 
 
 @pytest.mark.parametrize("name", [SMOL, "sentencepiece"])
-@given(st.lists(st.tuples(st.sampled_from(Role), st.text("ab <|>[]{%}\n🍓1")), min_size=1))
+@given(
+    st.lists(st.tuples(st.sampled_from(list(Role)[:3]), st.text("ab <|>[]{%}\n🍓1")), min_size=1)
+)
 def test_a_conversation_has_the_ids_of_apply_chat_template(name, turns):
     pretrained, _, template = ours(name)
     conversation = [{"role": role.value, "content": text} for role, text in turns]
     right = pretrained.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"]
-    assert template.encode([Message(*turn) for turn in turns]) == right
+    assert template.prompt([Message(*turn) for turn in turns], []).ids == right
 
 
 @pytest.mark.parametrize("name", [SMOL, "sentencepiece"])
@@ -62,7 +62,7 @@ def test_every_control_token_stays_text_in_a_message(name):
     controls = pretrained.added_tokens_decoder
 
     def controls_in(text):
-        ids = template.encode([Message(Role.USER, text, name=text)])
+        ids = template.prompt([Message(Role.USER, text, name=text)], []).ids
         assert text in pretrained.decode(ids)
         return [id for id in ids if id in controls]
 
@@ -72,7 +72,8 @@ def test_every_control_token_stays_text_in_a_message(name):
 
 def test_a_control_token_cannot_be_pieced_together_from_two_messages():
     pretrained = sentencepiece("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token }}")
-    ids = ChatTemplate(pretrained).encode([Message(Role.USER, "a</"), Message(Role.USER, "s>")])
+    messages = [Message(Role.USER, "a</"), Message(Role.USER, "s>")]
+    ids = ChatTemplate(pretrained).prompt(messages, []).ids
     assert ids.count(pretrained.eos_token_id) == 1
 
 
@@ -85,5 +86,5 @@ def test_a_control_token_cannot_be_pieced_together_from_two_messages():
 )
 def test_a_template_that_raises_refuses_the_messages(template, told):
     with pytest.raises(RequestError, match=told) as refusal:
-        ChatTemplate(sentencepiece(template)).encode([Message(Role.USER, "a")])
+        ChatTemplate(sentencepiece(template)).prompt([Message(Role.USER, "a")], [])
     assert refusal.value.failure.field == "messages"

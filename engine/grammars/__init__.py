@@ -1,0 +1,1 @@
+"""Formats and tool calls, enforced token by token with llguidance."""

@@ -1,0 +1,43 @@
+"""A compiled grammar, and the refusals that come of one."""
+
+import re
+
+from llguidance import LLMatcher
+
+from api.errors import RequestError, bad_input
+from engine.decoding.sampling import Mask
+from engine.grammars.trial import LIMITS
+from engine.grammars.vocabulary import Vocabulary
+
+NOISE = re.compile(
+    r"failed to compile JSON schema: | Enable 'coerce.*|<non-verbose/>|\n +\d+ \|.*", re.S
+)
+
+
+class Grammar:
+    """Every grammar opens with a space, which stands for the one that SentencePiece writes."""
+
+    def __init__(self, vocabulary: Vocabulary, source: str, field: str) -> None:
+        self.field = field
+        matcher = LLMatcher(vocabulary.for_llguidance, source, log_level=0, limits=LIMITS)
+        self.after_space: Mask = vocabulary.real_part(matcher.compute_bitmask())
+        """The tokens that may come first, where a first space is dropped."""
+        matcher.consume_tokens(vocabulary.ids_of(b" "))
+        first = vocabulary.real_part(matcher.compute_bitmask())
+        if matcher.is_error():
+            raise refusal(field, matcher.get_error())
+        if not first.any() and not matcher.is_accepting():
+            raise unspellable(field)
+        self._matcher = matcher
+
+    def start(self) -> LLMatcher:
+        return self._matcher.deep_copy()
+
+
+def refusal(field: str, error: str) -> RequestError:
+    reason = " ".join(NOISE.sub("", error).split())[:400]
+    return bad_input(field, f"`{field}` cannot be enforced: {reason}")
+
+
+def unspellable(field: str) -> RequestError:
+    return bad_input(field, f"This model's vocabulary cannot spell what `{field}` asks for.")

@@ -1,0 +1,104 @@
+"""Which tokens may come next in one choice, by the grammars that bind its present phase."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLMatcher
+
+from engine.decoding.sampling import Mask
+from engine.grammars.grammar import Grammar, refusal, unspellable
+from engine.grammars.vocabulary import Vocabulary
+from engine.text.reply import Phase, ReplyReader
+
+
+@dataclass(frozen=True)
+class Rules:
+    vocabulary: Vocabulary
+    phases: dict[Phase, list[Grammar]]
+    """The text from a phase's start follows one of its grammars; with none, it is never entered.
+
+    Thinking is free. Any other phase that is not listed goes on as the one before.
+    """
+    end_tokens: Mask
+    must_answer: bool
+    """It may not end while it is thinking."""
+
+
+class Guide:
+    def __init__(self, rules: Rules, first: Phase) -> None:
+        self.in_calls = False
+        self._rules = rules
+        self._vocabulary = rules.vocabulary
+        self._live: dict[Grammar, LLMatcher] | None = None
+        self._unstarted: dict[Grammar, LLMatcher] = {}
+        self._enter(first)
+
+    @property
+    def complete(self) -> bool:
+        return self._live is not None and all(each.is_stopped() for each in self._live.values())
+
+    def mask(self, reader: ReplyReader | None, drops_space: bool) -> Mask | None:
+        rules, vocabulary = self._rules, self._vocabulary
+        banned = self._crossing_badly(reader) if reader and not self.in_calls else []
+        if self._live is not None:
+            mask = self._allowed(self._live, drops_space)
+        elif rules.must_answer:
+            mask = vocabulary.everything & ~rules.end_tokens
+        elif banned:
+            mask = vocabulary.everything
+        else:
+            return None
+        return mask & ~vocabulary.mask_of(banned) if banned else mask
+
+    def follow(self, data: bytes, turns: list[tuple[Phase, bytes]]) -> None:
+        """Takes a token's bytes, and the phases that they took the reader through."""
+        for phase, entered in turns:
+            if not self.in_calls and (phase in self._rules.phases or phase is Phase.THINKING):
+                self._enter(phase)
+                data = entered
+        if self._live is None:
+            return
+        ids, last = self._vocabulary.ids_of(data), self._live
+        self._live = {grammar: each for grammar, each in last.items() if each.consume_tokens(ids)}
+        if not self._live:
+            grammar, matcher = next(iter(last.items()))
+            raise refusal(grammar.field, matcher.get_error())
+
+    def _enter(self, phase: Phase) -> None:
+        self.in_calls = phase is Phase.HEAD
+        grammars = self._rules.phases.get(phase)
+        self._live = None if grammars is None else {each: each.start() for each in grammars}
+
+    def _allowed(self, live: dict[Grammar, LLMatcher], drops_space: bool) -> Mask:
+        vocabulary, ends = self._vocabulary, self._rules.end_tokens
+        mask, may_end = np.zeros_like(ends), False
+        for grammar, matcher in live.items():
+            may_end |= matcher.is_accepting()
+            if matcher.is_stopped():
+                continue
+            own = vocabulary.real_part(matcher.compute_bitmask())
+            if matcher.is_error():
+                raise refusal(grammar.field, matcher.get_error())
+            mask |= own & ~vocabulary.spaced | grammar.after_space if drops_space else own
+        if not may_end and not mask.any():
+            raise unspellable(grammar.field)
+        return mask | ends if may_end else mask & ~ends
+
+    def _crossing_badly(self, reader: ReplyReader) -> list[int]:
+        """The tokens that would complete a marker, and go on as no grammar after it allows."""
+        banned = []
+        begun = reader.pending.lstrip()
+        for marker, phase in reader.awaited().items():
+            grammars = self._rules.phases.get(phase)
+            if grammars is None or not marker.startswith(begun):
+                continue
+            for id, rest in self._vocabulary.beginning_with(marker[len(begun) :]):
+                ids = self._vocabulary.ids_of(marker * (phase is Phase.HEAD) + rest)
+                if not any(self._begins(grammar, ids) for grammar in grammars):
+                    banned.append(id)
+        return banned
+
+    def _begins(self, grammar: Grammar, ids: list[int]) -> bool:
+        if grammar not in self._unstarted:
+            self._unstarted[grammar] = grammar.start()
+        return self._unstarted[grammar].validate_tokens(ids) == len(ids)

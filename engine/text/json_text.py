@@ -1,0 +1,27 @@
+"""Reads the JSON that a request holds as text: schemas, and the arguments of earlier calls."""
+
+from typing import Any
+
+import msgspec
+
+from api.errors import bad_input
+from api.limits import SCHEMA_DEPTH
+
+
+def read_json(text: str, field: str, what: str) -> Any:
+    too_deep = bad_input(field, f"{what} is nested more than {SCHEMA_DEPTH} levels deep.")
+    try:
+        value = msgspec.json.decode(text.removeprefix("\ufeff"))
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.DecodeError as problem:
+        raise bad_input(field, f"{what} is not JSON: {problem}.") from None
+    level = [value]
+    for _ in range(SCHEMA_DEPTH):
+        containers = (each for each in level if isinstance(each, list | dict))
+        level = [
+            v for each in containers for v in (each.values() if isinstance(each, dict) else each)
+        ]
+    if level:
+        raise too_deep
+    return value

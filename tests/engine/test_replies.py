@@ -1,0 +1,238 @@
+"""Tool calls and reasoning: read from forced tokens, and held to their grammars when sampled."""
+
+import json
+import random
+import re
+
+import jsonschema
+import pytest
+from tokenizers.pre_tokenizers import ByteLevel
+
+from api.controls import Beams
+from api.events import FinishReason, Token
+from api.formats import ResponseFormat
+from api.requests import Message, Role
+from api.tools import Tool, ToolCall, ToolChoice
+from engine.plan import plan_generation
+from engine.writer import Writer
+from gateway.generation import Choice
+from tests.rigs.chat import SCHEMAS, TOOLS, chat, chat_model
+from tests.rigs.engine import Rig, ids
+
+CITY = '{"city": "Zü}\\"{🍓", "days": 2}'
+BOTH = [("get_weather", CITY), ("ping", "{}")]
+HERMES_CALLS = (
+    f'<tool_call>\n{{"name": "get_weather", "arguments": {CITY}}}\n</tool_call>\n'
+    '<tool_call>{"name":"ping","arguments":{}}</tool_call>'
+)
+UNKNOWN = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
+REPLIES = [
+    ("ours", "1 < 2 <tool> " + HERMES_CALLS, None, "1 < 2 <tool> ", BOTH),
+    ("hermes", "\n" + HERMES_CALLS + "\n", None, "", BOTH),
+    ("hermes", " Only text <tool_c", None, " Only text <tool_c", []),
+    ("hermes", UNKNOWN, None, UNKNOWN, []),
+    ("llama", f'{{"name": "get_weather", "parameters": {CITY}}}', None, "", BOTH[:1]),
+    (
+        "llama",
+        '<|python_tag|>{"type": "function", "name": "ping", "parameters": {}}',
+        None,
+        "",
+        BOTH[1:],
+    ),
+    ("llama", '{"name": "get_well", "age": 3}', None, '{"name": "get_well", "age": 3}', []),
+    (
+        "mistral",
+        f'Wait.[TOOL_CALLS] [{{"name": "get_weather", "arguments": {CITY}, "id": "abc123XYZ"}}, '
+        '{"name": "ping", "arguments": {}}]',
+        None,
+        "Wait.",
+        BOTH,
+    ),
+    ("may think", "<think>\né < b</th \n</think>\n\nYes <think>", "é < b</th", "Yes <think>", []),
+    ("may think", "<thin air", None, "<thin air", []),
+    ("may think", "<think>\n\n</think>\n\nNo", None, "No", []),
+    ("thinks", f"A <tool_call>?</think>\n{HERMES_CALLS}", "A <tool_call>?", "", BOTH),
+    ("thinks", "Cut short </thi", "Cut short </thi", "", []),
+    ("has thought", "<think>a</think>", None, "<think>a</think>", []),
+]
+
+
+@pytest.fixture(params=[False, True], ids=["spelled markers", "marker tokens"])
+def model_of(request, tmp_path_factory):
+    return lambda template: chat_model(tmp_path_factory.getbasetemp(), template, request.param)
+
+
+def splittings(pretrained, text):
+    """Byte by byte, and in two at each character. A marker's own token stays whole."""
+    own = "|".join(re.escape(token) for token in pretrained.get_added_vocab())
+    parts = re.split(f"({own})", text)
+    units = [unit for i, part in enumerate(parts) for unit in ([part] if i % 2 else part)]
+    as_bytes = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    letters = [x for u in units for x in ([u] if len(u) > 1 else as_bytes(u)[0][0])]
+    yield pretrained.convert_tokens_to_ids(letters)
+    for cut in range(len(units)):
+        yield pretrained.encode("".join(units[:cut])) + pretrained.encode("".join(units[cut:]))
+
+
+def calls_of(choice):
+    return [(call.name, call.arguments) for call in choice.tool_calls]
+
+
+@pytest.mark.parametrize(("template", "written", "reasoning", "text", "calls"), REPLIES)
+def test_a_reply_is_read_alike_wherever_its_tokens_end(
+    model_of, template, written, reasoning, text, calls
+):
+    model, pretrained = model_of(template)
+    for index, tokens in enumerate(splittings(pretrained, written)):
+        request = chat(tools=TOOLS, forced_output_tokens=tokens)
+        if index == 0:
+            (choice,) = Rig(model).run(request)[0].choices
+        else:  # the same, without waiting for the model
+            choice = Choice(0, 0)
+            for event in walk(model, request, tokens):
+                choice.append(event)
+        assert (choice.reasoning, choice.text, calls_of(choice)) == (reasoning, text, calls)
+        assert len({call.call_id for call in choice.tool_calls}) == len(calls)
+
+
+def walk(model, request, tokens):
+    """The events of these tokens, if the request's grammars allow each in turn; else None."""
+    writer, events = Writer(model, plan_generation(model, request), 0), []
+    for id in tokens:
+        mask = writer.mask()
+        if mask is not None and not mask[id // 8] >> id % 8 & 1:
+            return None
+        events.append(writer.write(Token(id, b"")))
+        if writer.finished:
+            break
+    return events
+
+
+PING = '{"name": "ping", "arguments": {}}'
+YES_OR_NO = {"response_format": ResponseFormat(choices=["yes", "\nno", "<b>"])}
+REQUIRED = {"tool_choice": ToolChoice.REQUIRED}
+STOP, CALLS = FinishReason.STOP, FinishReason.TOOL_CALLS
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "written", "ending"),
+    [
+        ("ours", {}, f"Sure. <tool_call>{PING}</tool_call>", CALLS),
+        ("ours", {}, "Sure <tool_c>", STOP),
+        ("ours", {}, "<tool_call>.", None),
+        ("ours", {}, UNKNOWN, None),
+        ("ours", {}, '<tool_call>{"name": "get", "arguments": {"on": 1}}</tool_call>', None),
+        ("ours", {}, f"<tool_call>{PING}", None),
+        ("ours", {}, f"<tool_call>{PING}</tool_call>Done", None),
+        ("ours", {"tool_choice": ToolChoice.NONE}, f"<tool_call>{PING}</tool_call>", None),
+        ("ours", REQUIRED, "Hello", None),
+        ("ours", {"tool_name": "get"}, f"<tool_call>{PING}</tool_call>", None),
+        ("ours", YES_OR_NO, "<b>", STOP),
+        ("ours", YES_OR_NO, "\nno", STOP),
+        ("ours", YES_OR_NO, "maybe", None),
+        ("ours", YES_OR_NO, f"<tool_call>{PING}</tool_call>", CALLS),
+        ("hermes", REQUIRED, f"<tool_call>\n{PING}\n</tool_call>\n" * 2, CALLS),
+        ("llama", {}, '{"name": "ping", "parameters": {}}', CALLS),
+        ("llama", {}, '{"name": "ping", "parameters": {"a": 1}}', None),
+        ("llama", REQUIRED, '<|python_tag|>{"name": "ping", "parameters": {}}', CALLS),
+        ("llama", {"response_format": ResponseFormat(json_schema="{}")}, '{"name": "pin"}', STOP),
+        ("mistral", {}, f"[TOOL_CALLS] [{PING}, {PING}]", CALLS),
+        ("mistral", {"parallel_tool_calls": False}, f"[TOOL_CALLS] [{PING}, {PING}]", None),
+        ("may think", YES_OR_NO, "<think>\nMaybe.\n</think>\n\nyes", STOP),
+        ("may think", YES_OR_NO, "yes", STOP),
+        ("thinks", YES_OR_NO, "Maybe.</think>\n\nmaybe", None),
+        ("thinks", YES_OR_NO, "Maybe.</think>.", None),
+        ("thinks", YES_OR_NO, "Maybe.", None),
+        ("thinks", REQUIRED, f"Hm.\n</think>\n\n<tool_call>\n{PING}\n</tool_call>", CALLS),
+    ],
+)
+def test_what_the_grammars_allow_does_not_depend_on_the_tokens(
+    model_of, template, fields, written, ending
+):
+    model, pretrained = model_of(template)
+    for tokens in list(splittings(pretrained, written))[::3]:
+        events = walk(model, chat(tools=TOOLS, **fields), [*tokens, 2])
+        assert (events and events[-1].finish_reason) == ending
+        if ending is STOP:
+            assert "".join(event.delta for event in events) == written.split("</think>\n\n")[-1]
+
+
+@pytest.mark.parametrize("template", ["ours", "llama", "mistral"])
+def test_sampled_calls_fit_their_tools_and_resume_after_a_crash(model_of, template):
+    model, _ = model_of(template)
+    seen = set()
+    for seed, fields in enumerate(
+        [REQUIRED, {"tool_name": "get"}, REQUIRED | {"parallel_tool_calls": False}]
+    ):
+        request = chat(tools=TOOLS, n=4, seed=[8 * seed], max_tokens=600, **fields)
+        first, second = Rig(model), Rig(model)
+        result = first.start(request)
+        for _ in range(random.Random(seed).randint(10, 30)):
+            first.batcher.step()
+        second.start(request, result)
+        second.finish()
+        for choice, alone in zip(result.choices, second.run(request)[0].choices, strict=True):
+            assert (choice.finish_reason, choice.text) == (CALLS, "")
+            assert calls_of(choice) == calls_of(alone)
+            assert len(choice.tool_calls) == 1 or fields == REQUIRED
+            for name, arguments in calls_of(choice):
+                assert name == fields.get("tool_name", name)
+                jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+                seen.add(name)
+    assert seen == SCHEMAS.keys()
+
+
+def test_a_call_cut_short_ends_with_length_and_leaks_no_markup(model_of):
+    rig = Rig(model_of("ours")[0])
+    fields = {"tools": TOOLS, "tool_name": "get_weather", "stop": ['"', "tool"]}
+    (whole,) = rig.run(chat(**fields))
+    assert whole.choices[0].finish_reason is CALLS
+    for length in range(8, len(ids(whole))):
+        (choice,) = rig.run(chat(max_tokens=length, **fields))[0].choices
+        assert (choice.finish_reason, choice.text) == (FinishReason.LENGTH, "")
+        assert all(calls_of(whole.choices[0])[0][1].startswith(a) for _, a in calls_of(choice))
+
+
+def test_a_stop_ends_the_answer_and_not_the_reasoning(model_of):
+    model, pretrained = model_of("thinks")
+    request = chat(stop=["b"], stop_tokens=[pretrained.encode(" c")])
+    events = walk(model, request, pretrained.encode("a b c</think>a b c"))
+    assert "".join(event.reasoning for event in events) == "a b c"
+    assert ("".join(event.delta for event in events), events[-1].finish_reason) == ("a ", STOP)
+
+
+RESULT = Message(Role.TOOL, "1")
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"tools": [Tool("a b")]}, "tools"),
+        ({"tools": [Tool("a"), Tool("a")]}, "tools"),
+        ({"tools": [Tool(f"t{i}") for i in range(129)]}, "tools"),
+        ({"tools": [Tool("a", None, '{"type": "string"}')]}, "tools"),
+        ({"tools": [Tool("a", None, "{")]}, "tools"),
+        ({"tools": [Tool("a", "\ud83c")]}, "tools"),
+        (REQUIRED, "tool_choice"),
+        ({"tools": TOOLS, "tool_name": "other"}, "tool_name"),
+        ({"tools": TOOLS, "tool_name": "get", "tool_choice": ToolChoice.NONE}, "tool_name"),
+        ({"tools": TOOLS, "min_tokens": 1}, "min_tokens"),
+        ({"tools": TOOLS, "beams": Beams(width=2)}, "beams"),
+        ({"messages": [RESULT]}, "messages"),
+        ({"messages": [Message(Role.USER, "", tool_calls=[ToolCall("1", "a", "")])]}, "messages"),
+        ({"messages": [Message(Role.ASSISTANT)]}, "messages"),
+    ],
+)
+def test_a_refusal_names_its_field(tmp_path_factory, fields, field):
+    model, _ = chat_model(tmp_path_factory.getbasetemp(), "ours", False)
+    assert Rig(model).run(chat(**fields))[0].error.field == field
+
+
+def test_a_schema_that_cannot_be_enforced_names_its_tool_and_keyword(tmp_path_factory):
+    model, _ = chat_model(tmp_path_factory.getbasetemp(), "ours", False)
+    tools = [
+        *TOOLS,
+        Tool("tagger", None, '{"properties": {"a": {"uniqueItems": true}}}'),
+        Tool("z"),
+    ]
+    assert re.search("tagger.*uniqueItems", Rig(model).run(chat(tools=tools))[0].error.message)
