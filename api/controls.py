@@ -77,7 +77,11 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_logprobs: int = 0
     logits: bool = False
 
-    # Only verbaflow's door sets these two.
+    # Only the doors for other APIs set these.
+    ignore_eos: bool = False
+    """No token is an end token."""
+    clamp_max_tokens: bool = False
+    """A `max_tokens` that does not fit shrinks, where it would be refused."""
     sampled_logprobs: bool = False
     """`Token.logprob` is the token's after penalties, bans, temperature and filters."""
     greedy: bool = False
@@ -108,7 +112,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def against_grammars(self) -> dict[str, object]:
         """What no grammar can go with: a complete text may have nothing left to write."""
         minimums = {"min_tokens": self.min_tokens, "min_total_tokens": self.min_total_tokens}
-        return {"beams": self.beams, **minimums}
+        return {"beams": self.beams, "ignore_eos": self.ignore_eos, **minimums}
 
     def _check_endings(self) -> None:
         check_range("max_tokens", self.max_tokens, 1)

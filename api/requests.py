@@ -88,6 +88,8 @@ class CountTokens(_Request, frozen=True, kw_only=True):
     prompts: list[str] | None = None
     messages: list[Message] | None = None
     tools: list[Tool] = []
+    add_special_tokens: bool = True
+    """To `prompts`, as a completion would."""
 
     def check(self) -> None:
         check_one_of(prompts=self.prompts, messages=self.messages)

@@ -26,6 +26,8 @@ def output_lengths(model: Model, prompt: Prompt, controls: Controls) -> tuple[in
         least_field, least = "forced_output_tokens", forced
     if most and least > most:
         raise bad_input(least_field, f"`{least_field}` asks for more than `{most_field}` allows.")
+    if most and most > room and controls.clamp_max_tokens:
+        most = None
 
     field, asked = (most_field, most) if most else (least_field, least)
     if asked > room:

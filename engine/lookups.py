@@ -19,7 +19,10 @@ def _count(model: Model, request: CountTokens) -> Iterator[Counted]:
     prompts = (
         [chat_prompt(model, request.messages, request.tools).ids]
         if request.messages
-        else map(model.tokenizer.encode, request.prompts or [])
+        else (
+            model.tokenizer.encode(text, request.add_special_tokens)
+            for text in request.prompts or []
+        )
     )
     for ids in prompts:
         for start in range(0, len(ids) or 1, TOKENS_PER_EVENT):

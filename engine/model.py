@@ -11,7 +11,7 @@ from api.archive import EngineSettings
 from api.errors import ModelLoadError
 from engine.grammars.compiler import Compiler
 from engine.runners.interface import Runner
-from engine.runners.memory import fitting_pages
+from engine.runners.pool_size import fitting_pages
 from engine.runners.selection import select_runner
 from engine.scheduling.batch import PAGE_SIZE, pages_for
 from engine.text.chat import ChatTemplate
@@ -54,7 +54,8 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     positions, parts = _positions(config), 1 + config.is_encoder_decoder
     page_count = fitting_pages(runner, settings, parts * pages_for(positions))
     runner.allocate(page_count)
-    prefix_cache_bytes = max(LEAST_PREFIX_CACHE_BYTES, traits.weight_bytes // 2)
+    # Main memory is taken page by page, and a GPU's all at once.
+    idle_pages = max(LEAST_PREFIX_CACHE_BYTES, traits.weight_bytes // 2) // traits.page_bytes
 
     # Only special tokens are taken from here: a model's sampling defaults are not ours.
     sources: list[Any] = [config, config.get_text_config(decoder=True)]
@@ -79,7 +80,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         forced_first_token=first,
         context_length=min(positions, page_count // parts * PAGE_SIZE),
         page_count=page_count,
-        most_idle_pages=prefix_cache_bytes // traits.page_bytes,
+        most_idle_pages=page_count if device.type == "cuda" else idle_pages,
         speculates=settings.speculation and traits.checks_guesses,
     )
 

@@ -38,7 +38,7 @@ def plan_generation(model: Model, request: Generate) -> Plan:
     if controls.forced_output_tokens:
         endings, stops = Endings(least, least, [], []), []
     else:
-        end_tokens = controls.eos_tokens or model.end_tokens
+        end_tokens = [] if controls.ignore_eos else controls.eos_tokens or model.end_tokens
         endings, stops = Endings(least, most, end_tokens, controls.stop_tokens), controls.stop
     # A completion carries on from its prompt; anything else is a text of its own.
     opens_text = isinstance(request, Chat) or model.has_encoder

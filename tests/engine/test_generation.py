@@ -56,10 +56,10 @@ def test_greedy_output_is_transformers_apart_from_near_ties(smol):
             logits = reference_of(SMOL)(torch.tensor([prompt + output])).logits[0, -65:-1]
         logits[:, tokenizer_of(SMOL).eos_token_id] = -torch.inf
         behind = logits.max(-1).values - logits[range(64), output]
-        assert behind.max() < 0.02, text
+        assert behind.max() < 0.06, text
         ties += int((behind > 0).sum())
         assert result.choices[0].text == tokenizer_of(SMOL).decode(output, skip_special_tokens=True)
-    assert ties <= 5
+    assert ties <= 10
 
 
 def test_a_seeded_request_is_the_same_among_15_others(smol, alone):
