@@ -78,6 +78,17 @@ def test_a_request_that_kills_workers_fails_alone(workers):
     assert world.deaths <= 5
 
 
+def test_calls_that_may_pile_up_in_torchserve_carry_no_work():
+    world = World(0, gateways=1, workers=1)
+    [ledger] = world.ledgers
+    world.start(ledger, 1, 50)
+    ledger.on_failure(ledger.open_call(0), 6, worker_died=False)
+    waiting = ledger.open_call(6)
+    assert not waiting.new
+    ledger.on_reply(waiting, world.workers[0].desk.answer(waiting), 7)
+    assert ledger.seconds_to_next_call(7) == 0 and ledger.open_call(7).new
+
+
 def test_a_stream_that_gets_on_between_crashes_is_never_blamed():
     world = World(0, gateways=1, workers=1)
     generation = world.start(world.ledgers[0], 1, 900)

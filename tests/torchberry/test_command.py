@@ -1,42 +1,15 @@
 import http.server
 import json
-import os
 import shutil
-import signal
 import socket
-import subprocess
 import threading
 
 import psutil
 import pytest
 
-from tests.rigs.models import SMOL
-from tests.rigs.server import COMMAND, Refusal, alive, serve, wait_until
+from tests.rigs.server import run
 from torchberry.ports import free_ports
 from torchberry.sources import Source
-
-
-def run(*arguments, input="", **environment):
-    command, env = [*COMMAND, *map(str, arguments)], os.environ | environment
-    return subprocess.run(
-        command, input=input, capture_output=True, text=True, env=env, timeout=300
-    )
-
-
-@pytest.fixture
-def refused(tmp_path):
-    """Runs a `serve` that must fail, and returns its one line."""
-
-    def refused(*arguments, **environment):
-        state = tmp_path / "state"
-        result = run("serve", "--port", 0, "--state-dir", state, *arguments, **environment)
-        assert result.returncode == 1
-        assert len(result.stderr.splitlines()) == 1, result.stderr
-        everything = psutil.process_iter(["cwd"])
-        assert not alive(p for p in everything if str(state) in (p.info["cwd"] or ""))
-        return result.stderr
-
-    return refused
 
 
 @pytest.fixture
@@ -96,46 +69,21 @@ def test_a_model_that_cannot_generate_text(refused):
     assert "all-MiniLM-L6-v2: it is a BertModel, which cannot generate text" in line
 
 
-def test_unsafe_settings(refused, tiny_folder):
-    assert "--no-authentication" in refused(tiny_folder, "--host", "0.0.0.0")
-    assert "--allow-origin takes" in refused(tiny_folder, "--allow-origin", "*")
+@pytest.mark.parametrize(
+    ("flags", "told"),
+    [
+        (["--host", "0.0.0.0"], "or else --no-authentication"),
+        (["--allow-origin", "*"], "--allow-origin takes"),
+        (["--backends", "backends.toml", "--threads", "1"], "no TorchServe is started"),
+    ],
+)
+def test_unsafe_or_useless_settings(refused, tiny_folder, flags, told):
+    assert told in refused(tiny_folder, *flags)
 
 
 def test_a_state_folder_in_use(refused, server, tiny_folder):
     assert "Another torchberry" in refused(tiny_folder, "--state-dir", server.state)
     assert server.ask("{ health { ready } }")["ready"]
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_a_signal_leaves_no_process(tmp_path, tiny_folder, number):
-    folder = shutil.copytree(tiny_folder, tmp_path / "my model, [v2]")
-    (folder / "yaml.py").write_text("raise SystemExit('a model\\'s own code has run')")
-    with serve(tmp_path, f"{folder}/") as server:
-        assert (
-            server.query("completion", {"prompt": "a", "maxTokens": 1})["model"] == "my-model-v2-"
-        )
-        processes = server.processes()
-        assert len(processes) == 4
-        server.process.send_signal(number)
-        assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
-        wait_until(lambda: not alive(processes), seconds=10 * (number == signal.SIGKILL))
-
-
-def test_stopping_tells_running_answers_why_they_end(tmp_path):
-    with serve(tmp_path, SMOL) as server, pytest.raises(Refusal, match="UNAVAILABLE"):
-        stream = server.subscribe("completion", {"prompt": "a", "minTokens": 3000})
-        next(stream)
-        server.process.terminate()
-        list(stream)
-
-
-def test_the_command_ends_with_a_reason_when_torchserve_does(tmp_path, tiny_folder):
-    with serve(tmp_path, tiny_folder) as server:
-        processes = server.processes()
-        processes[1].kill()
-        assert server.process.wait(60) == 1
-        assert "TorchServe ended" in server.output.read_text().splitlines()[-1]
-        wait_until(lambda: not alive(processes))
 
 
 @pytest.mark.parametrize(

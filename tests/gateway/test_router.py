@@ -1,0 +1,161 @@
+"""The real gateway and desks, with stand-ins for TorchServe and the engine."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from api import exchange
+from api.errors import RequestError
+from api.requests import Chat, Message, Role
+from gateway import catalog
+from gateway.backend import Address, BackendError, ModelGone
+from gateway.gateway import Gateway
+from handlers.desk import Desk
+from tests.rigs.engine import ids
+from tests.rigs.exchange import CountingEngine, request_for, right_tokens
+
+pytestmark = pytest.mark.anyio
+
+
+class Machine:
+    """Its engines write only when a test steps them."""
+
+    def __init__(self, name, room=100, versions=("1",)):
+        self.address = Address(name, name, Path())
+        self.engines = {version: CountingEngine(room) for version in versions}
+        self._desks = {version: Desk(engine) for version, engine in self.engines.items()}
+        self.default, self.up, self.descriptions = versions[0], True, 0
+
+    @property
+    def jobs(self):
+        return sum(len(engine.jobs) for engine in self.engines.values())
+
+    async def ping(self, _seconds):
+        return self.up
+
+    async def default_archives(self):
+        await self._reach()
+        return {"m": self.default}
+
+    async def manage(self, _method, _path):
+        await self._reach()
+        self.descriptions += 1
+        common = {"modelName": "m", "workers": [{"status": "READY"}]}
+        return [common | {"modelVersion": each, "modelUrl": each} for each in self.engines]
+
+    async def exchange(self, _name, version, call):
+        await self._reach()
+        if version not in self.engines:
+            raise ModelGone
+        reply = self._desks[version].answer(exchange.decode_call(exchange.encode(call)))
+        return exchange.decode_reply(exchange.encode(reply))
+
+    async def _reach(self):
+        await asyncio.sleep(0)
+        if not self.up:
+            raise BackendError("down")
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as opened:
+        yield opened
+
+
+async def until(condition, machines=()):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+            for engine in (each for m in machines if m.up for each in m.engines.values()):
+                engine.step()
+
+
+async def start(stack, gateway, request, caller=""):
+    generation = await stack.enter_async_context(gateway.generate(request, caller))
+    await until(lambda: generation.usage.prompt_tokens or generation.error)
+    return generation
+
+
+def conversation(*texts):
+    messages = [Message(Role.USER, text) for text in texts]
+    return Chat(messages=messages, controls=request_for(1, 50).controls)
+
+
+async def test_unrelated_prompts_go_to_the_least_busy_counting_other_gateways_work(stack):
+    machines = Machine("a"), Machine("b")
+    other, gateway = Gateway(machines[:1], ["m"], {}), Gateway(machines, ["m"], {})
+    for number in range(6):
+        await start(stack, other, conversation(f"other {number}"))
+    await gateway.health()
+    for number in range(10):
+        await start(stack, gateway, conversation(f"own {number}"))
+    assert [machine.jobs for machine in machines] == [8, 8]
+
+
+async def test_a_prefix_stays_with_its_backend_until_that_is_busier(stack):
+    machines = Machine("a"), Machine("b")
+    gateway = Gateway(machines, ["m"], {})
+    for turn in range(3):
+        await start(stack, gateway, conversation("A long story. " * 40, *["And then?"] * turn))
+    assert [machine.jobs for machine in machines] == [3, 0]
+    for number in range(27):
+        await start(stack, gateway, conversation("A long story. " * 40, f"Question {number}"))
+    assert min(machine.jobs for machine in machines) >= 12
+
+
+async def test_only_when_every_backend_is_full_is_a_request_refused(stack):
+    machines = Machine("a", room=1), Machine("b", room=3)
+    gateway = Gateway(machines, ["m"], {})
+    started = [await start(stack, gateway, request_for(seed, 9)) for seed in range(5)]
+    assert [each.error and each.error.code.value for each in started] == [None] * 4 + ["OVERLOADED"]
+
+
+async def test_work_moves_only_to_the_version_that_it_began_on(stack):
+    machines = first, newer, same = Machine("a"), Machine("b", 9, "2"), Machine("c", 9, "21")
+    gateway = Gateway(machines, ["m"], {})
+    generation = await start(stack, gateway, request_for(5, 200))
+    await until(lambda: ids(generation), [first])
+    first.up = False
+    await until(lambda: same.engines["1"].jobs)
+    await until(lambda: generation.choices[0].finish_reason, [same])
+    assert (ids(generation), newer.jobs) == (right_tokens(5, 200), 0)
+
+
+async def test_a_version_that_one_backend_drops_carries_on_at_another_and_can_be_cancelled():
+    machines = first, second = Machine("a"), Machine("b")
+    async with contextlib.AsyncExitStack() as stack:
+        await start(stack, Gateway(machines, ["m"], {}), request_for(5, 200))
+        del first.engines["1"]
+        await until(lambda: second.jobs)
+    await until(lambda: not second.jobs)
+
+
+async def test_requests_and_probes_describe_a_model_once_and_yet_follow_its_default(
+    stack, monkeypatch
+):
+    monkeypatch.setattr(catalog, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(catalog, "USABLE_SECONDS", 0)
+    machine = Machine("a", versions="12")
+    gateway = Gateway([machine], [], {})
+    for machine.default in "1212":
+        await start(stack, gateway, request_for(1, 9))
+        assert (await gateway.health()).ready and await gateway.metrics()
+    assert [len(engine.jobs) for engine in machine.engines.values()] == [2, 2]
+    assert machine.descriptions == 1
+
+
+async def test_it_is_healthy_only_once_every_named_model_has_answered():
+    assert (await Gateway([Machine("a")], ["m"], {}).health()).ready
+    assert not (await Gateway([Machine("a")], ["m", "other"], {}).health()).ready
+
+
+async def test_an_unknown_model_and_a_silent_torchserve_are_told_apart(stack):
+    machine, unknown = Machine("a"), replace(request_for(1, 9), model="m@7")
+    with pytest.raises(RequestError, match="These are: m@1"):
+        await start(stack, Gateway([machine], ["m"], {}), unknown)
+    machine.up = False
+    with pytest.raises(RequestError, match="not answering"):
+        await start(stack, Gateway([machine], ["m"], {}), unknown)
