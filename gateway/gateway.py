@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from api import limits
 from api.errors import ErrorCode, Failure, RequestError
 from api.events import Counted, Decoded, FinishReason, Token
-from api.exchange import Load, ModelFacts
+from api.exchange import Load
 from api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
 from gateway.backend import Backend
 from gateway.callers import Callers, Credentials
@@ -23,20 +23,11 @@ from gateway.metrics import Metrics
 from gateway.quotas import Limits, Quotas
 from gateway.router import Router
 from gateway.soft_prompts import SoftPrompts
+from gateway.survey import ServedModel as ServedModel
+from gateway.survey import Survey
 from gateway.visits import Visit, Visits
 
-PING_SECONDS = 2.0
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    name: str
-    version: str
-    ready: bool
-    is_default: bool
-    facts: ModelFacts | None
-    load: Load
 
 
 @dataclass(frozen=True)
@@ -65,8 +56,8 @@ class Gateway:
         caller_limits: Limits | None = None,
     ) -> None:
         """The first of `models` is the default. It is not healthy until each has answered."""
-        self._backends = backends
         self._router = Router(backends, next(iter(models), None), aliases)
+        self._survey = Survey(self._router)
         self._awaited = list(models)
         self._callers = Callers(credentials or Credentials())
         self._quotas = Quotas(caller_limits or Limits())
@@ -82,6 +73,10 @@ class Gateway:
         except RequestError:
             with self._visits.visit("authenticate", None):
                 raise
+
+    def note_refusal(self, problem: RequestError, caller: str | None) -> None:
+        """Counts and logs a refusal of a door's own. One that came from here is passed over."""
+        self._visits.note_refusal(problem, caller)
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Generate, caller: str) -> AsyncIterator[Generation]:
@@ -125,28 +120,25 @@ class Gateway:
 
     async def models(self) -> list[ServedModel]:
         await self._router.refresh(every_version=True)
-        return await self._probe()
+        return await self._survey.models()
 
     async def health(self) -> Health:
-        await self._router.refresh()
-        backends, models = await asyncio.gather(self._ping(), self._probe())
-        ready = {(model.name, model.version) for model in models if model.ready}
+        found = await self._survey.findings()
+        ready = {(model.name, model.version) for model in found.models if model.ready}
 
         def answers(model: str | None) -> bool:
             return any((link.name, link.version) in ready for link in self._router.links_of(model))
 
         self._awaited = [model for model in self._awaited if not answers(model)]
-        serving = any(backends.values()) and answers(None) and not self._awaited
-        load = Load.total(model.load for model in models)
+        serving = any(found.backends.values()) and answers(None) and not self._awaited
+        load = Load.total(model.load for model in found.models)
         return Health(serving and not self._closing, load.running, load.queued)
 
     async def metrics(self) -> bytes:
         """In Prometheus's text format."""
-        await self._router.refresh()
-        backends, models = await asyncio.gather(self._ping(), self._probe())
+        found = await self._survey.findings()
         self._visits.count_running_tokens()
-        loads = ((model.name, model.version, model.ready, model.load) for model in models)
-        return self._metrics.render(loads, backends)
+        return self._metrics.render(found)
 
     async def backend_problems(self) -> dict[str, str]:
         """Why those that cannot be asked cannot, by address."""
@@ -200,21 +192,3 @@ class Gateway:
         model = f"{link.name}@{link.version}"
         resolved = self._soft_prompts.resolve(request.caller, model, request.soft_prompts)
         return replace(request, soft_prompts=resolved)
-
-    async def _ping(self) -> dict[str, bool]:
-        answers = await asyncio.gather(*(each.ping(PING_SECONDS) for each in self._backends))
-        return dict(zip((each.address.inference for each in self._backends), answers, strict=True))
-
-    async def _probe(self) -> list[ServedModel]:
-        """One for each version, however many backends have it."""
-        links, defaults = self._router.links, self._router.links_of(None)
-        answers = await asyncio.gather(*(link.probe() for link in links))
-        answering = {link for link, answered in zip(links, answers, strict=True) if answered}
-        models = []
-        for name, version in dict.fromkeys((link.name, link.version) for link in links):
-            own = [link for link in links if (link.name, link.version) == (name, version)]
-            facts = next((link.ledger.facts for link in own if link.ledger.facts), None)
-            load = Load.total(link.ledger.load for link in own if link in answering)
-            ready, is_default = not answering.isdisjoint(own), any(map(defaults.__contains__, own))
-            models.append(ServedModel(name, version, ready, is_default, facts, load))
-        return models

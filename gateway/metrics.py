@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import prometheus_client as prometheus
 
-from api.exchange import Load
+from gateway.survey import Findings
 
 FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_GAP_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -39,18 +39,16 @@ class Metrics:
         self._ready = self._gauge("model_ready", "1 if a worker answers.", *VERSION)
         self._backend_up = self._gauge("backend_up", "1 if TorchServe answers Ping.", "backend")
 
-    def render(
-        self, loads: Iterable[tuple[str, str, bool, Load]], backends: dict[str, bool]
-    ) -> bytes:
-        """`loads` has each model's name, version, readiness and load."""
+    def render(self, found: Findings) -> bytes:
         gauges = self._ready, self._running, self._queued, self._kv_used, self._kv_size
         for gauge in gauges:
             gauge.clear()
-        for name, version, ready, load in loads:
-            values = ready, load.running, load.queued, load.kv_used, load.kv_size
+        for model in found.models:
+            load = model.load
+            values = model.ready, load.running, load.queued, load.kv_used, load.kv_size
             for gauge, value in zip(gauges, values, strict=True):
-                gauge.labels(name, version).set(value)
-        for address, up in backends.items():
+                gauge.labels(model.name, model.version).set(value)
+        for address, up in found.backends.items():
             self._backend_up.labels(address).set(up)
         return prometheus.generate_latest(self._registry)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -43,6 +44,7 @@ class Visits:
         self._metrics = metrics
         self._open: set[Visit] = set()
         self._none_open = asyncio.Event()
+        self._recorded: weakref.WeakSet[RequestError] = weakref.WeakSet()
         for code in ErrorCode:  # a rate needs the zero before the first
             metrics.errors.labels(code.value)
 
@@ -55,6 +57,7 @@ class Visits:
             outcome = "OK"
         except RequestError as problem:
             outcome = problem.failure.code.value
+            self._recorded.add(problem)
             raise
         except Exception:
             # Inside a generation's block it is the door's, whose client has most likely left.
@@ -65,6 +68,11 @@ class Visits:
             if not self._open:
                 self._none_open.set()
             self._record(visit, _outcome(visit.generation, outcome))
+
+    def note_refusal(self, problem: RequestError, caller: str | None) -> None:
+        if problem not in self._recorded:
+            self._recorded.add(problem)
+            self._record(Visit("refused", caller), problem.failure.code.value)
 
     async def all_ended(self) -> None:
         while self._open:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import resource
 import signal
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -45,6 +46,7 @@ def serve(settings: Settings) -> None:
             "Give the engine's to `torchberry archive`."
         )
     remotes = read_backends(settings.backends) if settings.backends else None
+    _allow_many_connections()
     for number in _stop_signals():
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
@@ -70,6 +72,13 @@ def serve(settings: Settings) -> None:
         for number in STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.SIG_IGN)
         uvloop.run(server.run(job))
+
+
+def _allow_many_connections() -> None:
+    """A shell's usual limit is 1,024 open files, and each stream may hold one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
 def _stop_signals() -> list[signal.Signals]:

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from api import exchange
-from api.errors import RequestError
+from api.errors import RequestError, bad_input
 from api.requests import Chat, Message, Role
 from gateway import catalog
 from gateway.backend import Address, BackendError, ModelGone
@@ -27,13 +27,14 @@ class Machine:
         self.address = Address(name, name, Path())
         self.engines = {version: CountingEngine(room) for version in versions}
         self._desks = {version: Desk(engine) for version, engine in self.engines.items()}
-        self.default, self.up, self.descriptions = versions[0], True, 0
+        self.default, self.up, self.descriptions, self.pings = versions[0], True, 0, 0
 
     @property
     def jobs(self):
         return sum(len(engine.jobs) for engine in self.engines.values())
 
     async def ping(self, _seconds):
+        self.pings += 1
         return self.up
 
     async def default_archives(self):
@@ -159,3 +160,19 @@ async def test_an_unknown_model_and_a_silent_torchserve_are_told_apart(stack):
     machine.up = False
     with pytest.raises(RequestError, match="not answering"):
         await start(stack, Gateway([machine], ["m"], {}), unknown)
+
+
+async def test_a_crowd_that_asks_for_health_costs_one_ping():
+    machine = Machine("a")
+    gateway = Gateway([machine], ["m"], {})
+    assert all(each.ready for each in await asyncio.gather(*(gateway.health() for _ in range(99))))
+    assert machine.pings == 1
+
+
+async def test_a_doors_refusal_is_counted_and_the_gateways_own_only_once(stack):
+    gateway = Gateway([Machine("a")], ["m"], {})
+    with pytest.raises(RequestError) as own:
+        await start(stack, gateway, request_for(1, -9))
+    for problem in (own.value, bad_input(None, "Not JSON.")):
+        gateway.note_refusal(problem, "")
+    assert b'errors_total{code="BAD_USER_INPUT"} 2.0' in await gateway.metrics()

@@ -1,6 +1,8 @@
 """Each fault strikes the real TorchServe under 16 streams, which must end as if it had not."""
 
+import select
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,8 +126,19 @@ def test_a_new_default_version_and_a_worker_that_torchserve_gives_up_on(
     wait_until(lambda: versions(faulty) == {"1.0": (True, True)})
 
 
-def test_one_of_two_backends_killed_and_back(faulty, archive, switches, sixteen, right, tmp_path):
-    stock = StockTorchServe(tmp_path / "stock", archive, FAULT_SWITCHES=str(switches))
+@pytest.fixture
+def unused_hub():
+    """An archive needs no network, so nothing may connect to it."""
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        yield f"http://127.0.0.1:{hub.getsockname()[1]}"
+        assert not select.select([hub], [], [], 0)[0]
+
+
+def test_one_of_two_backends_killed_and_back(
+    faulty, archive, switches, sixteen, right, tmp_path, unused_hub
+):
+    environment = {"FAULT_SWITCHES": str(switches), "HF_ENDPOINT": unused_hub}
+    stock = StockTorchServe(tmp_path / "stock", archive, **environment)
 
     def stock_serves():
         """The request log says where each request ended."""

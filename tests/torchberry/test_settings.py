@@ -6,6 +6,7 @@ import typer
 
 from gateway.callers import Credentials
 from gateway.metrics import Metrics
+from gateway.survey import Findings
 from torchberry.access import checked_credentials
 from torchberry.backends_file import read_backends
 from torchberry.cli import app
@@ -87,7 +88,9 @@ def test_deploy_names_only_variables_and_metrics_that_exist():
     text = "".join(file.read_text() for file in files)
     variables = {each.envvar for each in typer.main.get_command(app).commands["serve"].params}
     assert set(re.findall(r"TORCHBERRY_[A-Z_]+", text)) <= variables
-    metrics = set(re.findall(r"# TYPE (torchberry_\w+)", Metrics().render([], {}).decode()))
+    metrics = set(
+        re.findall(r"# TYPE (torchberry_\w+)", Metrics().render(Findings({}, [])).decode())
+    )
     assert set(re.findall(r"torchberry_[a-z_]+", text)) <= metrics
     manual = (DOCS / "operations.md").read_text()
     assert all(f"`{name.removeprefix('torchberry_')}`" in manual for name in metrics)
