@@ -61,6 +61,7 @@ class Clients:
             {"beams": {"width": 2}},
             {"softPrompts": [vector]},
             {"key": str(uuid.uuid4())},
+            {"responseFormat": {"regex": "[a-z]{40}"}, "minTokens": None},
         ]
         input = self._input() | self._random.choice(extras)
         result = await self._post(operation("query", "completion", input, "status"))

@@ -71,13 +71,20 @@ def seeded(seed, length=64):
 
 def sixteen_operations(width):
     vector = {"start": 1, "end": 2, "embeddings": [0.01 * (n % 7) for n in range(width)]}
-    call = {"messages": [{"role": "USER", "content": "Hi"}], "minTokens": 64, "maxTokens": 64}
+    code = {"type": "string", "pattern": "^[0-9]{48}$"}
+    parameters = {"type": "object", "properties": {"code": code}, "required": ["code"]}
+    call = {
+        "messages": [{"role": "USER", "content": "Open the door."}],
+        "tools": [{"name": "unlock", "parameters": parameters | {"additionalProperties": False}}],
+        "toolChoice": "REQUIRED",
+        "parallelToolCalls": False,
+    }
     completions = [
         *(seeded(seed) for seed in range(11)),
         seeded(11) | {"softPrompts": [vector], "repetitionPenalty": 1.2},
         seeded(12) | {"n": 3, "frequencyPenalty": 0.5, "noRepeatNgram": 3},
         seeded(13) | {"beams": {"width": 2, "type": "STOCHASTIC"}},
-        seeded(14),
+        {"prompt": "Codes:", "seed": [14], "responseFormat": {"regex": "([a-z][0-9]){32}"}},
     ]
     return [*(("completion", each) for each in completions), ("chat", call | {"seed": [15]})]
 

@@ -1,5 +1,6 @@
 """Each fault strikes the real TorchServe under 16 streams, which must end as if it had not."""
 
+import re
 import select
 import signal
 import socket
@@ -24,6 +25,9 @@ def versions(server):
 
 def test_the_streams_are_of_every_kind(right):
     assert len(right[12]) == 3
+    assert re.fullmatch("([a-z][0-9]){32}", right[14][0][0])
+    _, _, reason, [call] = right[15][0]
+    assert (reason, call["name"]) == ("TOOL_CALLS", "unlock")
     assert len({str(choices) for choices in right}) == 16
 
 
