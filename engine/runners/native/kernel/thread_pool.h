@@ -70,13 +70,16 @@ class ThreadPool {
     if (done && (unfinished_ -= done) == 0 && thread != 0) wake();
   }
 
-  // Spins over the gaps between phases. A longer wait means that another process has a core, or that
-  // the step is over: sleeping then frees this one.
+  // Spins over the gaps between phases. In a longer wait the thread awaited may be queued on this very
+  // core, so yield; in a longer one still it has lost its core or the step is over, so sleep.
   template <class Condition>
   void await(const Condition& holds) {
-    const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
+    using namespace std::chrono;
+    const auto began = steady_clock::now();
     while (!holds()) {
-      if (std::chrono::steady_clock::now() < give_up) continue;
+      const auto waited = steady_clock::now() - began;
+      if (waited > microseconds(10)) std::this_thread::yield();
+      if (waited < microseconds(500)) continue;
       std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;
       woken_.wait(lock, holds);
