@@ -1,12 +1,12 @@
 """How much of the machine this process may use, inside a container too."""
 
-import math
 import os
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 def available_memory() -> int:
@@ -20,13 +20,19 @@ def available_memory() -> int:
 
 
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
     # Two threads on one core share its vector units, and only get in each other's way.
-    cores = min(allowed, psutil.cpu_count(logical=False) or 1)
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len({_core_of(processor) for processor in os.sched_getaffinity(0)})
     for group in _control_groups():
         if (quota := _words(group / "cpu.max")) and quota[0] != "max":
             cores = min(cores, int(quota[0]) // int(quota[1]))
     return max(1, int(cores))
+
+
+def _core_of(processor: int) -> str:
+    siblings = _words(PROCESSORS / f"cpu{processor}/topology/thread_siblings_list")
+    return siblings[0] if siblings else str(processor)
 
 
 def _control_groups() -> list[Path]:

@@ -1,0 +1,67 @@
+"""The share of the machine's memory bandwidth and arithmetic that one step of the kernel reaches."""
+
+import json
+import subprocess
+import tempfile
+import timeit
+from functools import partial
+from pathlib import Path
+
+import typer
+
+from api.machine import usable_cores
+from benchmarks.arithmetic import Arithmetic
+from engine.runners.native import binding
+from engine.runners.native.cpu import CpuRunner
+from engine.runners.native.weights import Checkpoint
+from engine.scheduling.batch import Segment
+from torchberry.sources import Source, fetch
+
+TOKENS = list(range(1000, 1128))
+PAGES_EACH = 8
+STEPS = {  # sequences, and each one's tokens before and after the step, and rows of logits
+    "1 stream": (1, 96, 97, 1),
+    "1 stream, 3 guesses": (1, 96, 100, 4),
+    "1 stream, 7 guesses": (1, 96, 104, 8),
+    "16 streams": (16, 96, 97, 1),
+    "6 prompts of 64 tokens": (6, 0, 64, 1),
+}
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None = None) -> None:
+    """MODEL is stored in bfloat16. KERNEL is an instruction set as the start-up line names it."""
+    kernel = kernel or binding.instruction_sets()[0]
+    folder = fetch(Source(model)).weights[0].parent
+    limits, needs = _measure_machine(), Arithmetic(folder)
+    print(", ".join(f"{name} {limit / 1e9:,.0f} G/s" for name, limit in limits.items()))
+    print(f"\n| {kernel} | Weights | ms | Of the bandwidth | Of the arithmetic |\n|{'---|' * 5}")
+    for quantize, weight_bytes in ((None, 1.5), ("int8", 1)):
+        checkpoint = Checkpoint(folder, needs.shape)
+        runner = CpuRunner(needs.shape, checkpoint, kernel, usable_cores(), quantize)
+        runner.allocate(16 * PAGES_EACH)
+        runner.run(_batch(16, 0, 96, 0))
+        peak = limits[quantize or ("bfloat16" if "BF16" in kernel else "float32")]
+        for name, (sequences, past, end, logits) in STEPS.items():
+            step = partial(runner.run, _batch(sequences, past, end, logits))
+            seconds = min(timeit.repeat(step, number=1, repeat=50 if past else 8))
+            read = needs.weights * weight_bytes + sequences * past * needs.cache_bytes
+            operations = sequences * needs.operations(past, end, logits)
+            shares = f"{read / seconds / limits['bytes']:.0%} | {operations / seconds / peak:.0%}"
+            print(f"| {name} | {quantize or 'as stored'} | {1000 * seconds:.1f} | {shares} |")
+
+
+def _batch(sequences: int, past: int, end: int, logits: int) -> list[Segment]:
+    tables = (range(PAGES_EACH * each, PAGES_EACH * (each + 1)) for each in range(sequences))
+    return [Segment(TOKENS, past, end, list(pages), logits) for pages in tables]
+
+
+def _measure_machine() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as work:
+        source, program = Path(__file__).with_suffix(".cpp"), Path(work, "limits")
+        compiler = ("c++", "-std=c++17", "-O2", "-march=native", "-pthread")
+        subprocess.run([*compiler, source, "-o", program], check=True)
+        return dict(json.loads(subprocess.check_output([program, str(usable_cores())])))
+
+
+if __name__ == "__main__":
+    typer.run(main)
