@@ -1,4 +1,4 @@
-"""What sampling costs, and beams and an encoder-decoder model against transformers' `generate`."""
+"""What sampling and a schema cost; beams and an encoder-decoder model against transformers."""
 
 import asyncio
 from dataclasses import replace
@@ -18,6 +18,19 @@ SAMPLING = {
     "frequencyPenalty": 0.2,
     "presencePenalty": 0.2,
 }
+PERSON = {
+    "name": {"type": "string", "maxLength": 24},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "editor", "reader"]},
+    "joined": {"type": "string", "format": "date"},
+    "about": {"type": "string"},
+}
+PEOPLE = {"type": "object", "properties": PERSON, "required": list(PERSON)}
+# A format takes no `minTokens`, so it is one that no workload is long enough to complete.
+SCHEMA = {
+    "responseFormat": {"jsonSchema": {"type": "array", "items": PEOPLE, "minItems": 9}},
+    "minTokens": 0,
+}
 SEARCH = Workload(clients=1, prompt_tokens=32, output_tokens=64)
 MIXED = Workload(clients=16, prompt_tokens=128, output_tokens=64, mixed=True)
 
@@ -30,6 +43,8 @@ def main(rounds: int = 5) -> None:
 async def _compare(ours: Torchberry, rounds: int) -> None:
     print_heading(SMOL, "topP and penalties", "greedy")
     await compare("CROWD", WORKLOADS["CROWD"], replace(ours, controls=SAMPLING), ours, rounds)
+    print_heading("", "JSON Schema", "free")
+    await compare("CROWD", WORKLOADS["CROWD"], replace(ours, controls=SCHEMA), ours, rounds)
     print_heading("", ours.name, Generate.name)
     beams = replace(ours, controls={"beams": {"width": 4}})
     await compare("4 beams", SEARCH, beams, Generate(SMOL, num_beams=4), rounds, streams=False)

@@ -8,13 +8,14 @@ from api.controls import BeamSearchType, Controls
 from api.requests import Chat, Generate
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
-from engine.grammars.guide import Rules
+from engine.decoding.sampling import Mask
+from engine.grammars.guide import Guide, Rules
 from engine.lengths import output_lengths
 from engine.model import Model
 from engine.prompts import Prompt, check_ids, read_prompt
 from engine.replies import reply_form, reply_rules
 from engine.text.output import Stops
-from engine.text.reply import ReplyForm
+from engine.text.reply import ReplyForm, ReplyReader
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Plan:
     form: ReplyForm | None
     """None where all of the output is text."""
     rules: Rules | None
+    first_mask: Mask | None
+    """The same for all choices, so it is made once, and off the engine's thread."""
 
 
 def plan_generation(model: Model, request: Generate) -> Plan:
@@ -42,7 +45,9 @@ def plan_generation(model: Model, request: Generate) -> Plan:
         endings, stops = Endings(least, most, end_tokens, controls.stop_tokens), controls.stop
     # A completion carries on from its prompt; anything else is a text of its own.
     opens_text = isinstance(request, Chat) or model.has_encoder
+    drops_space = opens_text and model.tokenizer.drops_first_space
     form = reply_form(model, request, prompt)
+    rules = reply_rules(model, request, form, endings)
     return Plan(
         prompt=prompt,
         controls=controls,
@@ -56,9 +61,10 @@ def plan_generation(model: Model, request: Generate) -> Plan:
         ),
         endings=endings,
         stops=Stops(stops),
-        drops_first_space=opens_text and model.tokenizer.drops_first_space,
+        drops_first_space=drops_space,
         form=form,
-        rules=reply_rules(model, request, form, endings),
+        rules=rules,
+        first_mask=Guide(rules).mask(form and ReplyReader(form), drops_space) if rules else None,
     )
 
 

@@ -63,7 +63,8 @@ def reply_rules(
         phases[Phase.START] = [*answers, compiler.marker(template.thinking.opener)]
         phases[Phase.GAP] = [compiler.marker(GAP.decode())]
     vocabulary = compiler.vocabulary
-    return Rules(vocabulary, phases, vocabulary.mask_of(endings.end_tokens), bool(answers))
+    first = form.first if form else Phase.OPENING
+    return Rules(vocabulary, first, phases, vocabulary.mask_of(endings.end_tokens), bool(answers))
 
 
 def _is_bound(request: Chat) -> bool:

@@ -8,7 +8,7 @@ from engine.grammars.guide import Guide
 from engine.model import Model
 from engine.plan import Plan
 from engine.text.output import OutputText
-from engine.text.reply import Phase, Piece, ReplyReader
+from engine.text.reply import Piece, ReplyReader
 
 
 class Writer:
@@ -25,11 +25,12 @@ class Writer:
     @functools.cached_property
     def _guide(self) -> Guide | None:
         """It holds copies of the grammars, so a choice has one only while it is being written."""
-        rules, form = self._plan.rules, self._plan.form
-        return Guide(rules, form.first if form else Phase.OPENING) if rules else None
+        return Guide(self._plan.rules) if self._plan.rules else None
 
     def mask(self) -> Mask | None:
         """None allows every token."""
+        if not self.output:
+            return None if self._plan.first_mask is None else self._plan.first_mask.copy()
         return self._guide.mask(self._reader, self._drops_space) if self._guide else None
 
     def write(self, token: Token, score: float | None = None) -> Sampled:

@@ -1,6 +1,7 @@
 """The chat template that an operator gives to models that have none."""
 
 import json
+import re
 from pathlib import Path
 
 import jinja2
@@ -14,8 +15,10 @@ FILE = "chat_template.jinja"
 def read_template(file: Path) -> str:
     try:
         source = file.expanduser().read_text("utf-8-sig")
-        # transformers' own tag, which only marks the assistant's text.
-        plain = source.replace("endgeneration", "endwith").replace(" generation ", " with ")
+        if re.match(r'\s*\{\s*"', source):
+            raise CommandError(f"{file} is JSON. Give a file that holds the template's text alone.")
+        # transformers adds this tag to Jinja, to mark the assistant's text.
+        plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation", r"\1with", source)
         ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except UnicodeError:
         raise CommandError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None

@@ -14,6 +14,7 @@ from engine.text.reply import Phase, ReplyReader
 @dataclass(frozen=True)
 class Rules:
     vocabulary: Vocabulary
+    first: Phase
     phases: dict[Phase, list[Grammar]]
     """The text from a phase's start follows one of its grammars; with none, it is never entered.
 
@@ -25,13 +26,13 @@ class Rules:
 
 
 class Guide:
-    def __init__(self, rules: Rules, first: Phase) -> None:
+    def __init__(self, rules: Rules) -> None:
         self.in_calls = False
         self._rules = rules
         self._vocabulary = rules.vocabulary
         self._live: dict[Grammar, LLMatcher] | None = None
         self._unstarted: dict[Grammar, LLMatcher] = {}
-        self._enter(first)
+        self._enter(rules.first)
 
     @property
     def complete(self) -> bool:
