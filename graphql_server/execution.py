@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import operator
+import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import msgspec
 from graphql import (
     ExecutionResult,
+    GraphQLError,
     GraphQLField,
     GraphQLObjectType,
     OperationType,
@@ -24,6 +26,7 @@ from graphql import (
     is_non_null_type,
 )
 from graphql.execution import Executor, create_source_event_stream
+from graphql.execution.collect_fields import collect_fields
 from graphql.pyutils import Path
 from strawberry.execution import optimized_is_awaitable
 from strawberry.utils.await_maybe import await_maybe
@@ -37,10 +40,12 @@ from graphql_server.schema import definition_of, executable
 MOST_JSON_VALUES = 300_000
 INLINE_JSON_VALUES = 1000
 """More take over ten milliseconds to coerce, so they go to a thread."""
+CROWDED_SECONDS = 0.1
 
 Result = dict[str, Any]
 
 encode_json = json.JSONEncoder(separators=(",", ":")).encode
+_SUBSCRIPTION: Any = executable.subscription_type
 _coercion = ThreadPoolExecutor(1, "coercion")
 
 
@@ -109,11 +114,33 @@ class Run:
                 return
             async with contextlib.aclosing(events):
                 async for event in events:
-                    executor = self._executor.build_per_event_executor(event)
-                    yield _format(await await_maybe(executor.execute_operation(False)))
-                    await asyncio.sleep(0)  # sending need not yield, and others have chunks too
+                    yield _format(await self._result_of(event))
+                    await _give_way()
         except Exception as problem:
             yield {"data": None, "errors": format_problem(problem)}
+
+    @functools.cached_property
+    def _root_fields(self) -> Any:
+        # graphql-core would collect them anew for each event, and keep every copy to the end.
+        own = self._executor
+        arguments = own.fragments, own.variable_values, _SUBSCRIPTION, own.operation
+        return collect_fields(executable, *arguments, own.hide_suggestions).grouped_field_set
+
+    async def _result_of(self, event: object) -> Any:
+        executor = self._executor.build_per_event_executor(event)
+        try:
+            data: Any = executor.execute_fields(_SUBSCRIPTION, event, None, self._root_fields, None)
+            return executor.build_response(data if isinstance(data, dict) else await data)
+        except GraphQLError as error:
+            return ExecutionResult(None, [error])
+
+
+async def _give_way() -> None:
+    """A crowded gateway sends fewer and larger chunks, so as to keep up with its workers."""
+    began = time.monotonic()
+    await asyncio.sleep(0)
+    if (others_took := time.monotonic() - began) > CROWDED_SECONDS:
+        await asyncio.sleep(others_took)
 
 
 def _format(result: Any) -> Result:
@@ -170,7 +197,7 @@ class _Executor(Executor[Any]):
                 return reader(source)
             except Exception:
                 pass  # the long way reports it
-        elif parent_type is executable.subscription_type:
+        elif parent_type is _SUBSCRIPTION:
             # The event is the value. The long way would coerce the arguments again for each.
             field = parent_type.fields[name]
             info = self.build_resolve_info(

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,20 @@ async def test_results_are_those_of_graphql_cores_own_executor(query):
         expected = await expected if "generation" in query else expected
         assert not expected.errors
         assert await (await prepare(Operation(query), context)).result() == expected.formatted
+
+
+@pytest.mark.anyio
+async def test_a_stream_keeps_nothing_of_the_chunks_that_it_has_sent():
+    gateway = ScriptedGateway()
+    query = 'subscription { completion(input: {prompt: "a"}) { delta tokens { text } } }'
+    run = await prepare(Operation(query), Context(gateway, KeyedGenerations(gateway)))
+    results, counts = run.results(), []
+    await anext(results)
+    for _ in range(2):
+        for _ in range(1000):
+            write(gateway.running[0], "a")
+            assert (await anext(results))["data"]["completion"]["delta"] == "a"
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    await results.aclose()
+    assert counts[1] - counts[0] < 1000

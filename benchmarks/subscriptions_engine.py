@@ -1,0 +1,67 @@
+"""A TorchServe handler whose engine only keeps time, behind the real desk.
+
+A token's text is its number and the millisecond at which it was due, on the machine's clock.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from api import exchange
+from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from api.exchange import Load, ModelFacts
+from engine.generation import Outlet
+from handlers.desk import Desk
+
+TOKENS_PER_SECOND = 50
+
+
+class StandInEngine:
+    facts = ModelFacts(1_000_000, False, "a stand-in")
+
+    def __init__(self) -> None:
+        self.news = threading.Event()
+        self._left: dict[Outlet, list[int]] = {}
+        """The numbers of the tokens still to write, the next one last."""
+        threading.Thread(target=self._run, daemon=True).start()
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._left))
+
+    def submit(
+        self, request: Any, delivered: list[list[int]], outlet: Outlet
+    ) -> Callable[[], None]:
+        outlet.emit(Accepted(1))
+        outlet.emit(Started(0))
+        left = [*reversed(range(len(delivered[0]), request.controls.max_tokens))]
+        self._left[outlet] = left
+        return left.clear
+
+    def _run(self) -> None:
+        due = time.monotonic()
+        while True:
+            due += 1 / TOKENS_PER_SECOND
+            time.sleep(max(0, due - time.monotonic()))
+            stamp = f":{due * 1000:.0f} "
+            for outlet, left in list(self._left.items()):
+                for number in left[-1:]:
+                    del left[-1:]
+                    text, reason = f"{number}{stamp}", None if left else FinishReason.LENGTH
+                    outlet.emit(Sampled(0, Token(number, text.encode()), text, reason))
+                if not left:
+                    outlet.emit(Ended())
+                    del self._left[outlet]
+            self.news.set()
+
+
+_desks: list[Desk] = []
+
+
+def handle(requests: list[dict[str, bytes]] | None, _context: Any) -> list[bytes] | None:
+    if requests is None:
+        _desks.append(Desk(StandInEngine()))
+        return None
+    calls = (exchange.decode_call(request[exchange.INPUT_KEY]) for request in requests)
+    return [exchange.encode(_desks[0].answer(call)) for call in calls]
