@@ -49,6 +49,7 @@ async function readModels(ask = signedIn) {
     trouble = models.some(({ ready }) => ready) ? "" : "No model is ready yet.";
   } catch (error) {
     trouble = error.message;
+    if (error.code === "UNAUTHENTICATED") return redraw(); // asking again would not help
   }
   if (trouble) retry = setTimeout(readModels, RETRY_MS, quietly);
   redraw();

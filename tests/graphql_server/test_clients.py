@@ -1,6 +1,7 @@
 """The real JavaScript clients, before the real server."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,18 @@ def test_the_graphql_http_audit_passes_whole(server):
     outcomes = json.loads(run(CLIENTS, "node", "audit.mjs", server.url))
     assert [each for each in outcomes if each["status"] != "ok"] == []
     assert len(outcomes) == 61
+
+
+@pytest.mark.parametrize("client", ["graphql-ws", "Apollo Client", "urql"])
+def test_the_frontend_guides_set_up_runs_as_printed(server, client):
+    guide = (CLIENTS.parents[2] / "docs/frontend.md").read_text()
+    shared, own = (
+        re.search(f"# {title}\n.*?```js\n(.*?)```", guide, re.DOTALL)[1]
+        for title in ("Set-up", client)
+    )
+    page = """globalThis.WebSocket = (await import("ws")).default;
+        const getToken = () => "", show = (text, end) => end && (console.log(text), process.exit());
+    """
+    script = (page + shared + own).replace(":8000", f":{server.port}")
+    printed = run(CLIENTS, "node", "--input-type=module", "--eval", script)
+    assert printed == "Hello! How can I help you today?\n"

@@ -1,6 +1,7 @@
 """The playground and the React example, in Chromium, before the real server."""
 
 import json
+import mimetypes
 import re
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.rigs.models import SMOL, tokenizer_of
-from tests.rigs.server import wait_until
+from tests.rigs.server import serve, wait_until
 from tests.rigs.web import Relay, chromium, install_packages, program, run
 
 EXAMPLE = Path(__file__).parents[2] / "examples/react-chat"
@@ -235,6 +236,24 @@ def test_it_fits_a_phone_and_loads_nothing_from_elsewhere(browser, relay):
     assert all(url.startswith(relay.url) for url in urls)
 
 
+def test_it_asks_for_a_key_until_it_gets_the_right_one(browser, tiny_folder, tmp_path):
+    key = "k" * 32
+    with serve(tmp_path, tiny_folder, "--api-key", key) as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(server.url.replace("graphql", "#completion"))
+        for attempt in ("wrong", f" Bearer {key} "):
+            with page.expect_response("**/graphql"):
+                page.get_by_label("API key or token").fill(attempt)
+                page.keyboard.press("Enter")
+        expect(page.get_by_label("Model")).to_have_value("tiny")
+        page.reload()
+        set_controls(page, Max_tokens=2, Min_tokens=2)
+        page.get_by_role("button", name="Complete").click()
+        expect(page.locator("#completion .state")).to_have_text("Length limit")
+        expect(page.locator("#completion .count")).to_contain_text("tokens")
+        assert key not in page.evaluate("JSON.stringify(localStorage)") + page.content()
+
+
 def test_the_react_example_builds_streams_survives_a_reload_and_stops(visit, relay, monkeypatch):
     origin = "http://localhost:5173"  # the server allows it; the browser is given its files
     install_packages(EXAMPLE)
@@ -243,16 +262,19 @@ def test_the_react_example_builds_streams_survives_a_reload_and_stops(visit, rel
 
     def serve_file(route):
         name = route.request.url.removeprefix(f"{origin}/") or "index.html"
-        route.fulfill(path=EXAMPLE / "dist" / name)
+        file = EXAMPLE / "dist" / name
+        endless = file.read_text().replace("maxTokens: 500", "minTokens: 8000")
+        route.fulfill(body=endless, content_type=mimetypes.guess_type(file)[0])
 
     visit.context.route(re.compile(f"{origin}/(assets/.*)?$"), serve_file)
     visit.context.grant_permissions(["local-network-access"])
     page = visit.open(origin)
-    send(page, "Write a very long story about a lighthouse keeper, in ten chapters.")
+    send(page, "Tell a story.")
     seen = grows(page.locator(".ASSISTANT"))
     page.reload()
-    page.get_by_role("button", name="Stop").dispatch_event("click")
+    page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Send")).to_be_enabled()
     assert page.locator(".ASSISTANT").text_content() == visit.text()
     assert visit.text().startswith(seen)
+    assert visit.generation()["status"] == "CANCELLED"
     assert len(visit.keys) == 1
