@@ -15,7 +15,7 @@ Microseconds = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 ANY_OBJECT = '{"type":"object"}'
 SAME_NAMES = (
-    *("max_tokens", "min_tokens", "max_total_tokens", "min_total_tokens"),
+    *("max_tokens", "min_tokens", "max_total_tokens", "min_total_tokens", "ignore_eos"),
     *("n", "temperature", "top_k", "top_p", "min_p", "bad_words", "forced_output_tokens"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "no_repeat_ngram"),
     *("encoder_repetition_penalty", "encoder_no_repeat_ngram"),
@@ -85,6 +85,7 @@ class ControlsBody(Body):
     stop: str | list[str] | None = None
     stop_tokens: list[TokenSequence] | None = None
     eos_token: list[Int] | None = None
+    ignore_eos: bool | None = None
 
     n: Int | None = None
     seed: int | list[int] | None = None

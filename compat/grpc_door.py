@@ -1,4 +1,4 @@
-"""The gRPC server: orca, with health checking and reflection."""
+"""The gRPC server: orca, verbaflow and Vertex, with health checking and reflection."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,8 +10,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from api.limits import BODY_BYTES
-from api.stubs import orca_pb2
-from compat import orca
+from api.stubs import orca_pb2, verbaflow_pb2, vertex_pb2
+from compat import orca, verbaflow, vertex
 from compat.reading import parse_message
 from compat.refusals import refusal_of
 from compat.rpc import Rpc
@@ -20,11 +20,16 @@ from gateway.gateway import Gateway
 Answer = Callable[[Rpc, Any], Awaitable[Any]]
 
 SERVICES = [
-    service for file in (orca_pb2,) for service in file.DESCRIPTOR.services_by_name.values()
+    service
+    for file in (orca_pb2, verbaflow_pb2, vertex_pb2)
+    for service in file.DESCRIPTOR.services_by_name.values()
 ]
 NAMES = [service.full_name for service in SERVICES]
 ANSWERS: dict[str, Answer] = {
     "Generate": orca.generate,
+    "GenerateTokens": verbaflow.generate_tokens,
+    "ComputeTokens": vertex.compute_tokens,
+    "CountTokens": vertex.count_tokens,
 }
 WATCH_SECONDS = 1.0
 

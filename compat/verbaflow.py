@@ -1,0 +1,47 @@
+"""verbaflow's `api.LanguageModel`."""
+
+from api.controls import Controls
+from api.events import FinishReason
+from api.requests import Completion
+from api.stubs.verbaflow_pb2 import DecodingParameters, GeneratedToken, TokenGenerationRequest
+from compat.reading import decimal
+from compat.rpc import Rpc
+from compat.steps import steps_of
+
+LEAST_TEMPERATURE = 0.01
+"""What verbaflow makes of 0."""
+SPELLING = {
+    "max_tokens": "max_len",
+    "min_tokens": "min_len",
+    "eos_tokens": "end_token_id",
+    "stop_tokens": "stop_sequences",
+}
+
+
+async def generate_tokens(rpc: Rpc, request: TokenGenerationRequest) -> None:
+    rpc.spelling, parameters = SPELLING, request.decoding_parameters
+    completion = Completion(model=rpc.model, prompt=request.prompt, controls=_controls(parameters))
+    score = 0.0
+    async with rpc.gateway.generate(completion, rpc.caller) as generation:
+        async for step in steps_of(generation):
+            score -= step.token.logprob or 0.0
+            is_end_token = step.finish_reason is FinishReason.STOP and not step.token.data
+            # An end token lets out text only if it cuts a character short.
+            if step.text or not (is_end_token and parameters.skip_end_token_id):
+                await rpc.write(GeneratedToken(token=step.text, score=score))
+
+
+def _controls(parameters: DecodingParameters) -> Controls:
+    return Controls(
+        max_tokens=parameters.max_len or None,
+        clamp_max_tokens=True,
+        min_tokens=parameters.min_len,
+        greedy=not parameters.use_sampling,
+        temperature=decimal(parameters.temperature) or LEAST_TEMPERATURE,
+        top_k=parameters.top_k,
+        top_p=decimal(parameters.top_p),
+        eos_tokens=[parameters.end_token_id] if parameters.end_token_id else [],
+        stop_tokens=[list(each.sequence) for each in parameters.stop_sequences],
+        logprobs=True,
+        sampled_logprobs=True,
+    )

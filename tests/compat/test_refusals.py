@@ -1,0 +1,254 @@
+"""Bad input gets the protocol's own error, which names the field as its client spells it."""
+
+import json
+
+import pytest
+from google.protobuf.json_format import ParseDict
+from grpc import StatusCode
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from api.errors import ErrorCode, error, overloaded
+from api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
+from compat.chat_request import ChatBody
+from compat.completion_request import CompletionBody
+from compat.reading import MOST_OBJECTS
+
+pytestmark = pytest.mark.anyio
+
+HI = [{"role": "user", "content": "Hi"}]
+NAMED = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": NAN}, "top_p"),
+        ({"timeout_microseconds": -1}, "timeout_microseconds"),
+        ({"num_beams": 32}, "num_beams"),
+        ({"num_beams": 2, "beam_search_type": 9}, "beam_search_type"),
+        ({"num_beams": 2, "include_output_logits": True}, "include_output_logits"),
+        ({"num_beams": 2, "forced_output_tokens": [1]}, "num_beams"),
+        (
+            {"num_beams": 2, "beam_compat_no_post_normalization": True},
+            "beam_compat_no_post_normalization",
+        ),
+        ({"length_penalty": 2}, "length_penalty"),
+        ({"early_stopping": True}, "early_stopping"),
+        ({"eos_token": [1] * 2000}, "eos_token"),
+        ({"stop_tokens": [{}]}, "stop_tokens"),
+        ({"tokens": [1]}, "prompt"),
+        ({"token_index_to_replace": [0]}, "embedding_to_replace"),
+        ({"embedding_to_replace": [0]}, "embedding_to_replace"),
+        ({"token_index_to_replace": [0, 1], "embedding_to_replace": [0]}, "embedding_to_replace"),
+        ({"soft_prompts": [{"token_index_end": 1}]}, "soft_prompts"),
+        ({"response_format": {"type": "regex"}}, "response_format"),
+        ({"response_format": {"schema": "{}"}}, "response_format"),
+    ],
+)
+async def test_friendlis_fields_are_named_over_grpc_and_http(doors, fields, name):
+    call = doors.orca(prompt="Hi", **fields)
+    assert await call.code() is StatusCode.INVALID_ARGUMENT
+    assert f"`{name}`" in await call.details()
+    reply = await doors.post("completions", prompt="Hi", **fields)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "name"),
+    [
+        ("completions", {}, "prompt"),
+        ("completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("completions", {"prompt": "cut \ud83d"}, "prompt"),
+        ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
+        ("completions", {"prompt": "a", "echo": True}, "echo"),
+        ("completions", {"prompt": "a", "suffix": "z"}, "suffix"),
+        ("completions", {"prompt": "a", "best_of": 2}, "best_of"),
+        ("completions", {"prompt": "a", "max_tokens": "many"}, "max_tokens"),
+        ("completions", {"prompt": "a", "logit_bias": {"the": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "logit_bias": {"1": "much"}}, "logit_bias"),
+        ("completions", {"tokens": [2**70]}, "tokens[0]"),
+        ("chat/completions", {}, "messages"),
+        ("chat/completions", {"messages": [{"content": "Hi"}]}, "messages[0].role"),
+        ("chat/completions", {"messages": [{"role": "robot"}]}, "messages[0].role"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [IMAGE]}]},
+            "messages[0].content[0].type",
+        ),
+        ("chat/completions", {"messages": HI, "max_completion_tokens": 0}, "max_completion_tokens"),
+        ("chat/completions", {"messages": HI, "tool_choice": NAMED}, "tool_choice"),
+        ("chat/completions", {"messages": HI, "tools": [{**NAMED, "type": "x"}]}, "tools[0].type"),
+        ("chat/completions", {"messages": HI, "functions": [{"name": "f"}]}, "functions"),
+        ("tokenize", {}, "prompt"),
+        ("tokenize", {"prompt": "\ud83d"}, "prompt"),
+        ("detokenize", {"tokens": "abc"}, "tokens"),
+    ],
+)
+async def test_http_names_the_field(doors, route, body, name):
+    reply = await doors.post(route, **body)
+    problem = reply.json()["error"]
+    assert (reply.status_code, problem["type"]) == (400, "invalid_request_error")
+    assert problem["param"] == name and f"`{name}`" in problem["message"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "name"),
+    [
+        ({"max_len": -1}, "max_len"),
+        ({"min_len": -1}, "min_len"),
+        ({"temperature": -1}, "temperature"),
+        ({"stop_sequences": [{}]}, "stop_sequences"),
+    ],
+)
+async def test_verbaflow_names_the_field(doors, parameters, name):
+    call = doors.verbaflow("Hi", **parameters)
+    assert await call.code() is StatusCode.INVALID_ARGUMENT
+    assert f"`{name}`" in await call.details()
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({}, "contents"),
+        ({"instances": ["a", {"prompt": 5}]}, "instances[1]"),
+        ({"contents": [{"parts": [{}]}]}, "contents[0]"),
+        ({"system_instruction": {"parts": [{}]}}, "system_instruction"),
+    ],
+)
+async def test_vertex_names_the_field(doors, fields, name):
+    call = doors.vertex.CountTokens(ParseDict(fields, CountTokensRequest()))
+    assert await call.code() is StatusCode.INVALID_ARGUMENT
+    assert f"`{name}`" in await call.details()
+
+
+@pytest.mark.parametrize("data", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b"9" * 5000])
+async def test_a_body_that_is_no_json_object_is_refused(doors, data):
+    headers = {"Content-Type": "application/json"}
+    reply = await doors.http.post("/v1/completions", content=data, headers=headers)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "bad_user_input")
+
+
+async def test_a_body_saved_with_a_byte_order_mark_is_read(doors, gateway):
+    headers = {"Content-Type": "Application/JSON; charset=utf-8"}
+    data = '{"prompt": "é"}\r\n'.encode("utf-8-sig")
+    await doors.http.post("/v1/completions", content=data, headers=headers)
+    assert gateway.requests[0].prompt == "é"
+
+
+async def test_bytes_that_are_no_message_are_refused(doors):
+    call = doors.channel.unary_stream("/api.LanguageModel/GenerateTokens")(b"\x0a\x01\xff")
+    assert await call.code() is StatusCode.INVALID_ARGUMENT
+
+
+async def test_a_request_of_very_many_objects_is_refused_before_it_is_translated(doors, gateway):
+    many = [{}] * MOST_OBJECTS
+    assert (await doors.post("completions", prompt="Hi", stop_tokens=many)).status_code == 413
+    nested = {"instances": [{"prompt": "Hi", "other": {"list": many}}]}
+    for call in (
+        doors.orca(prompt="Hi", soft_prompts=many),
+        doors.verbaflow("Hi", stop_sequences=many),
+        doors.vertex.CountTokens(ParseDict(nested, CountTokensRequest())),
+    ):
+        assert "50,000 objects" in await call.details()
+    assert gateway.requests == []
+
+
+async def test_what_any_page_can_send_generates_nothing(doors, gateway):
+    body = json.dumps({"prompt": "Hi"})
+    for kind in ("text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"):
+        reply = await doors.http.post(
+            "/v1/completions", content=body, headers={"Content-Type": kind}
+        )
+        assert reply.status_code == 400
+    assert (await doors.http.post("/v1/completions", content=body)).status_code == 400
+    assert (await doors.http.get("/v1/completions?prompt=Hi")).status_code == 405
+    assert gateway.requests == []
+
+
+def every_call(doors, authorization=None):
+    headers = {"Authorization": authorization} if authorization else {}
+    metadata = [("authorization", authorization)] if authorization else None
+    body = {"prompt": "Hi", "messages": HI}
+    contents = [{"parts": [{"text": "Hi"}]}]
+    posts = [
+        doors.post(each, headers, **body)
+        for each in ("completions", "chat/completions", "tokenize")
+    ]
+    return [*posts, doors.post("detokenize", headers, tokens=[1])], [
+        doors.orca(metadata, prompt="Hi"),
+        doors.verbaflow("Hi", metadata),
+        doors.vertex.ComputeTokens(ComputeTokensRequest(contents=contents), metadata=metadata),
+        doors.vertex.CountTokens(CountTokensRequest(contents=contents), metadata=metadata),
+    ]
+
+
+async def test_every_call_is_made_as_its_caller(doors, gateway):
+    posts, rpcs = every_call(doors, "Bearer k")
+    for answer in [*posts, *(rpc.code() for rpc in rpcs)]:
+        await answer
+    assert gateway.callers == ["holder of Bearer k"] * 8
+
+
+@pytest.mark.parametrize(
+    ("refusal", "http_status", "grpc_status", "retry_after"),
+    [
+        (error(ErrorCode.UNAUTHENTICATED, "No."), 401, StatusCode.UNAUTHENTICATED, None),
+        (
+            error(ErrorCode.RATE_LIMITED, "No.", retry_after_seconds=7),
+            429,
+            StatusCode.RESOURCE_EXHAUSTED,
+            "7",
+        ),
+        (overloaded(), 429, StatusCode.RESOURCE_EXHAUSTED, "1"),
+        (KeyError("a secret"), 500, StatusCode.INTERNAL, None),
+    ],
+)
+async def test_every_call_gets_its_protocols_status(
+    doors, gateway, refusal, http_status, grpc_status, retry_after
+):
+    gateway.refusal = refusal
+    posts, rpcs = every_call(doors)
+    for answer in [*posts, doors.http.get("/v1/models"), doors.http.get("/v1/models/m")]:
+        reply = await answer
+        assert (reply.status_code, reply.headers.get("retry-after")) == (http_status, retry_after)
+        assert "secret" not in reply.text
+    for rpc in rpcs:
+        trailers = await rpc.trailing_metadata()
+        assert (await rpc.code(), trailers.get("retry-after")) == (grpc_status, retry_after)
+        assert "secret" not in await rpc.details()
+    assert gateway.requests == []
+
+
+FIELDS = sorted({*CompletionBody.__struct_fields__, *ChatBody.__struct_fields__})
+WORDS = [
+    "type",
+    "function",
+    "name",
+    "schema",
+    "json_schema",
+    "regex",
+    "tokens",
+    "id",
+    "1",
+    "\ud83d",
+]
+EDGES = [2**31 - 1, 2**63, 2**64, -(2**63), 10**400, 1e308, "1e999"]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.sampled_from(WORDS + EDGES),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=3)
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(fields=st.dictionaries(st.sampled_from(FIELDS), VALUES, min_size=1, max_size=2))
+async def test_no_value_in_any_field_is_a_fault_of_the_server(doors, fields):
+    for route, least in [("completions", {"prompt": "Hi"}), ("chat/completions", {"messages": HI})]:
+        reply = await doors.post(route, **least | fields)
+        assert reply.status_code == 400 or reply.json()["error"]["message"] == "It only listens."
