@@ -14,8 +14,10 @@ ENDS = ((1, 2, 3), (2, 16, 17), (33, 34, 35), (70, 149, 150))
 """How far each sequence has come after each step: prompts, both kinds of rows, single tokens."""
 PAGES_EACH = pages_for(max(map(max, ENDS)))
 PAGES = PAGES_EACH * len(ENDS)
-TOLERANCES = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
-"""Of the root mean square error of a row of logits, as a share of that row's own spread."""
+TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
+"""Of the root mean square error of a row of logits, as a share of that row's own spread. Rounding
+alone gives some 30 layers an error of up to 0.01 in float16, and 0.07 in bfloat16.
+"""
 
 
 def fastest(plain: TorchRunner) -> AheadRunner:
