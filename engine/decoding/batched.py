@@ -17,6 +17,8 @@ from engine.decoding.edits import MOST_SCORE, Edit, Stage
 from engine.decoding.sampling import BLOCK, sharpness
 from engine.runners.transfers import upload
 
+SORTED_ROWS = 128
+"""At once. A sort takes some ten times the memory of its scores."""
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
 STRIDE = 0x9E3779B97F4A7C15 - 2**64
 MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
@@ -93,11 +95,12 @@ def weigh(scores: torch.Tensor, best: torch.Tensor, draws: list[Draw]) -> torch.
     if any(each.temperature != 1 for each in controls):
         weights *= column([sharpness(each) for each in controls], np.float32, scores)
     weights.exp_()
-    ranked = {row: c for row, c in enumerate(controls) if 0 < c.top_k < width or c.top_p < 1}
-    if ranked:
-        rows = Rows(list(ranked), scores)
-        top_k = [c.top_k if 0 < c.top_k < width else width for c in ranked.values()]
-        top_p = [c.top_p if c.top_p < 1 else math.inf for c in ranked.values()]
+    ranked = [row for row, c in enumerate(controls) if 0 < c.top_k < width or c.top_p < 1]
+    for start in range(0, len(ranked), SORTED_ROWS):
+        some = ranked[start : start + SORTED_ROWS]
+        rows, own = Rows(some, scores), [controls[row] for row in some]
+        top_k = [each.top_k if 0 < each.top_k < width else width for each in own]
+        top_p = [each.top_p if each.top_p < 1 else math.inf for each in own]
         rows.put(weights, _keep_top(rows.take(scores), rows.take(weights), top_k, top_p))
     if any(each.min_p for each in controls):
         weights *= weights >= column([each.min_p for each in controls], np.float32, scores)

@@ -8,6 +8,7 @@ import torch
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
 from api.machine import usable_cores
+from engine.runners.cuda.settings import use_gpu
 from engine.runners.cuda.trial import fastest
 from engine.runners.interface import Runner
 from engine.runners.native import binding
@@ -31,10 +32,7 @@ def select_runner(
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        # cuBLAS may otherwise add the parts of a long sum in 16 bits.
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        use_gpu(device)
     foreign, ranks = why_not_native(config), settings.tensor_parallel
     if settings.quantize and (obstacle := _why_no_kernel(foreign, ranks, device)):
         raise ModelLoadError(

@@ -29,6 +29,7 @@ def test_every_kernel_compiles(pytestconfig, tmp_path, capability, shape, dtype,
     for kernel in kernels:
         assert kernel["first_used"] == "trial", "it would be compiled while requests wait"
         assert kernel["shared_bytes"] <= 99 * 1024 and kernel["wide_loads"]
+        assert not kernel["rough_angles"]
     attention = [kernel for kernel in kernels if kernel["name"] == "_attend"]
     assert {kernel["tensor_cores"] for kernel in attention} == products
     assert all(kernel["pipelined"] and not kernel["stack_bytes"] for kernel in attention)

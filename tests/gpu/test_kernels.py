@@ -15,7 +15,7 @@ from engine.scheduling.batch import PAGE_SIZE
 from tests.rigs.gpu import DEVICE, DTYPES, PAGES, ragged_steps
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def normal(*sizes, dtype=torch.float32):

@@ -1,7 +1,8 @@
 """Compiles what the CUDA runner launches, for a GPU that is not there.
 
-`python -m tests.rigs.compiler CAPABILITY SHAPE DTYPE` prints a line of JSON for each kernel. The
-runner takes real steps on tensors that have no values, so Triton specializes as in service.
+`python -m tests.rigs.compiler CAPABILITY SHAPE DTYPE [CHANGES]` prints a line of JSON for each
+kernel. The runner takes real steps on tensors that have no values, so Triton specializes as in
+service. CHANGES are to the shape's config, as JSON.
 """
 
 import json
@@ -54,12 +55,13 @@ def describe(kernel):
         "registers": int(usage["REG"]),
         "stack_bytes": int(usage["STACK"]),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v[24]|cp\.async\.cg", ptx)),
+        "rough_angles": "cos.approx" in ptx,
         "pipelined": "cp.async.cg" in ptx,
         "tensor_cores": next((kind for kind in ("wgmma", "mma.sync") if kind in ptx), None),
     }
 
 
-def main(capability, shape, dtype):
+def main(capability, shape, dtype, changes="{}"):
     target = GPUTarget("cuda", int(capability), 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -74,7 +76,8 @@ def main(capability, shape, dtype):
         kernels.setdefault(kernel.hash, (kernel, phase))
 
     JITFunction.run = compile_only
-    runner = hollow_runner(config_of(shape, num_hidden_layers=2), getattr(torch, dtype))
+    config = config_of(shape, num_hidden_layers=2, **json.loads(changes))
+    runner = hollow_runner(config, getattr(torch, dtype))
     runner.run(batch_of(ends[:2] for ends in trial.ENDS))
     phase = "service"
     for singles in (0, 1, 3, 16, 255, 257):

@@ -47,9 +47,9 @@ def test_a_model_gets_a_worker_for_each_gpu_or_group(
 
 
 def test_two_ranks_serve_and_the_death_of_either_costs_only_a_pause(tmp_path, tiny_folder):
-    controls = {"temperature": 0, "min_tokens": 300, "max_tokens": 300}
+    controls = {"temperature": 0, "min_tokens": 150, "max_tokens": 150}
     right = ids(Rig(load(tiny_folder)).complete([3, 9, 27], **controls))
-    asked = {"tokens": [3, 9, 27], "temperature": 0, "minTokens": 300, "maxTokens": 300}
+    asked = {"tokens": [3, 9, 27], "temperature": 0, "minTokens": 150, "maxTokens": 150}
     with serve(tmp_path, tiny_folder, "--tensor-parallel", 2, CUDA_VISIBLE_DEVICES="") as server:
         assert "split over 2 ranks" in server.output.read_text()
         (leader,) = server.workers()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from engine.runners.cuda.settings import use_gpu
 from engine.runners.cuda.trial import fastest
 from engine.runners.interface import AheadRunner
 from engine.runners.native.architecture import Architecture
@@ -32,7 +33,7 @@ class Group:
         device = self.devices[index]
         torch.set_num_threads(self.threads)
         if device.type == "cuda":
-            torch.cuda.set_device(device)
+            use_gpu(device)
         checkpoint = Checkpoint(self.folder, self.shape, Rank(index, len(self.devices)))
         return TorchRunner(checkpoint.shape, checkpoint, device)
 
