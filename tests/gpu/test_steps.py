@@ -5,13 +5,16 @@ Without a GPU the torch forward pass stands in for the kernels, which are too sl
 
 import functools
 import random
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 from api.archive import EngineSettings
+from api.controls import Beams
 from api.errors import ErrorCode
+from api.formats import ResponseFormat
 from engine.decoding.picking import Picking
 from engine.model import load_model
 from engine.runners.native.forward import TorchRunner
@@ -80,8 +83,19 @@ def test_the_other_controls_hold(subject, promise):
     promise(subject)
 
 
+def test_a_grammar_sees_each_token_before_the_next_is_picked(subject):
+    pattern = r"[a-f]{3}-[0-9]{2}(yes|no)"
+    form = ResponseFormat(regex=pattern)
+    bound = completion(subject.prompt, n=8, max_tokens=20, response_format=form)
+    free = completion(subject.prompt, temperature=0, max_tokens=12)
+    result, beside = Rig(subject.model).run(bound, free)
+    assert all(re.fullmatch(pattern, choice.text) for choice in result.choices)
+    assert len({choice.text for choice in result.choices}) > 4
+    assert ids(beside) == subject.generate().outputs[0]
+
+
 def test_beams_are_transformers(subject):
-    result = subject.complete(beams=mixed.Beams(width=3), n=3)
+    result = subject.complete(beams=Beams(width=3), n=3)
     right = subject.generate(num_beams=3, num_return_sequences=3).outputs
     assert [ids(result, index) for index in range(3)] == right
 
