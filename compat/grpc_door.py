@@ -9,6 +9,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from api.errors import RequestError
 from api.limits import BODY_BYTES
 from api.stubs import orca_pb2, verbaflow_pb2, vertex_pb2
 from compat import orca, verbaflow, vertex
@@ -60,6 +61,8 @@ def _handler(gateway: Gateway, method: Any) -> Any:
             rpc.caller = await gateway.authenticate(metadata.get("authorization"))
             return await answer(rpc, parse_message(request_kind, data))
         except Exception as problem:
+            if isinstance(problem, RequestError):
+                gateway.note_refusal(problem, rpc.caller or None)
             refusal = refusal_of(problem, rpc.spelling)
         seconds = refusal.retry_after_seconds
         trailers = () if seconds is None else (("retry-after", str(seconds)),)

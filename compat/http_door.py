@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
-from api.errors import ErrorCode, bad_input, error
+from api.errors import ErrorCode, RequestError, bad_input, error
 from api.requests import CountTokens, Detokenize
 from api.stubs import orca_pb2
 from compat.chat_request import ChatBody
@@ -126,6 +126,8 @@ class _Door:
         except ClientDisconnect:
             return None
         except Exception as problem:
+            if isinstance(problem, RequestError):
+                self._gateway.note_refusal(problem, call.caller or None)
             return await call.refuse(refusal_of(problem, call.spelling))
         return await call.end(last)
 

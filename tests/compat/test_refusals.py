@@ -157,6 +157,12 @@ async def test_a_request_of_very_many_objects_is_refused_before_it_is_translated
     assert gateway.requests == []
 
 
+async def test_the_gateway_hears_of_refusals_that_never_reach_it(doors, gateway):
+    await doors.post("completions", {"Authorization": "a"}, prompt="Hi", echo=True)
+    await doors.orca([("authorization", "b")], prompt="Hi", early_stopping=True).code()
+    assert gateway.noted == [("echo", "holder of a"), ("early_stopping", "holder of b")]
+
+
 async def test_what_any_page_can_send_generates_nothing(doors, gateway):
     body = json.dumps({"prompt": "Hi"})
     for kind in ("text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"):

@@ -71,7 +71,7 @@ class ListeningGateway:
 
     def __init__(self):
         self.requests, self.callers, self.refusal = [], [], None
-        self.events = []
+        self.events, self.noted = [], []
 
     async def authenticate(self, authorization):
         if self.refusal:
@@ -97,6 +97,9 @@ class ListeningGateway:
     async def detokenize(self, request, caller):
         self._hear(request, caller)
         return ""
+
+    def note_refusal(self, problem, caller):
+        self.noted.append((problem.failure.field, caller))
 
     def _hear(self, request, caller):
         self.requests.append(request)
