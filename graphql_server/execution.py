@@ -66,8 +66,10 @@ def decode_json(data: str | bytes) -> Any:
 def read_operation(data: object) -> Operation:
     try:
         return msgspec.convert(data, Operation)
-    except (msgspec.ValidationError, UnicodeError) as problem:
+    except msgspec.ValidationError as problem:
         raise bad_input(None, f"This is no GraphQL request. {problem}.") from None
+    except UnicodeError:
+        raise bad_input(None, "A name holds half of a character (a lone surrogate).") from None
 
 
 async def prepare(operation: Operation, context: Context) -> "Run":

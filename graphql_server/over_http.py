@@ -8,7 +8,7 @@ from typing import Any
 
 from graphql import OperationType
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from api.errors import ErrorCode, Failure, RequestError, TooLarge, bad_input
@@ -86,6 +86,14 @@ class OverHTTP:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        # The command prints this address, so people open it.
+        if (
+            request.method == "GET"
+            and not request.query_params
+            and "text/html" in _accepted(request)
+        ):
+            await RedirectResponse("./")(scope, receive, send)
+            return
         try:
             context = await self._context.signed_in(request.headers.get("authorization"))
             operation = await _read(request)

@@ -225,7 +225,7 @@ def test_it_fits_a_phone_and_loads_nothing_from_elsewhere(browser, relay):
     with browser.new_context(**phone) as context:
         page, urls = context.new_page(), []
         page.on("request", lambda request: urls.append(request.url))
-        page.goto(relay.url)
+        page.goto(f"{relay.url}/graphql")
         page.get_by_role("button", name="Controls and GraphQL").tap()
         set_controls(page, Max_tokens=3)
         page.get_by_role("button", name="Close").tap()
