@@ -14,10 +14,6 @@ QUOTED_FIELD = re.compile(r"`[a-z_.]+`")
 VARIABLE_PATH = re.compile(r"Variable '\$\w+' has invalid value at \.?(\w+)")
 
 
-class InvalidValue(ValueError):
-    """A scalar's refusal of a client's value."""
-
-
 class Refused(Exception):
     """A document or its variables are invalid, so nothing has run."""
 

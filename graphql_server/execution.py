@@ -73,6 +73,11 @@ def read_operation(data: object) -> Operation:
 
 
 async def prepare(operation: Operation, context: Context) -> "Run":
+    with context.noting_refusals():
+        return Run(await _build(operation, context))
+
+
+async def _build(operation: Operation, context: Context) -> Executor[Any]:
     values = _count_values(operation.variables)
     if values > MOST_JSON_VALUES:
         raise TooLarge(f"The variables hold over {MOST_JSON_VALUES:,} JSON values.")
@@ -92,7 +97,7 @@ async def prepare(operation: Operation, context: Context) -> "Run":
         built = await asyncio.get_running_loop().run_in_executor(_coercion, build)
     if isinstance(built, list):
         raise Refused(built)
-    return Run(built)
+    return built
 
 
 class Run:

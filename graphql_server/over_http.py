@@ -96,7 +96,8 @@ class OverHTTP:
             return
         try:
             context = await self._context.signed_in(request.headers.get("authorization"))
-            operation = await _read(request)
+            with context.noting_refusals():
+                operation = await _read(request)
         except ClientDisconnect:
             return
         except RequestError as problem:

@@ -6,8 +6,6 @@ from typing import NewType, cast
 
 import strawberry
 
-from graphql_server.errors import InvalidValue
-
 UInt64 = NewType("UInt64", int)
 Base64 = NewType("Base64", bytes)
 
@@ -19,7 +17,7 @@ def _parse_uint64(value: object) -> int:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if is_number and 0 <= (number := cast(float, value)) < 2**53 and number % 1 == 0:
         return int(number)
-    raise InvalidValue("Give a whole number below 2^53, or a decimal string below 2^64.")
+    raise ValueError("Give a whole number below 2^53, or a decimal string below 2^64.")
 
 
 SCALARS: dict[object, strawberry.types.scalar.ScalarDefinition] = {

@@ -34,7 +34,8 @@ function place() {
   if (!box) return hide();
   const { offsetWidth: width, offsetHeight: height } = popover;
   const below = box.bottom + height + 12 < innerHeight;
-  popover.style.left = `${Math.max(8, Math.min(box.left - 12, innerWidth - width - 8))}px`;
+  const { right } = current.closest(".column").getBoundingClientRect();
+  popover.style.left = `${Math.max(8, Math.min(box.left - 12, right - width - 12))}px`;
   popover.style.top = `${below ? box.bottom + 6 : box.top - height - 6}px`;
 }
 

@@ -137,6 +137,21 @@ async def test_a_fault_of_ours_shows_and_logs_nothing_of_the_prompt(site, transp
     assert "ValueError" in caplog.text
 
 
+async def test_refusals_that_never_reach_the_gateway_are_noted_once(site):
+    await site.http.post("/graphql", json=[])
+    await site.post("{ nothing }")
+    await collect(results(site, "sse", 'subscription { generation(key: "a") { delta } }'))
+    for prompt in "ab":
+        input = {"prompt": prompt, "key": KEY}
+        async with contextlib.aclosing(results(site, "websocket", STREAM, input=input)) as stream:
+            await anext(stream)
+    assert site.gateway.refusals == [
+        *["BAD_USER_INPUT"] * 2,
+        "GENERATION_NOT_FOUND",
+        "KEY_CONFLICT",
+    ]
+
+
 async def test_a_failed_generation_tells_why_by_its_key(site):
     reader = asyncio.create_task(
         collect(results(site, "sse", STREAM, input={"prompt": "a", "key": KEY}))

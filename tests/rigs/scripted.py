@@ -22,7 +22,7 @@ class ScriptedGateway:
     def __init__(self):
         self.callers = {None: ""}
         """By their `Authorization`."""
-        self.started, self.running = [], []
+        self.started, self.running, self.refusals = [], [], []
 
     async def authenticate(self, authorization):
         if authorization not in self.callers:
@@ -40,6 +40,9 @@ class ScriptedGateway:
             yield generation
         finally:
             self.running.remove(generation)
+
+    def note_refusal(self, problem, caller):
+        self.refusals.append(problem.failure.code.value)
 
     async def models(self):
         return []
