@@ -16,7 +16,7 @@ JSON = {"Content-Type": "application/json"}
 def test_every_port_is_on_loopback(server):
     connections = [each for process in server.processes() for each in process.net_connections()]
     listening = [each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN]
-    assert len(listening) == 6
+    assert len(listening) == 7
     assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
 
 
