@@ -16,7 +16,7 @@ from engine.scheduling.batch import Segment, pages_for
 from torchberry.sources import Source, fetch
 
 PASSAGES, LENGTH = 4, 500
-TOPICS = ("objects", "execmodel", "exceptions", "debugger")
+TOPICS = ("objects", "execmodel", "types", "debugger")
 
 
 @torch.no_grad()
