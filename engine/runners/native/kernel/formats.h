@@ -10,6 +10,13 @@
 
 constexpr int ACROSS = PANEL / LANES;
 
+#ifdef KERNEL_BF16
+// On the AMD processors that take this kernel, weights fetched as non-temporal push less else out of the caches.
+constexpr int WEIGHT_LOCALITY = 0;
+#else
+constexpr int WEIGHT_LOCALITY = 2;
+#endif
+
 // Memory to fetch while a tile is busy: `pace` bytes for each cache line of weights that it reads.
 struct Ahead {
   const char* next;
@@ -18,7 +25,7 @@ struct Ahead {
   template <int BYTES_READ>
   INLINE void fetch() {
     UNROLL for (int line = 0; line < BYTES_READ; line += 64) {
-      __builtin_prefetch(next);
+      __builtin_prefetch(next, 0, WEIGHT_LOCALITY);
       next += BYTES_READ < 64 ? (pace + 1) / 2 : pace;
     }
   }
