@@ -65,6 +65,8 @@ def _address(table: _Table, folder: Path) -> Address:
             "Give management an https:// address, or set tls = false"
         )
     key_file = folder / Path(table.key_file.strip()).expanduser()
+    if key_file.is_dir():
+        raise ValueError(f'key_file takes the path of a key_file.json, not "{table.key_file}"')
     ca_file = folder / Path(table.ca_file.strip()).expanduser() if table.ca_file else None
     if ca_file:
         try:

@@ -158,6 +158,7 @@ class _Server:
         await _announce(gateway)
         async with open_doors(gateway, self._doors, [metrics_route(gateway)]) as lines:
             gc.freeze()
+            gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True
             console.print("\n".join(lines), style="bold green")
             try:

@@ -15,7 +15,7 @@ from api.archive import EngineSettings
 from api.errors import ModelLoadError
 from api.machine import available_memory
 from torchberry.archives import Archive, read_archive
-from torchberry.gpus import worker_count
+from torchberry.gpus import usable_gpus, worker_count
 from torchberry.packaging import FIRST_VERSION, WORKER_SETTINGS, config_for, write_folder
 from torchberry.problems import CommandError
 from torchberry.snapshots import Registered, Registry, read_registry, restorable
@@ -152,7 +152,8 @@ class _Packer:
         return folder, _Mark(archive.version, worker_count(engine))
 
     def _reserve(self, weight_bytes: int) -> None:
-        self._memory_needed += OVERHEAD_BYTES + weight_bytes
+        # On their way to a GPU they only pass through. The worker checks the GPU's memory.
+        self._memory_needed += OVERHEAD_BYTES + (0 if usable_gpus() else weight_bytes)
         if self._memory_needed > (free := available_memory()):
             raise ModelLoadError.too_little_memory(self._memory_needed, free)
 

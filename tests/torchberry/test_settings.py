@@ -64,6 +64,7 @@ def test_a_remote_backend_has_tls_unless_that_is_declined(tmp_path):
         (REMOTE, "in the clear"),
         ("backend = []", "has no"),
         (TABLE * 2, "twice"),
+        (TABLE.replace("keys/a.json", ""), "key_file takes"),
         (TABLE + "tsl = true", "unknown field `tsl`"),
         (TABLE + 'ca_file = "backends.toml"', "not a file of PEM certificates"),
         (TABLE.replace('"127.0.0.1:7070', '"http://127.0.0.1:7070'), "HOST:PORT"),
