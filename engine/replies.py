@@ -2,12 +2,15 @@
 
 import re
 
+from api.formats import ResponseFormat
 from api.requests import Chat, Generate
 from engine.decoding.endings import Endings
 from engine.grammars.guide import Rules
 from engine.model import Model
 from engine.prompts import Prompt
 from engine.text.reply import GAP, HEAD, TAIL, Phase, ReplyForm
+
+NO_OPENING_TAG = ResponseFormat(regex=r"\s*([^<\s](?s:.*))?")
 
 
 def reply_form(model: Model, request: Generate, prompt: Prompt) -> ReplyForm | None:
@@ -55,6 +58,8 @@ def reply_rules(
         calls = [compiler.calls(tools, template.syntax, several)] if tools else []
         phases[Phase.HEAD] = calls
         answers = calls if request.must_call else answers and answers + calls
+    if not answers and _would_echo_tags(model, request):
+        phases[Phase.OPENING] = [compiler.format(NO_OPENING_TAG), *phases.get(Phase.HEAD, [])]
     if controls.forced_output_tokens or controls.beams or not (answers or phases):
         return None
     if answers:
@@ -65,6 +70,14 @@ def reply_rules(
     vocabulary = compiler.vocabulary
     first = form.first if form else Phase.OPENING
     return Rules(vocabulary, first, phases, vocabulary.mask_of(endings.end_tokens), bool(answers))
+
+
+def _would_echo_tags(model: Model, request: Generate) -> bool:
+    """A model that never learnt our tags answers a result by copying them, if it may."""
+    template = model.chat_template
+    if not isinstance(request, Chat) or template is None or template.thinking:
+        return False
+    return template.ends_with_our_tags(request.messages, request.tools)
 
 
 def _is_bound(request: Chat) -> bool:

@@ -86,6 +86,8 @@ class Compiler:
             return self._cached(field, json.dumps(parts))
         except RequestError as problem:
             message = PLACE.sub(lambda at: places.get(int(at[1]), ""), problem.failure.message)
+            if len(parts) > 1:  # in a schema, llguidance does not say which keyword holds a regex
+                message = re.sub("(?i)regex", "`pattern`", message, count=1)
             raise bad_input(field, message) from None
 
 

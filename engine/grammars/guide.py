@@ -21,8 +21,8 @@ class Rules:
     Thinking is free. Any other phase that is not listed goes on as the one before.
     """
     end_tokens: Mask
-    must_answer: bool
-    """It may not end while it is thinking."""
+    binds_answer: bool
+    """If so, it may not end while it is thinking. If not, its text is free once it has opened."""
 
 
 class Guide:
@@ -43,7 +43,7 @@ class Guide:
         banned = self._crossing_badly(reader) if reader and not self.in_calls else []
         if self._live is not None:
             mask = self._allowed(self._live, drops_space)
-        elif rules.must_answer:
+        elif rules.binds_answer:
             mask = vocabulary.everything & ~rules.end_tokens
         elif banned:
             mask = vocabulary.everything
@@ -53,8 +53,9 @@ class Guide:
 
     def follow(self, data: bytes, turns: list[tuple[Phase, bytes]]) -> None:
         """Takes a token's bytes, and the phases that they took the reader through."""
+        free = (Phase.THINKING,) if self._rules.binds_answer else (Phase.THINKING, Phase.TEXT)
         for phase, entered in turns:
-            if not self.in_calls and (phase in self._rules.phases or phase is Phase.THINKING):
+            if not self.in_calls and (phase in self._rules.phases or phase in free):
                 self._enter(phase)
                 data = entered
         if self._live is None:

@@ -30,6 +30,7 @@ FORMATS = {
 }
 WITHOUT_RULES = ("binary", "password", "path", "int32", "int64", "float", "double")
 LEFT_TO_LLGUIDANCE = ("duration", "ipv4", "ipv6", "uri")
+NARROWER = {"uri-reference": "uri", "iri": "uri", "ipvanyaddress": "ipv4", "name-email": "email"}
 
 # llguidance has no look-ahead. Zod and Pydantic open patterns with these; each is restated as a
 # second pattern, which allows nothing that the look-ahead forbids.
@@ -47,6 +48,8 @@ def further_patterns(schema: dict[str, Any]) -> list[str]:
     """Takes out of the schema what the patterns returned stand for."""
     further = []
     name, pattern = str(schema.get("format")), schema.get("pattern")
+    if name in NARROWER:
+        name = schema["format"] = NARROWER[name]
     if name in FORMATS:
         further.append(f"^{FORMATS[name]}$")
     # Beside a pattern, Zod's own formats (cuid2, starts_with...) only give that pattern a name.

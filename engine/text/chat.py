@@ -68,6 +68,9 @@ class ChatTemplate:
         last_marker = next(filter(text.rstrip().endswith, markers), None)
         return ChatPrompt(self._controls.encode(text), last_marker)
 
+    def ends_with_our_tags(self, messages: list[Message], tools: list[Tool]) -> bool:
+        return messages[-1].role is Role.TOOL and not self._takes_calls[bool(tools)]
+
     def _render(self, turns: list[Turn], tools: list[Turn]) -> str:
         try:
             return str(

@@ -111,6 +111,7 @@ def walk(model, request, tokens):
 PING = '{"name": "ping", "arguments": {}}'
 YES_OR_NO = {"response_format": ResponseFormat(choices=["yes", "\nno", "<b>"])}
 REQUIRED = {"tool_choice": ToolChoice.REQUIRED}
+ANSWERING = {"messages": [Message(Role.TOOL, "1", tool_call_id="a")]}
 STOP, CALLS = FinishReason.STOP, FinishReason.TOOL_CALLS
 
 
@@ -131,6 +132,11 @@ STOP, CALLS = FinishReason.STOP, FinishReason.TOOL_CALLS
         ("ours", YES_OR_NO, "\nno", STOP),
         ("ours", YES_OR_NO, "maybe", None),
         ("ours", YES_OR_NO, f"<tool_call>{PING}</tool_call>", CALLS),
+        ("ours", ANSWERING, "<tool_response>1", None),
+        ("ours", ANSWERING, " It is <b>", STOP),
+        ("ours", ANSWERING, f"<tool_call>{PING}</tool_call>", CALLS),
+        ("ours", ANSWERING, f"More: <tool_call>{PING}</tool_call>", CALLS),
+        ("hermes", ANSWERING, "<b>", STOP),
         ("hermes", REQUIRED, f"<tool_call>\n{PING}\n</tool_call>\n" * 2, CALLS),
         ("llama", {}, '{"name": "ping", "parameters": {}}', CALLS),
         ("llama", {}, '{"name": "ping", "parameters": {"a": 1}}', None),

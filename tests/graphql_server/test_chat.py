@@ -23,6 +23,7 @@ def test_the_example_loop_calls_its_tool_and_answers_from_the_result(server):
     call, answer = subprocess.check_output(command, text=True).split("\n", 1)
     assert call == 'get_weather({"city": "Paris"})'
     assert "18 degrees" in answer
+    assert "<" not in answer
 
 
 def test_the_example_of_the_manual_runs(server):

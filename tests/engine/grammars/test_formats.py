@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 import jsonschema
 import pytest
-from pydantic import UUID4, BaseModel, Field, SecretStr
+from pydantic import UUID4, BaseModel, Field, IPvAnyAddress, SecretStr
 
 from api.controls import Beams
 from api.events import FinishReason
@@ -59,6 +59,7 @@ class Formats(BaseModel):
     any_id: uuid.UUID
     random_id: UUID4
     address: ipaddress.IPv4Address
+    any_address: IPvAnyAddress
     secret: SecretStr = Field(max_length=3)
 
 
@@ -243,7 +244,7 @@ PREFIXES = {f"^a{i}b.*$": {} for i in range(5000)}
         ({"json_schema": '{"dependencies": {"a": ["b"]}}'}, "dependencies"),
         ({"json_schema": '{"propertyNames": {"maxLength": 1}}'}, "propertyNames"),
         ({"json_schema": '{"type": "string", "format": "jwt"}'}, "format.*jwt"),
-        ({"json_schema": '{"type": "string", "pattern": "^(?=a)"}'}, "look-around"),
+        ({"json_schema": '{"type": "string", "pattern": "^(?=a)"}'}, "`pattern`.*look-around"),
         ({"json_schema": '{"oneOf": [{"type": "number"}, {"type": "integer"}]}'}, "oneOf"),
         ({"json_schema": '{"$ref": "other.json"}'}, "other.json"),
         ({"json_schema": '{"$ref": "#"}'}, "."),
