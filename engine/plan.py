@@ -64,7 +64,9 @@ def plan_generation(model: Model, request: Generate) -> Plan:
         drops_first_space=drops_space,
         form=form,
         rules=rules,
-        first_mask=Guide(rules).mask(ReplyReader(form) if form else None, drops_space) if rules else None,
+        first_mask=Guide(rules).mask(ReplyReader(form) if form else None, drops_space)
+        if rules
+        else None,
     )
 
 
