@@ -127,7 +127,7 @@ def race(weights: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     clocks = _clocks(draws, BLOCK + blocks.shape[1], weights.device)
     block = (blocks.sum(2) / clocks[:, BLOCK:]).argmax(1)
     inside = blocks.gather(1, block[:, None, None].expand(-1, 1, BLOCK))[:, 0]
-    return block * BLOCK + (inside / clocks[:, :BLOCK]).argmax(1)
+    return torch.add((inside / clocks[:, :BLOCK]).argmax(1), block, alpha=BLOCK)
 
 
 def _clocks(draws: list[Draw], count: int, device: torch.device) -> torch.Tensor:
