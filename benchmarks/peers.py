@@ -16,7 +16,7 @@ from benchmarks.gguf_file import write_gguf
 from benchmarks.llama_cpp import start_llama_cpp
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.ours import start_torchberry
-from benchmarks.workloads import WORKLOADS, Round, Server, run_round
+from benchmarks.workloads import WORKLOADS, Round, Server, run_round, warm_up
 
 IDLE_SECONDS = 5
 FAR_BEHIND = 2.5
@@ -56,6 +56,8 @@ async def _compare(
     texts = {each.name: await each.complete("The capital of France is", 2) for each in everyone}
     if len(set(texts.values())) != 1:
         raise RuntimeError(f"They do not run the same model: {texts}")
+    for each in everyone:
+        await warm_up(each)
     columns = [each.name for each in everyone]
     columns += ["Over the faster peer", "Share of bare", "First token, ms"]
     print(f"| Tokens/s | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")

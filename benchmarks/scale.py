@@ -10,7 +10,7 @@ import typer
 from api.archive import EngineSettings
 from benchmarks.arithmetic import Arithmetic
 from benchmarks.ours import Torchberry, start_torchberry
-from benchmarks.workloads import WORKLOADS, Workload, run_round
+from benchmarks.workloads import WORKLOADS, Workload, run_round, warm_up
 from torchberry.sources import Source, fetch
 
 CROWD, LONE = WORKLOADS["CROWD"], Workload(clients=1, prompt_tokens=800, output_tokens=32)
@@ -33,7 +33,7 @@ def main(
 
 
 async def _measure(server: Torchberry, needs: Arithmetic, weight_bytes: int, rounds: int) -> None:
-    await run_round(server, CROWD, "warm")
+    await warm_up(server)
     print(f"| | Seconds | Time grows | Arithmetic grows | Peak MB | Bound, MB |\n|{'---|' * 6}")
     for name, (small, large) in PAIRS.items():
         times = [

@@ -10,6 +10,7 @@ from typing import Protocol
 
 # Ordinary tokens in every model measured: control tokens lie below and above.
 TOKEN_IDS = range(1000, 30000)
+WARMING_REQUESTS = 300
 
 
 class Server(Protocol):
@@ -67,6 +68,12 @@ async def run_round(server: Server, workload: Workload, seed: str) -> Round:
     waits = await asyncio.gather(*(_client(server, *request) for request in requests))
     seconds = time.perf_counter() - began
     return Round(sum(tokens for _, tokens in requests) / seconds, median(waits))
+
+
+async def warm_up(server: Server) -> None:
+    """A JVM interprets its first few hundred calls, at some three times the cost."""
+    for token in TOKEN_IDS[:WARMING_REQUESTS]:
+        await _client(server, [token], 1)
 
 
 async def _client(server: Server, prompt: list[int], output_tokens: int) -> float:
