@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from api.errors import ErrorCode
-from api.events import FinishReason
+from api.events import Ended, FinishReason
 from gateway.generation import Status
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import SMOL, folder_of, reference_of, tokenizer_of
@@ -99,9 +99,10 @@ def test_a_generation_resumes_after_any_token_with_the_same_text(smol, request_)
     for steps in range(1, len(whole.tokens) + 1):
         first = Rig(smol.model)
         result = first.start(request_)
+        # The worker dies before it can say that the generation has ended.
+        result.in_engine.outlet.emit = lambda e, to=result: isinstance(e, Ended) or to.apply(e)
         for _ in range(steps):
             first.batcher.step()
-        result.status = Status.RUNNING
         second = Rig(smol.model)
         second.start(request_, result)
         second.finish()

@@ -149,7 +149,8 @@ def test_stochastic_beams_are_an_exact_sample_without_replacement(subject, draws
         seen_first = sum(tuple(pair[0]) == output for pair in found)
         seen_at_all = sum(list(output) in pair for pair in found)
         for seen, right in ((seen_first, chance), (seen_at_all, included)):
-            assert abs(seen / draws - right) < 3.5 * (right * (1 - right) / draws) ** 0.5
+            # Over these 42 comparisons, chance alone passes 4 standard errors once in 400 runs.
+            assert abs(seen / draws - right) < 4 * (right * (1 - right) / draws) ** 0.5
 
 
 @pytest.mark.parametrize("subject", ALL, indirect=True)
