@@ -19,6 +19,7 @@ from torchberry.sources import Source, fetch
 
 TOKENS = list(range(1000, 1128))
 PAGES_EACH = 8
+WEIGHT_BYTES = {None: 1.5, "int8": 1}
 STEPS = {  # sequences, and each one's tokens before and after the step, and rows of logits
     "1 stream": (1, 96, 97, 1),
     "1 stream, 3 guesses": (1, 96, 100, 4),
@@ -35,7 +36,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None 
     limits, needs = _measure_machine(), Arithmetic(folder)
     print(", ".join(f"{name} {limit / 1e9:,.0f} G/s" for name, limit in limits.items()))
     print(f"\n| {kernel} | Weights | ms | Of the bandwidth | Of the arithmetic |\n|{'---|' * 5}")
-    for quantize, weight_bytes in ((None, 1.5), ("int8", 1)):
+    for quantize, weight_bytes in WEIGHT_BYTES.items():
         checkpoint = Checkpoint(folder, needs.shape)
         runner = CpuRunner(needs.shape, checkpoint, kernel, usable_cores(), quantize)
         runner.allocate(16 * PAGES_EACH)

@@ -143,10 +143,11 @@ using FastestBFloats = Plain<BFloat>;
 // one of 16 values there. So that byte is a 4-bit code, and the few others are patched after decoding.
 struct Coded : FastestBFloats {
   using Decoded = FastestBFloats::Group;
-  static constexpr int HEADER_BYTES = 64, WEIGHTS = GROUP * PANEL;
+  static constexpr int HEADER_BYTES = 128, WEIGHTS = GROUP * PANEL;
   struct Header {
     uint8_t high_bytes[16];
     const uint32_t* patches;  // (a weight's place in the panel) << 8 | its high byte, in order; then ~0
+    uint32_t room[26];        // where they lie if they fit, to arrive with the weights
   };
   // The weights of two inputs.
   struct Unit { uint8_t low[2 * PANEL], codes[PANEL]; };
@@ -174,7 +175,7 @@ struct Coded : FastestBFloats {
   class Reader {
    public:
     INLINE explicit Reader(const char* panel) {
-      const Header header = load<Header>(panel);
+      const Header& header = *reinterpret_cast<const Header*>(panel);
       decoder_ = {{}, repeat_table(header.high_bytes), reinterpret_cast<const Unit*>(panel + HEADER_BYTES), header.patches, 0, nullptr};
     }
 
@@ -227,11 +228,12 @@ struct Coded : FastestBFloats {
       }
     }
     patches.push_back(~0u);
-    uint32_t* kept = arena.take<uint32_t>(patches.size());
+    static_assert(sizeof(Header) <= HEADER_BYTES);
+    Header& header = *reinterpret_cast<Header*>(panel);
+    uint32_t* kept = patches.size() <= std::size(header.room) ? header.room : arena.take<uint32_t>(patches.size());
     std::copy(patches.begin(), patches.end(), kept);
-    Header header{{}, kept};
+    header.patches = kept;
     std::copy_n(commonest, 16, header.high_bytes);
-    store(panel, header);
   }
 };
 #else
