@@ -1,4 +1,4 @@
-"""The share of the machine's memory bandwidth and arithmetic that one step of the kernel reaches."""
+"""The share of the machine's memory bandwidth and arithmetic that a step of the kernel reaches."""
 
 import json
 import subprocess

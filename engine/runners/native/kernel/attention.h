@@ -72,7 +72,8 @@ __attribute__((noinline)) void score(Rows queries, const Block<KV>& block, int t
 
 // Adds to C vectors of each query's result, from dimension d on. Fetches the next keys meanwhile.
 template <int R, int C, class KV>
-__attribute__((noinline)) void mix(const Scores* weights, const Block<KV>& block, const Block<KV>& next, int tokens, int d, Rows mixed) {
+__attribute__((noinline)) void mix(const Scores* weights, const Block<KV>& block, const Block<KV>& next,
+                                   int tokens, int d, Rows mixed) {
   const int width = mixed.stride;
   Lanes sums[R][C];
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) sums[r][c] = load(mixed[r] + d + c * LANES);
@@ -189,7 +190,8 @@ struct Attention {
 
   static INLINE Block<KV> block_of(const HeadCache<KV>& cache, const Query& query, int start) {
     Block<KV> block;
-    for (int p = 0; p < BLOCK_PAGES; ++p) block[p] = cache.keys(query.pages[std::min(start + p * PAGE, query.end - 1) / PAGE]);
+    for (int p = 0; p < BLOCK_PAGES; ++p)
+      block[p] = cache.keys(query.pages[std::min(start + p * PAGE, query.end - 1) / PAGE]);
     return block;
   }
 

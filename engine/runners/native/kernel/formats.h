@@ -176,7 +176,8 @@ struct Coded : FastestBFloats {
    public:
     INLINE explicit Reader(const char* panel) {
       const Header& header = *reinterpret_cast<const Header*>(panel);
-      decoder_ = {{}, repeat_table(header.high_bytes), reinterpret_cast<const Unit*>(panel + HEADER_BYTES), header.patches, 0, nullptr};
+      const Unit* first = reinterpret_cast<const Unit*>(panel + HEADER_BYTES);
+      decoder_ = {{}, repeat_table(header.high_bytes), first, header.patches, 0, nullptr};
     }
 
     INLINE const Decoded* groups(int) const { return decoded_; }

@@ -43,7 +43,8 @@ void prepare_row(const Activations& from, int row, int size, typename F::Input* 
       UNROLL for (int k = 0; k < GROUP; k += LANES)
         store(group + k, from.norm ? load(x + first + k) * scale * load(from.norm + first + k) : load(x + first + k));
     } else {
-      for (int k = first; k < first + GROUP; ++k) group[k - first] = k >= size ? 0 : from.norm ? x[k] * scale * from.norm[k] : x[k];
+      for (int k = first; k < first + GROUP; ++k)
+        group[k - first] = k >= size ? 0 : from.norm ? x[k] * scale * from.norm[k] : x[k];
     }
     F::prepare(group, inputs[size_t(first / GROUP) * from.rows + row]);
   }
@@ -51,8 +52,8 @@ void prepare_row(const Activations& from, int row, int size, typename F::Input* 
 
 // R rows times the groups [first, first + count) of a panel. DECODES is for the first tile to meet them.
 template <class F, int R, bool DECODES>
-__attribute__((noinline)) void add_tile(const typename F::Input* x, size_t rows, typename F::Reader& reader, int first, int count,
-                                        Ahead ahead, Sums* sums) {
+__attribute__((noinline)) void add_tile(const typename F::Input* x, size_t rows, typename F::Reader& reader,
+                                        int first, int count, Ahead ahead, Sums* sums) {
   constexpr int C = R * ACROSS <= F::TILE_SUMS * 2 / 3 ? ACROSS : 2;
   const auto* weights = reader.groups(first);
   const auto pass = [&](int column, auto& fetcher) __attribute__((always_inline)) {
@@ -63,7 +64,8 @@ __attribute__((noinline)) void add_tile(const typename F::Input* x, size_t rows,
     UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) store(sums[r] + column + c * LANES, tile[r][c]);
   };
   if constexpr (DECODES) reader.first_pass(ahead, [&](auto& fetcher) __attribute__((always_inline)) { pass(0, fetcher); });
-  _Pragma("GCC unroll 1") for (int column = DECODES ? C * LANES : 0; column < PANEL; column += C * LANES) pass(column, ahead);
+  _Pragma("GCC unroll 1") for (int column = DECODES ? C * LANES : 0; column < PANEL; column += C * LANES)
+    pass(column, ahead);
 }
 
 // What becomes of a product's results.

@@ -20,7 +20,7 @@ void widen_row(const Source& source, int row, float* out) {
 
 inline Matrix pack(const Source& source, Format format, Workspace& space) {
   const int outputs = padded(source.outputs, PANEL), groups = groups_of(source.inputs);
-  const auto read = source.format == FLOAT32 ? widen_row<float> : source.format == FLOAT16 ? widen_row<Half> : widen_row<BFloat>;
+  const auto read = std::array{widen_row<float>, widen_row<Half>, widen_row<BFloat>}[source.format];
   float* bias = source.bias ? space.weights.take<float>(outputs) : nullptr;
   char* panels = nullptr;
   with_format(format, [&](auto kind) {
