@@ -2,6 +2,9 @@
 
 It fails if a request hangs or has the wrong outcome, the engine does not end empty, or a process
 grows by more than a tenth after the warm-up.
+
+The gateway keeps each keyed result for five minutes, so its size depends on the rate of requests.
+They therefore come in bursts at a fixed pace, and the warm-up lasts those five minutes.
 """
 
 import argparse
@@ -20,19 +23,36 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import ClientConnection
 
 from benchmarks.processes import start_server
-from benchmarks.soak_clients import ENDLESS, KEY, Clients
+from benchmarks.soak_clients import KEY, Clients
+from gateway.keyed import RETENTION_SECONDS
 from torchberry.ports import free_ports
 
 RUNNING, QUEUED = 32, 32
 CLIENTS = 24
+BURST, BURST_SECONDS = 200, 5
+WARM_UP = BURST * round(RETENTION_SECONDS / BURST_SECONDS)
 HANG_SECONDS = 60
 MOST_GROWTH = 0.1
 SOCKET_OPERATIONS = 100
 TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-SAVE_MODEL = "import sys; from tests.rigs.models import save_tiny_model as save; save(sys.argv[1])"
+FLOOD_TOKENS = 2000
+"""So that the first cannot finish, and make room, while the others are still arriving."""
+SAVE_MODEL = """import sys
+from tests.rigs.models import save_tiny_model
+save_tiny_model(sys.argv[1], max_position_embeddings=2048)"""
 
 
 async def send(clients: Clients, count: int) -> Counter[str]:
+    outcomes: Counter[str] = Counter()
+    due = time.monotonic()
+    for sent in range(0, count, BURST):
+        outcomes += await send_burst(clients, min(BURST, count - sent))
+        due += BURST_SECONDS
+        await asyncio.sleep(due - time.monotonic())
+    return outcomes
+
+
+async def send_burst(clients: Clients, count: int) -> Counter[str]:
     outcomes: Counter[str] = Counter()
     numbers = iter(range(count))
 
@@ -65,9 +85,9 @@ async def ends_empty(clients: Clients) -> bool:
 async def flood(clients: Clients, count: int) -> dict[str, list[float]]:
     """For each outcome, the seconds after which requests had it."""
     times: dict[str, list[float]] = {}
-    input = {"prompt": "a", "minTokens": ENDLESS, "maxTokens": ENDLESS}
+    input = {"prompt": "a", "minTokens": FLOOD_TOKENS, "maxTokens": FLOOD_TOKENS}
 
-    async def burst(socket: ClientConnection, size: int) -> None:
+    async def fill(socket: ClientConnection, size: int) -> None:
         for id in range(size):
             await clients.subscribe(socket, str(id), input)
         while size:
@@ -87,7 +107,7 @@ async def flood(clients: Clients, count: int) -> dict[str, list[float]]:
         sizes = [min(SOCKET_OPERATIONS, count - at) for at in range(0, count, SOCKET_OPERATIONS)]
         sockets = [await stack.enter_async_context(clients.open_socket()) for _ in sizes]
         began = time.monotonic()
-        await asyncio.gather(*map(burst, sockets, sizes))
+        await asyncio.gather(*map(fill, sockets, sizes))
     return times
 
 
@@ -132,7 +152,7 @@ async def soak(url: str, grpc_address: str, count: int, warm_up: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--warm-up", type=int, default=2_000)
+    parser.add_argument("--warm-up", type=int, default=WARM_UP)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temp:
         model, template, [port] = Path(temp, "tiny"), Path(temp, "chat.jinja"), free_ports(1)

@@ -123,7 +123,7 @@ class Clients:
         faults: list[tuple[Json, str]] = [
             ({"temperature": -1}, "BAD_USER_INPUT"),
             ({"prompt": None, "tokens": [10**6]}, "BAD_USER_INPUT"),
-            ({"prompt": "long " * 200}, "CONTEXT_LENGTH_EXCEEDED"),
+            ({"prompt": "long " * 500}, "CONTEXT_LENGTH_EXCEEDED"),
             ({"model": str(uuid.uuid4())}, "MODEL_NOT_FOUND"),
         ]
         fault, code = self._random.choice(faults)
