@@ -98,6 +98,8 @@ class Catalog:
             self._models, self.problem = models, None
         except BackendError as problem:
             self.problem = str(problem)
+        except (KeyError, TypeError):
+            self.problem = "It is not TorchServe's management API"
         self._listed = time.monotonic()
         if every_version:
             self._described = self._listed

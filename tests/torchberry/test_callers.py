@@ -229,6 +229,17 @@ def test_metrics_and_the_log_agree_with_what_a_client_was_told_and_hold_no_text(
     assert not any(text in told for text in ("Xylophones", KEY, SECRET, "Bearer"))
 
 
+def test_what_a_door_turns_away_is_counted_and_logged_too(gateway, ann):
+    operator, lines = gateway.called_with(KEY), len(gateway.requests())
+    before = operator.metric("errors_total", code="BAD_USER_INPUT")
+    assert code_of(lambda: ann.ask("{ xylophone }")) == "BAD_USER_INPUT"
+    url = ann.url.replace("graphql", "v1/completions")
+    assert ann.http.post(url, content="xylophone", headers=ann.credentials).status_code == 400
+    assert operator.metric("errors_total", code="BAD_USER_INPUT") == before + 2
+    assert [line["kind"] for line in gateway.requests()[lines:]] == ["refused"] * 2
+    assert "xylophone" not in gateway.logs()
+
+
 def test_chat_takes_a_key(gateway):
     chat = "chat", "--port", gateway.port, "--max-tokens", 2
     assert "wants one of its API keys" in run(*chat, input="Hi").stderr
