@@ -48,6 +48,7 @@ async def open_doors(
             ws_max_size=BODY_BYTES,
             ws_per_message_deflate=False,
             timeout_graceful_shutdown=GRACE_SECONDS,
+            timeout_keep_alive=75,  # past clients' and proxies' idle limits, so that they close first
         )
     )
     rpcs = grpc_server(gateway)

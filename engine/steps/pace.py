@@ -10,6 +10,8 @@ from engine.scheduling.scheduler import Batch, Scheduler
 
 # Prompts are read in chunks of about this long, since streams and cancellations wait for a step.
 CHUNK_SECONDS = 0.25
+# A prompt with many tokens to go would hold streams to that pace for long, so it takes less.
+LONG_PROMPT, LONG_PROMPT_CHUNK_SECONDS = 512, 0.08
 LEAST_CHUNK = 2 * PAGE_SIZE
 RECOVERY_STEPS = 64
 """After memory has run out, a step may take twice as many sequences every so many steps."""
@@ -26,7 +28,10 @@ class Pace:
     def ran(self, batch: Batch, began: float) -> None:
         rows = sum(map(len, batch.values()))
         if rows >= len(batch) + PAGE_SIZE:
-            fitting = int(rows * CHUNK_SECONDS / (time.perf_counter() - began))
+            pending = [sequence.pending for sequence in batch]
+            holds_up_streams = min(pending) <= 1 and max(pending) > LONG_PROMPT
+            seconds = LONG_PROMPT_CHUNK_SECONDS if holds_up_streams else CHUNK_SECONDS
+            fitting = int(rows * seconds / (time.perf_counter() - began))
             self.chunk = max(LEAST_CHUNK, min(fitting, 2 * self.chunk, MOST_CHUNK))
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
