@@ -48,7 +48,7 @@ async def open_doors(
             ws_max_size=BODY_BYTES,
             ws_per_message_deflate=False,
             timeout_graceful_shutdown=GRACE_SECONDS,
-            timeout_keep_alive=75,  # past clients' and proxies' idle limits, so that they close first
+            timeout_keep_alive=75,  # so that clients and proxies close an idle connection first
         )
     )
     rpcs = grpc_server(gateway)
