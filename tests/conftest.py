@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,10 @@ from tests.rigs.server import serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # the handler freezes all objects, and Triton would list its own as leaked
 
 
 @pytest.fixture(scope="session")

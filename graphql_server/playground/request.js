@@ -97,12 +97,15 @@ export function requestPanel(form, redraw) {
   };
   form.onsubmit = async (event) => {
     event.preventDefault();
-    if (running) return running.abort();
-    running = new AbortController();
+    running?.abort();
+    // The button reads Stop meanwhile, but the keys always run what is written now.
+    if (running && event.submitter) return;
+    const own = new AbortController();
+    running = own;
     outcome = { events: 0, texts: [] };
     drawOutcome();
-    await signedIn(() => stream(read(), take, running.signal)).catch(fail);
-    running = null;
+    await signedIn(() => stream(read(), take, own.signal)).catch(fail);
+    if (running === own) running = null;
     drawOutcome();
   };
   restore.onclick = () => {
