@@ -13,8 +13,8 @@ PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 CHOICES = ("anyOf", "oneOf", "allOf")
 SHAPING = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
 NOTES = ("$schema", "title", "description", "default", "examples", "deprecated", "x-guidance")
-# A model that likes white space could otherwise write nothing else.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Models write far better JSON where they may indent it. Unbounded, some would write nothing else.
+SPACING = {"whitespace_pattern": r" |\n( {0,16}|\t{1,8})"}
 ROUNDING = 1e-15
 
 
