@@ -47,21 +47,25 @@ def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int 
     if id is None or controls.temperature == 0 or controls.greedy:
         return id
     weights = _top_k_weights(scores, scores[id], controls)
-    nucleus = controls.top_p * float(np.einsum("i->", weights)) if controls.top_p < 1 else None
+    blocks = weights.reshape(-1, BLOCK)
+    sums = np.einsum("ij->i", blocks)
+    nucleus = controls.top_p * float(sums.sum()) if controls.top_p < 1 else None
     if controls.min_p:
         weights *= weights >= controls.min_p
+        sums = np.einsum("ij->i", blocks)
     # Top-p with no sort: if the token drawn is outside, draw again among those ahead of it.
     for attempt in itertools.count():
-        id = _draw(weights, struct.pack("<3Q", seed, position, attempt))
-        if nucleus is None:
+        id = _draw(blocks, sums, struct.pack("<3Q", seed, position, attempt))
+        # Whatever is ahead of it lies in a block that weighs as much, which often settles it.
+        if nucleus is None or sums[sums >= weights[id]].sum() - weights[id] < nucleus:
             break
         ahead = np.empty(len(scores), np.bool_)
         np.greater_equal(scores[:id], scores[id], out=ahead[:id])
         np.greater(scores[id:], scores[id], out=ahead[id:])
-        ids = ahead.nonzero()[0]
-        if not len(ids) or weights.take(ids).sum() < nucleus:
-            break
         weights[: len(scores)] *= ahead
+        sums = np.einsum("ij->i", blocks)
+        if not sums.any() or sums.sum() < nucleus:
+            break
     return id
 
 
@@ -120,14 +124,13 @@ def _top_k_weights(scores: Scores, best: np.float32, controls: Controls) -> Scor
     return padded
 
 
-def _draw(weights: Scores, key: bytes) -> int:
+def _draw(blocks: Scores, sums: Scores, key: bytes) -> int:
     """A race of exponential clocks among blocks of ids, then inside the winning block.
 
     Walking the cumulative sum would be as exact, but rounding in any earlier token would move the
     result. A race changes only at a near tie, and two rounds need few random numbers.
     """
-    blocks = weights.reshape(-1, BLOCK)
     bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (BLOCK + len(blocks))), "<u4")
     clocks = -np.log((bits + 0.5) / 2**32)
-    block = int((np.einsum("ij->i", blocks) / clocks[BLOCK:]).argmax())
+    block = int((sums / clocks[BLOCK:]).argmax())
     return block * BLOCK + int((blocks[block] / clocks[:BLOCK]).argmax())
