@@ -56,8 +56,9 @@ def main(url="http://127.0.0.1:8000/graphql"):
         calls = reply["toolCalls"]
         messages.append({"role": "ASSISTANT", "content": reply["text"], "toolCalls": calls})
         for call in calls:
-            print(f"{call['name']}({call['arguments']})")
-            result = get_weather(**json.loads(call["arguments"]))
+            arguments = json.loads(call["arguments"])
+            print(f"{call['name']}({json.dumps(arguments)})")
+            result = get_weather(**arguments)
             messages.append({"role": "TOOL", "toolCallId": call["callId"], "content": result})
     print(reply["text"])
 
