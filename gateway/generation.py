@@ -125,15 +125,6 @@ class Update:
         return self.choice.calls_until(self.token_count)
 
     @property
-    def reasoning_delta(self) -> str:
-        return self.choice.reasoning_between(self.token_count - len(self.tokens), self.token_count)
-
-    @property
-    def call_parts(self) -> list[CallPart]:
-        """What the calls have gained. `choice.call_ids` has their ids."""
-        return self.choice.call_parts_between(self.token_count - len(self.tokens), self.token_count)
-
-    @property
     def choice(self) -> Choice:
         return self.generation.choices[self.index]
 
