@@ -87,6 +87,11 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     greedy: bool = False
     """Picks the likeliest token, while the temperature still shapes `sampled_logprobs`."""
 
+    @property
+    def by_chance(self) -> bool:
+        """If not, the likeliest token is picked."""
+        return self.temperature != 0 and not self.greedy
+
     def seed_of(self, index: int) -> int:
         """A single seed s gives choice i the seed s + i. Beams are one search, with one seed."""
         if len(self.seed) > 1:

@@ -97,14 +97,14 @@ class _Slab:
         weighed = {
             row: draw
             for row, draw in enumerate(draws)
-            if draw.forced is None and (draw.controls.sampled_logprobs or _by_chance(draw))
+            if draw.forced is None and (draw.controls.sampled_logprobs or draw.controls.by_chance)
         }
         self._weighed = {row: place for place, row in enumerate(weighed)}
         if own := list(weighed.values()):
             rows = Rows(list(weighed), scores)
             weights = batched.weigh(rows.take(scores), rows.take(results["best"]), own)
             drawn = batched.race(weights, own).clamp_(max=vocabulary - 1)  # whatever NaN does
-            if not all(chances := [_by_chance(draw) for draw in own]):
+            if not all(chances := [draw.controls.by_chance for draw in own]):
                 drawn = drawn.where(upload(np.array(chances), ids.device), rows.take(ids))
             rows.put(ids, drawn)
             if any(draw.controls.sampled_logprobs for draw in own):
@@ -140,7 +140,3 @@ class _Slab:
                 if value > -math.inf
             ]
         return Token(id, b"", max(logprob, LEAST_LOGPROB), alternatives, logits)
-
-
-def _by_chance(draw: Draw) -> bool:
-    return draw.controls.temperature != 0 and not draw.controls.greedy

@@ -44,7 +44,7 @@ def ban_outside(scores: Scores, mask: Mask) -> None:
 def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int | None:
     """Chance depends on seed and position alone, so a resumed choice draws what it would have."""
     id = likeliest(scores)
-    if id is None or controls.temperature == 0 or controls.greedy:
+    if id is None or not controls.by_chance:
         return id
     weights = _top_k_weights(scores, scores[id], controls)
     blocks = weights.reshape(-1, BLOCK)
