@@ -41,7 +41,7 @@ class Layer(Structure):
 
 class Model(Structure):
     _fields_ = (
-        _fields(c_int32, "cache_format hidden heads kv_heads head_dim layer_count")
+        _fields(c_int32, "caches_floats hidden heads kv_heads head_dim layer_count")
         + _fields(c_float, "norm_epsilon rotary_scale")
         + _fields(c_void_p, "frequencies final_norm")
         + _fields(POINTER(Layer), "layers")

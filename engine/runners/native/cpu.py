@@ -31,9 +31,10 @@ class CpuRunner:
         self._checkpoint = checkpoint
         self._kept: list[torch.Tensor] = []
         self._format = Format.INT8 if quantize else FASTEST_FORMATS[checkpoint.dtype]
-        wide = self._format == Format.FLOAT32
-        self._cache_format = Format.FLOAT32 if wide else Format.FLOAT16
-        head_bytes = 2 * PAGE_SIZE * (shape.head_dim + -shape.head_dim % 16) * (4 if wide else 2)
+        self._caches_floats = self._format == Format.FLOAT32
+        # Each key and each value is a unit and its numbers, as kernel/cache.h lays them out.
+        width = shape.head_dim + -shape.head_dim % 16
+        head_bytes = 2 * PAGE_SIZE * (4 + width * (4 if self._caches_floats else 2))
         self.traits = Traits(
             description=f"native CPU kernel, {instruction_set}, {threads} thread"
             + "s" * (threads > 1)
@@ -91,7 +92,7 @@ class CpuRunner:
             for layer, window in zip(weights.layers, shape.windows, strict=True)
         ]
         return binding.Model(
-            cache_format=self._cache_format,
+            caches_floats=self._caches_floats,
             hidden=shape.hidden,
             heads=shape.heads,
             kv_heads=shape.kv_heads,

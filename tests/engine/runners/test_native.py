@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
@@ -153,6 +153,34 @@ def test_sequences_that_share_pages_get_the_bits_that_they_would_alone(tmp_path,
         for segment, logits in zip(batch, runner.run(batch), strict=True):
             whole = Segment(segment.sequence, 0, segment.end, list(range(76, PAGES)), 1)
             assert torch.equal(runner.run([whole])[0], logits)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize("case", ["huge", "tiny", "zero", "aligned", "outlier"])
+def test_the_16_bit_cache_holds_keys_and_values_of_any_size(tmp_path, case, path):
+    reference = save_tiny_model(tmp_path, "llama", torch.float16, attention_bias=True)
+    with torch.no_grad():
+        for layer in reference.model.layers:
+            own = layer.self_attn
+            if case == "aligned":  # every sum of products is as large as it can be
+                for part in (own.q_proj, own.k_proj, own.v_proj):
+                    part.weight.zero_(), part.bias.fill_(1)
+            elif case == "outlier":  # as in Qwen 2's first layer
+                own.k_proj.bias[own.head_dim // 2 - 1] = 60
+            else:
+                factor = {"huge": 2.0**9, "tiny": 2.0**-9, "zero": 0}[case]
+                for parameter in (*own.k_proj.parameters(), *own.v_proj.parameters()):
+                    parameter *= factor
+                for parameter in (*own.q_proj.parameters(), own.o_proj.weight):
+                    parameter /= factor or 1
+        reference.half().save_pretrained(tmp_path)
+        (prompt,) = random_prompts(150)
+        right = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+        right = right(torch.tensor([prompt])).logits[0]
+    runner = runner_for(tmp_path, path)
+    runner._cache[:] = 0xFF  # what a page held before must not show, though it be NaN
+    for (_, end), logits in logits_in_chunks(runner, [prompt], 0).items():
+        torch.testing.assert_close(logits, right[end - 1], atol=1e-2 * float(right.std()), rtol=0)
 
 
 def product(path, weight, format, x):

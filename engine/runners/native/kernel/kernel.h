@@ -17,7 +17,7 @@ constexpr int PAGE = 16;   // tokens
 constexpr int PANEL = 32;  // outputs of a matrix that are stored together
 constexpr int GROUP = 64;  // inputs of a panel that are stored together
 
-// How a matrix is kept: see formats.h. Only the first three are ever a checkpoint's or the cache's.
+// How a matrix is kept: see formats.h. Only the first three are ever a checkpoint's.
 enum Format : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8 };
 
 // A matrix as a checkpoint has it.
@@ -43,12 +43,12 @@ struct Layer {
 };
 
 struct Model {
-  int32_t cache_format, hidden, heads, kv_heads, head_dim, layer_count;
+  int32_t caches_floats, hidden, heads, kv_heads, head_dim, layer_count;
   float norm_epsilon, rotary_scale;
   const float *frequencies, *final_norm;
   const Layer* layers;
   Matrix embedding, lm_head;
-  void* cache;  // [page][layer][kv head][keys, values][16 * head_dim padded to a multiple of 16]
+  void* cache;  // [page][layer][kv head], each a Page of cache.h
 };
 
 struct Segment {

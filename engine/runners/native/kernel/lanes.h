@@ -80,6 +80,13 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
   return sums;
 }
 
+using ShortSums = Integers;
+
+INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
 #elif defined(KERNEL_AVX2)
 
 #define KERNEL_SHUFFLES_BYTES
@@ -112,6 +119,12 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
   return sums + (Integers)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
+using ShortSums = Integers;
+
+INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
+  return (Integers)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+
 #else
 
 INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) { return a * b + c; }
@@ -140,6 +153,14 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
   const Pairs even = ((Pairs)(inputs << 8) >> 8) * ((Pairs)(weights << 8) >> 8);
   const Words pairs = (Words)(even + ((Pairs)inputs >> 8) * ((Pairs)weights >> 8));
   return sums + ((Integers)(pairs << 16) >> 16) + ((Integers)pairs >> 16);
+}
+
+// In floats, since many processors multiply 32-bit integers slowly. A tile converts each word once.
+using ShortSums = Lanes;
+
+INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
+  const auto high = [](Words x) { return __builtin_convertvector((Integers)x >> 16, Lanes); };
+  return sums + high(a << 16) * high(b << 16) + high(a) * high(b);
 }
 
 #endif
@@ -176,8 +197,7 @@ INLINE Lanes widen(const float* from) { return load(from); }
 INLINE Lanes widen(const Half* from) { return from_halves(load<Shorts>(from)); }
 INLINE Lanes widen(const BFloat* from) { return (Lanes)(__builtin_convertvector(load<Shorts>(from), Words) << 16); }
 
-// What a half cannot hold becomes its largest number, a NaN too: the cache is always finite.
-INLINE void narrow(Lanes x, Half* to) { store(to, to_halves(clamp(larger(x, splat(-65504.f)), 65504.f))); }
+INLINE void narrow(Lanes x, Half* to) { store(to, to_halves(x)); }
 INLINE void narrow(Lanes x, float* to) { store(to, x); }
 
 constexpr float LOG2_E = 1.44269504f;

@@ -4,6 +4,8 @@
 #include "formats.h"
 #include "packing.h"
 #include "linear.h"
+#include "cache.h"
+#include "parties.h"
 #include "attention.h"
 
 inline void rms_norm(float* x, const float* weight, int size, float epsilon) {
@@ -27,7 +29,7 @@ inline Rows rows_of(Buffer& buffer, int rows, int width) {
   return {buffer.hold<float>(rows * stride), stride};
 }
 
-template <class KV>
+template <class Keeping>
 void forward(const Model& model, const Batch& batch, Workspace& space) {
   ThreadPool& pool = space.pool;
   const int head_dim = model.head_dim;
@@ -67,10 +69,10 @@ void forward(const Model& model, const Batch& batch, Workspace& space) {
         if (norm) rms_norm(head, norm, head_dim, model.norm_epsilon);
         rotate(head, rotation[row], head_dim);
         if (h >= model.heads)
-          HeadCache<KV>(model, index, h - model.heads).write(places[row], head, head + model.kv_heads * head_dim, head_dim);
+          HeadCache<Keeping>(model, index, h - model.heads).write(places[row], head, head + model.kv_heads * head_dim);
       }
     });
-    const Attention<KV> attention{model, index, parties, places.data(), qkv, attended};
+    const Attention<Keeping> attention{model, index, parties, places.data(), qkv, attended};
     pool.run(attention.tasks(), [&](int task, int thread) { attention.run(task, space.scratch[thread]); });
     if (index == model.layer_count - 1) {
       // The cache is written, so only the rows whose logits are wanted go on.
@@ -87,7 +89,7 @@ void forward(const Model& model, const Batch& batch, Workspace& space) {
 }
 
 inline void step(const Model& model, const Batch& batch, Workspace& space) {
-  (model.cache_format == FLOAT32 ? forward<float> : forward<Half>)(model, batch, space);
+  (model.caches_floats ? forward<Floats> : forward<FixedPoint>)(model, batch, space);
 }
 
 // One linear layer alone, for models whose other parts run in torch.
