@@ -60,9 +60,11 @@ class Batch(Structure):
 def library() -> ctypes.CDLL | None:
     """None where torchberry was installed with no compiler."""
     spec = importlib.util.find_spec(f"{__package__}._kernel")
-    if spec is None:
-        return None
-    kernel = ctypes.CDLL(spec.origin)
+    return open_library(spec.origin) if spec and spec.origin else None
+
+
+def open_library(file: str) -> ctypes.CDLL:
+    kernel = ctypes.CDLL(file)
     kernel.instruction_set_name.restype = c_char_p
     kernel.open_workspace.restype = c_void_p
     kernel.close_workspace.argtypes = [c_void_p]

@@ -14,11 +14,11 @@ from engine.runners.native.panels import pack
 from engine.runners.native.weights import Checkpoint
 from engine.runners.selection import select_runner
 from engine.scheduling.batch import Segment, pages_for
+from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model
 
 CPU = torch.device("cpu")
 PAGES = 96
-KERNELS = binding.instruction_sets()
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 5000.0,
@@ -55,7 +55,8 @@ def runner_for(folder, path, threads=2, quantize=None):
     if path == "torch":
         runner = TorchRunner(shape, checkpoint, CPU)
     else:
-        runner = CpuRunner(shape, checkpoint, path, threads, quantize)
+        with kernel_named(path) as name:
+            runner = CpuRunner(shape, checkpoint, name, threads, quantize)
     runner.allocate(PAGES)
     return runner
 
@@ -84,7 +85,7 @@ def random_prompts(*lengths):
 
 
 def test_the_kernel_was_compiled():
-    assert KERNELS[-1] == "portable"
+    assert binding.instruction_sets()[-1] == "portable"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -184,7 +185,8 @@ def test_the_16_bit_cache_holds_keys_and_values_of_any_size(tmp_path, case, path
 
 
 def product(path, weight, format, x):
-    workspace = binding.Workspace(path, 2)
+    with kernel_named(path) as name:
+        workspace = binding.Workspace(name, 2)
     matrix = pack(workspace, weight, None, format)
     out = torch.empty(len(x), matrix.outputs)
     workspace.multiply(matrix, x.data_ptr(), len(x), out.data_ptr())
@@ -201,6 +203,18 @@ def test_coded_weights_come_back_exactly_however_widely_they_range(path):
         assert torch.equal(found.T, weight.float())
         row = product(path, weight, binding.Format.CODED_BFLOAT16, torch.eye(333)[300:301])
         assert torch.equal(row[0], weight[:, 300].float())
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize("format", [binding.Format.CODED_BFLOAT16, binding.Format.INT8])
+def test_a_product_is_right_and_the_same_bits_for_any_number_of_rows(path, format):
+    torch.manual_seed(0)
+    weight, x = torch.randn(70, 600).bfloat16(), torch.randn(200, 600).bfloat16().float()
+    whole, right = product(path, weight, format, x), x @ weight.float().T
+    errors = (whole - right).norm(dim=1) / right.norm(dim=1)
+    assert errors.max() < (0.02 if format is binding.Format.INT8 else 1e-5)
+    for rows in [*range(1, 51), 63, 64, 65, 95, 96, 97]:
+        assert torch.equal(product(path, weight, format, x[-rows:]), whole[-rows:]), rows
 
 
 @pytest.mark.parametrize("path", KERNELS)

@@ -1,6 +1,10 @@
 // The functions that Python calls.
 #include "kernel.h"
 
+#ifdef BUILDS_AMX
+#include "amx_instructions.h"
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace {
@@ -15,6 +19,9 @@ const std::vector<InstructionSet> instruction_sets = [] {
     if (__builtin_cpu_supports("avx512bf16")) found.push_back(AVX512_BF16);
     // Rounding activations is worth it only where it is known to double the speed of products.
     found.insert(__builtin_cpu_is("amd") ? found.end() : found.begin(), AVX512);
+#ifdef BUILDS_AMX
+    if (__builtin_cpu_supports("avx512bf16") && amx::acquire()) found.insert(found.begin(), AMX);
+#endif
   }
   // Every processor that has these two has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(AVX2);

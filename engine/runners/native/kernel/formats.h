@@ -10,7 +10,7 @@
 
 constexpr int ACROSS = PANEL / LANES;
 
-#ifdef KERNEL_BF16
+#if defined(KERNEL_BF16) && !defined(KERNEL_AMX)
 // On the AMD processors that take this kernel, weights fetched as non-temporal push less else out of the caches.
 constexpr int WEIGHT_LOCALITY = 0;
 #else

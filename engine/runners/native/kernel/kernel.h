@@ -8,10 +8,16 @@
 #include <cstring>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "arena.h"
 #include "thread_pool.h"
+
+// Older compilers come with assemblers that do not know its instructions.
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define BUILDS_AMX
+#endif
 
 constexpr int PAGE = 16;   // tokens
 constexpr int PANEL = 32;  // outputs of a matrix that are stored together
@@ -98,4 +104,4 @@ struct InstructionSet {
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
 };
 
-extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16;
+extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16, AMX;

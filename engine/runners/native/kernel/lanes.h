@@ -218,10 +218,13 @@ struct Rows {
   INLINE float* operator[](size_t row) const { return data + row * stride; }
 };
 
-// Calls job(std::integral_constant), so that the number of rows is known when its loops are compiled.
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls job(Constant), so that the number of rows is known when its loops are compiled.
 template <int MOST, class Job>
 INLINE void with_rows(int rows, const Job& job) {
   if constexpr (MOST > 1)
     if (rows < MOST) return with_rows<MOST - 1>(rows, job);
-  job(std::integral_constant<int, MOST>());
+  job(Constant<MOST>());
 }

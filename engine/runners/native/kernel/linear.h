@@ -3,9 +3,7 @@
 // Every output is one chain of sums in the order of its inputs, whatever tile or thread it falls to.
 // That is why a row's result does not depend on the other rows of its batch.
 
-constexpr int BLOCK_ROWS = 96;
 constexpr int LEAD = 6144;  // bytes between the weights in use and those being fetched
-using Sums = float[PANEL];
 
 template <class Job>
 void each_row(ThreadPool& pool, int rows, const Job& job) {
@@ -50,24 +48,6 @@ void prepare_row(const Activations& from, int row, int size, typename F::Input* 
   }
 }
 
-// R rows times the groups [first, first + count) of a panel. DECODES is for the first tile to meet them.
-template <class F, int R, bool DECODES>
-__attribute__((noinline)) void add_tile(const typename F::Input* x, size_t rows, typename F::Reader& reader,
-                                        int first, int count, Ahead ahead, Sums* sums) {
-  constexpr int C = R * ACROSS <= F::TILE_SUMS * 2 / 3 ? ACROSS : 2;
-  const auto* weights = reader.groups(first);
-  const auto pass = [&](int column, auto& fetcher) __attribute__((always_inline)) {
-    Lanes tile[R][C];
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c)
-      tile[r][c] = first ? load(sums[r] + column + c * LANES) : Lanes{};
-    for (int g = 0; g < count; ++g) F::add(tile, x + (first + g) * rows, weights[g], column, fetcher);
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) store(sums[r] + column + c * LANES, tile[r][c]);
-  };
-  if constexpr (DECODES) reader.first_pass(ahead, [&](auto& fetcher) __attribute__((always_inline)) { pass(0, fetcher); });
-  _Pragma("GCC unroll 1") for (int column = DECODES ? C * LANES : 0; column < PANEL; column += C * LANES)
-    pass(column, ahead);
-}
-
 // What becomes of a product's results.
 enum class Into { PLAIN, RESIDUAL, GATED };
 
@@ -88,24 +68,22 @@ INLINE void finish(Into into, const Lanes* values, int column, float* out) {
 // `count` of the `rows` rows, from `x` on, times the panel that starts at output `column`.
 template <class F>
 void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x, int rows, int count, Into into, Rows out) {
-  constexpr int TILE_ROWS = F::TILE_SUMS / 2, STORED = sizeof(typename F::Group);
+  constexpr int TILE_ROWS = Tiles<F>::ROWS, STORED = sizeof(typename F::Group);
   const char* panel = matrix.panels + column / PANEL * panel_bytes<F>(matrix.inputs);
   const int groups = groups_of(matrix.inputs), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
   typename F::Reader reader{panel};
   constexpr int LINES = sizeof(*reader.groups(0)) / 64;
-  constexpr bool CODED = LINES * 64 != STORED;
   const int turns = (groups + MOST_GROUPS - 1) / MOST_GROUPS;
   const size_t pace = (STORED / LINES + tiles - 1) / tiles, lead = tiles == 1 ? LEAD : MOST_GROUPS * STORED;
 
   alignas(64) Sums sums[BLOCK_ROWS];
+  Tiles<F> tiler;
   for (int turn = 0, g = 0, taken; turn < turns; ++turn, g += taken) {
     taken = (groups - g) / (turns - turn);
     Ahead ahead{panel + size_t(g) * STORED + lead, pace};
     for (int t = 0, first = 0, height; t < tiles; ++t, first += height, ahead.next += pace * LINES * taken) {
-      height = (count - first) / (tiles - t);
-      with_rows<TILE_ROWS>(height, [&](auto R) {
-        (t ? add_tile<F, R, false> : add_tile<F, R, CODED>)(x + first, rows, reader, g, taken, ahead, sums + first);
-      });
+      height = tiler.height(count - first, tiles - t);
+      tiler.add(height, t == 0, {x + first, size_t(rows), reader, g, taken}, ahead, sums + first);
     }
   }
   for (int r = 0; r < count; ++r) {
@@ -125,7 +103,7 @@ inline void linear(Workspace& space, const Matrix& matrix, const Activations& fr
     using F = decltype(kind);
     using Input = typename F::Input;
     const int groups = groups_of(matrix.inputs);
-    Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows);
+    Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows + SPARE_INPUTS);
     each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix.inputs, inputs); });
     // A block of rows stays in the second-level cache while the weights stream past it.
     const int most = std::clamp<int>(320 * 1024 / (groups * sizeof(Input)), 24, BLOCK_ROWS);

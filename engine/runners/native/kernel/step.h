@@ -3,6 +3,10 @@
 #include "lanes.h"
 #include "formats.h"
 #include "packing.h"
+#include "tiles.h"
+#ifdef KERNEL_AMX
+#include "amx_tiles.h"
+#endif
 #include "linear.h"
 #include "cache.h"
 #include "parties.h"

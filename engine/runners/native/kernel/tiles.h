@@ -1,0 +1,48 @@
+// A tile is some rows times a panel, with its sums in registers.
+
+constexpr int BLOCK_ROWS = 96;
+constexpr int SPARE_INPUTS = 16;  // may be read past the last
+using Sums = float[PANEL];
+
+// The groups [first, first + count) of a panel, and a tile's first row among the `rows` of the product.
+template <class F>
+struct Turn {
+  const typename F::Input* x;
+  size_t rows;
+  typename F::Reader& reader;
+  int first, count;
+
+  INLINE const typename F::Input* inputs(int g) const { return x + (first + g) * rows; }
+};
+
+// DECODES is for the first tile to meet the groups.
+template <class F, int R, bool DECODES>
+__attribute__((noinline)) void add_tile(const Turn<F> turn, Ahead ahead, Sums* sums) {
+  constexpr int C = R * ACROSS <= F::TILE_SUMS * 2 / 3 ? ACROSS : 2;
+  const auto* weights = turn.reader.groups(turn.first);
+  const auto pass = [&](int column, auto& fetcher) __attribute__((always_inline)) {
+    Lanes tile[R][C];
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c)
+      tile[r][c] = turn.first ? load(sums[r] + column + c * LANES) : Lanes{};
+    for (int g = 0; g < turn.count; ++g) F::add(tile, turn.inputs(g), weights[g], column, fetcher);
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) store(sums[r] + column + c * LANES, tile[r][c]);
+  };
+  if constexpr (DECODES) turn.reader.first_pass(ahead, [&](auto& fetcher) __attribute__((always_inline)) { pass(0, fetcher); });
+  _Pragma("GCC unroll 1") for (int column = DECODES ? C * LANES : 0; column < PANEL; column += C * LANES)
+    pass(column, ahead);
+}
+
+// Cuts a panel's rows into tiles, and multiplies them.
+template <class F>
+class Tiles {
+ public:
+  static constexpr int ROWS = F::TILE_SUMS / 2;
+
+  // Of the next tile, with so many rows and tiles to go.
+  static INLINE int height(int rows, int tiles) { return rows / tiles; }
+
+  INLINE void add(int height, bool leads, const Turn<F>& turn, Ahead ahead, Sums* sums) {
+    constexpr bool CODED = sizeof(*turn.reader.groups(0)) != sizeof(typename F::Group);
+    with_rows<ROWS>(height, [&](auto R) { (leads ? add_tile<F, R, CODED> : add_tile<F, R, false>)(turn, ahead, sums); });
+  }
+};
