@@ -3,6 +3,7 @@
 docs/architecture.md gives the rules that both sides keep.
 """
 
+import math
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -84,6 +85,8 @@ class Reply(msgspec.Struct):
     """Ids and attempts that the gateway believes this worker to have, and must send again."""
     more: bool = False
     """Events were left out, for lack of room."""
+    seconds_left: float = math.inf
+    """About when the last of the worker's generations reaches its length."""
 
 
 def check_size(size: int, field: str | None = None) -> None:

@@ -18,6 +18,7 @@ TOKENS_PER_SECOND = 50
 
 
 class StandInEngine:
+    seconds_left = float("inf")
     facts = ModelFacts(1_000_000, False, "a stand-in")
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """Gives generations their places in the batch, and takes the engine's steps."""
 
+import math
 from collections import Counter, deque
 
 from api.events import Accepted
@@ -50,6 +51,12 @@ class Batcher:
     @property
     def idle(self) -> bool:
         return not self._started and not self._queue
+
+    @property
+    def steps_left(self) -> float:
+        """Until all its work has reached its length. Any thread may read this."""
+        left = max((each.tokens_left for each in list(self._started)), default=math.inf)
+        return math.inf if self._queue else left
 
     def add(self, generation: Generation) -> None:
         self._queue.append(generation)

@@ -1,5 +1,6 @@
 """A generation of independent samples. They share their prompt's pages."""
 
+import math
 from collections import defaultdict, deque
 
 from api.events import Token
@@ -36,6 +37,13 @@ class Choices(Generation):
         # However long they grow, they leave half of the pages to other requests.
         spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
         self._at_once = max(1, min(MOST_AT_ONCE, spare // (pages_for(plan.endings.most) + 1)))
+
+    @property
+    def tokens_left(self) -> float:
+        written = [len(writer.output) for writer in list(self._writers.values())]
+        if self._unbegun or self._resumed:
+            return math.inf
+        return self._plan.endings.most - min(written) if written else 0
 
     def guess(self, sequence: Sequence, caution: int) -> list[int]:
         if sequence is self._trunk:

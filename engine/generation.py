@@ -1,6 +1,7 @@
 """One request in the engine: what its choices or its beams have in common."""
 
 import abc
+import math
 from typing import Protocol
 
 from api.errors import as_failure
@@ -36,6 +37,11 @@ class Generation(abc.ABC):
         self._scheduler = scheduler
         self._begin()
         self._end_if_over()
+
+    @property
+    def tokens_left(self) -> float:
+        """How many more steps it takes at most, if that is known. Any thread may read this."""
+        return math.inf
 
     def holds(self, sequence: Sequence) -> bool:
         return sequence in self.sequences

@@ -60,6 +60,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy_since: dict[int, float] = {}
         """By thread."""
+        self._step_seconds = 1.0
         # Two, so that one long text does not hold up the short ones.
         self._readers = ThreadPoolExecutor(2, "reader")
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -70,6 +71,11 @@ class Engine:
         running, pool = self._batcher.running, self._batcher.scheduler.pool
         used, size = (pool.size - pool.available) * PAGE_SIZE, pool.size * PAGE_SIZE
         return Load(running, max(0, len(self._generations) - running), used, size)
+
+    @property
+    def seconds_left(self) -> float:
+        """About when it will have nothing to do, at the latest. Infinite if idle, or not known."""
+        return self._batcher.steps_left * self._step_seconds
 
     @property
     def healthy(self) -> bool:
@@ -131,6 +137,9 @@ class Engine:
             self._watched(self._step)
 
     def _step(self) -> None:
+        began = time.perf_counter()
         if not self._batcher.step():
             time.sleep(0.005)  # all wait for their events to be read
+        # It rises slowly, since one step may have read a prompt or lost its core.
+        self._step_seconds = min(time.perf_counter() - began, 1.2 * self._step_seconds)
         self.news.set()

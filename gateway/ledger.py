@@ -18,6 +18,8 @@ PACE_SECONDS = 0.04
 """A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
 EAGER_SECONDS = 0.002
 """The pace while a first token is awaited, which is for a second at most."""
+ENDING_SECONDS = exchange.REPLY_WAIT_SECONDS / 2
+"""So long before a worker expects to finish, a call goes to wait there for the end."""
 RETRY_SECONDS = 0.1
 OVERDUE_SECONDS = 0.25
 """A call this late is taken to be stuck, and another goes beside it."""
@@ -96,6 +98,7 @@ class Ledger:
         self._open: dict[int, float] = {}
         self._last_sent = self.last_answered = self._not_before = -float("inf")
         self._urgent = False
+        self._ending = float("inf")
         # Calls go on until each worker has answered this one or a later one, or the time is up.
         self._notice = (0, -float("inf"))
 
@@ -171,13 +174,13 @@ class Ledger:
         elif any(item.awaited and now - item.added < 1 for item in self.items.values()):
             gap = EAGER_SECONDS
         else:
-            gap = PACE_SECONDS / self.worker_count
+            gap = min(PACE_SECONDS / self.worker_count, self._ending - self._last_sent)
         return max(0.0, self._last_sent + gap - now, self._not_before - now)
 
     def open_call(self, now: float) -> Call:
         self._number += 1
         self._open[self._number] = self._last_sent = now
-        self._urgent = False
+        self._urgent, self._ending = False, float("inf")
         self._unanswered_since = min(self._unanswered_since, now)
         # A call that times out stays in TorchServe's queue. If it held a request that kills
         # workers, it would kill each new one with nobody listening, and never be blamed.
@@ -190,6 +193,7 @@ class Ledger:
         del self._open[call.number]
         self.last_answered = now
         self.facts = reply.model
+        self._ending = now + max(reply.seconds_left - ENDING_SECONDS, ENDING_SECONDS)
         self._urgent |= reply.more or self.failing
         self.failing, self._unanswered_since = False, float("inf")
         worker = self._workers.setdefault(reply.worker, _Worker(now, call.number, reply.load))

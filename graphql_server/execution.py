@@ -22,6 +22,7 @@ from graphql import (
     GraphQLObjectType,
     OperationType,
     get_nullable_type,
+    get_operation_ast,
     is_leaf_type,
     is_non_null_type,
 )
@@ -34,6 +35,7 @@ from strawberry.utils.await_maybe import await_maybe
 from api.errors import TooLarge, bad_input
 from graphql_server.documents import checked_document
 from graphql_server.errors import Refused, format_field_error, format_problem
+from graphql_server.number_lists import build_executor
 from graphql_server.operations import Context
 from graphql_server.schema import definition_of, executable
 
@@ -81,15 +83,19 @@ async def _build(operation: Operation, context: Context) -> Executor[Any]:
     values = _count_values(operation.variables)
     if values > MOST_JSON_VALUES:
         raise TooLarge(f"The variables hold over {MOST_JSON_VALUES:,} JSON values.")
-    build = functools.partial(
+    document, name = await checked_document(operation.query), operation.operation_name or None
+    plain = functools.partial(
         _Executor.build,
         executable,
-        await checked_document(operation.query),
+        document,
         context_value=context,
         raw_variable_values=operation.variables,
-        operation_name=operation.operation_name or None,
+        operation_name=name,
         max_coercion_errors=10,
         is_awaitable=optimized_is_awaitable,  # type: ignore[arg-type]
+    )
+    build = functools.partial(
+        build_executor, plain, get_operation_ast(document, name), operation.variables or {}
     )
     if values <= INLINE_JSON_VALUES:
         built = build()

@@ -27,6 +27,9 @@ class Engine(Protocol):
     @property
     def load(self) -> Load: ...
 
+    @property
+    def seconds_left(self) -> float: ...
+
     def submit(
         self, request: Request, delivered: list[list[int]], outlet: Outlet
     ) -> Callable[[], None] | None: ...
@@ -87,7 +90,7 @@ class Desk:
                 _gather(gateway.items, {work.id for work in call.new}, reply)
             else:  # overtaken by a newer call, which may already have cancelled this work
                 reply.gone = [(work.id, work.attempt) for work in call.new]
-            reply.load = self._engine.load
+            reply.load, reply.seconds_left = self._engine.load, self._engine.seconds_left
             return reply
 
     def drop_silent_gateways(self) -> None:
@@ -131,9 +134,14 @@ class Desk:
         return bool(gateway.items) and not (shared or reply.declined or reply.gone)
 
     def _await_news(self, items: dict[int, _Item]) -> None:
-        self._engine.news.clear()
-        if not any(item.unread for item in items.values()):
-            self._engine.news.wait(exchange.REPLY_WAIT_SECONDS)
+        """Waits too for an engine that is about to finish, so that the end needs no other call."""
+        deadline = self._clock() + exchange.REPLY_WAIT_SECONDS
+        while (left := deadline - self._clock()) > 0:
+            self._engine.news.clear()
+            if self._engine.seconds_left > left and any(item.unread for item in items.values()):
+                return
+            if not self._engine.news.wait(left):
+                return
 
 
 def _gather(items: dict[int, _Item], new: set[int], reply: Reply) -> None:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 from types import SimpleNamespace
 
@@ -37,6 +38,7 @@ def request_for(seed, length):
 class CountingEngine:
     facts = ModelFacts(1000, False, "a stand-in")
     news = SimpleNamespace(clear=lambda: None, wait=lambda _: None)
+    seconds_left = math.inf
 
     def __init__(self, room):
         self.room, self.jobs = room, {}
