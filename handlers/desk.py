@@ -18,6 +18,8 @@ from engine.generation import Outlet
 
 # While another gateway has called this recently, waiting for news would keep it waiting too.
 SHARED_SECONDS = 0.2
+# Requests come in bursts, and the rest of one cannot get in while a call waits. A lookup takes less.
+NEW_WORK_WAIT_SECONDS = 0.001
 
 
 class Engine(Protocol):
@@ -86,7 +88,8 @@ class Desk:
                 gateway.number = call.number
                 self._follow(call, gateway.items, reply)
                 if self._may_wait(gateway, reply):
-                    self._await_news(gateway.items)
+                    seconds = NEW_WORK_WAIT_SECONDS if call.new else exchange.REPLY_WAIT_SECONDS
+                    self._await_news(gateway.items, seconds)
                 _gather(gateway.items, {work.id for work in call.new}, reply)
             else:  # overtaken by a newer call, which may already have cancelled this work
                 reply.gone = [(work.id, work.attempt) for work in call.new]
@@ -133,9 +136,9 @@ class Desk:
         shared = any(gateway.heard - other.heard < SHARED_SECONDS for other in others)
         return bool(gateway.items) and not (shared or reply.declined or reply.gone)
 
-    def _await_news(self, items: dict[int, _Item]) -> None:
+    def _await_news(self, items: dict[int, _Item], seconds: float) -> None:
         """Waits too for an engine that is about to finish, so that the end needs no other call."""
-        deadline = self._clock() + exchange.REPLY_WAIT_SECONDS
+        deadline = self._clock() + seconds
         while (left := deadline - self._clock()) > 0:
             self._engine.news.clear()
             if self._engine.seconds_left > left and any(item.unread for item in items.values()):

@@ -41,13 +41,13 @@ EXPORT Workspace* open_workspace(int threads) { return new Workspace(threads); }
 EXPORT void close_workspace(Workspace* space) { delete space; }
 
 EXPORT void pack(int instruction_set, Workspace* space, const Source* source, Format format, Matrix* packed) {
-  *packed = instruction_sets[instruction_set].pack(*source, format, *space);
+  space->pool.lead([&] { *packed = instruction_sets[instruction_set].pack(*source, format, *space); });
 }
 
 EXPORT void step(int instruction_set, Workspace* space, const Model* model, const Batch* batch) {
-  instruction_sets[instruction_set].step(*model, *batch, *space);
+  space->pool.lead([&] { instruction_sets[instruction_set].step(*model, *batch, *space); });
 }
 
 EXPORT void multiply(int instruction_set, Workspace* space, const Matrix* matrix, float* x, int rows, float* out) {
-  instruction_sets[instruction_set].multiply(*matrix, x, rows, out, *space);
+  space->pool.lead([&] { instruction_sets[instruction_set].multiply(*matrix, x, rows, out, *space); });
 }

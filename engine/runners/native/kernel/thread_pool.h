@@ -9,12 +9,14 @@
 #include <thread>
 #include <vector>
 
+#include "seat.h"
+
 // Each thread works through a range of its own, so that it reads weights in order, and then takes
 // tasks from the back of the others. A phase ends when its tasks are done, not when every thread
 // has turned up, so a thread that has lost its core between tasks holds up no one.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : ranges_(threads) {
+  explicit ThreadPool(int threads) : ranges_(threads), seats_(threads) {
     for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
   }
 
@@ -25,19 +27,29 @@ class ThreadPool {
     for (auto& helper : helpers_) helper.join();
   }
 
+  // Phases are run from inside such a job.
+  template <class Job>
+  void lead(const Job& job) {
+    job();
+    seats_[0].end();
+  }
+
   // Calls task(number, thread) for every number below count.
   template <class Task>
   void run(int count, const Task& task) {
     if (count == 1) return task(0, 0);
     task_ = &task;
     call_ = [](const void* task, int number, int thread) { (*static_cast<const Task*>(task))(number, thread); };
+    seats_[0].begin();
     unfinished_ = count;
     const uint64_t threads = ranges_.size();
     for (uint64_t t = 0; t < threads; ++t) ranges_[t].bounds = (count * t / threads) << 32 | count * (t + 1) / threads;
     ++phase_;
     wake();
     work(0);
-    await([this] { return unfinished_ == 0; });
+    await([this] { return unfinished_ == 0; }, [this] {
+      for (size_t t = 1; t < seats_.size() && !seats_[t].lend_core(); ++t) continue;
+    });
   }
 
  private:
@@ -55,9 +67,11 @@ class ThreadPool {
 
   void help(int thread) {
     for (uint64_t seen = 0; !closing_;) {
-      await([&] { return phase_ != seen || closing_; });
+      await([&] { return phase_ != seen || closing_; }, [this] { seats_[0].swap_cores(); });
       seen = phase_;
+      seats_[thread].begin();
       work(thread);
+      seats_[thread].end();
     }
   }
 
@@ -71,13 +85,14 @@ class ThreadPool {
   }
 
   // Spins over the gaps between phases. In a longer wait the thread awaited may be queued on this very
-  // core, so yield; in a longer one still it has lost its core or the step is over, so sleep.
-  template <class Condition>
-  void await(const Condition& holds) {
+  // core, so yield, or on another, so rescue it. In a longer one still the step is over, so sleep.
+  template <class Condition, class Rescue>
+  void await(const Condition& holds, const Rescue& rescue) {
     using namespace std::chrono;
     const auto began = steady_clock::now();
-    while (!holds()) {
+    for (auto patience = microseconds(30); !holds();) {
       const auto waited = steady_clock::now() - began;
+      if (waited > patience) rescue(), patience *= 2;
       if (waited > microseconds(10)) std::this_thread::yield();
       if (waited < microseconds(500)) continue;
       std::unique_lock<std::mutex> lock(mutex_);
@@ -94,6 +109,7 @@ class ThreadPool {
   }
 
   std::vector<Range> ranges_;
+  std::vector<Seat> seats_;
   std::vector<std::thread> helpers_;
   const void* task_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
