@@ -1,21 +1,26 @@
 """How much of the machine this process may use, inside a container too."""
 
+import itertools
 import os
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+MEMBERSHIPS = Path("/proc/self/cgroup")
 PROCESSORS = Path("/sys/devices/system/cpu")
+NO_LIMIT = ("max", "-1")
 
 
 def available_memory() -> int:
     available: int = psutil.virtual_memory().available
     for group in _control_groups():
-        if (limit := _words(group / "memory.max")) and limit != ["max"]:
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0] not in NO_LIMIT:
             # Cached files count as used, but give way when memory is needed.
-            stat = _words(group / "memory.stat")
-            available = min(available, int(limit[0]) - int(stat[stat.index("anon") + 1]))
+            stat = dict(itertools.pairwise(_words(group / "memory.stat")))
+            used = stat.get("anon") or stat.get("total_rss", 0)
+            available = min(available, int(limit[0]) - int(used))
     return available
 
 
@@ -25,7 +30,8 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = len({_core_of(processor) for processor in os.sched_getaffinity(0)})
     for group in _control_groups():
-        if (quota := _words(group / "cpu.max")) and quota[0] != "max":
+        first_version = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if (quota := _words(group / "cpu.max") or first_version) and quota[0] not in NO_LIMIT:
             cores = min(cores, int(quota[0]) // int(quota[1]))
     return max(1, int(cores))
 
@@ -37,8 +43,10 @@ def _core_of(processor: int) -> str:
 
 def _control_groups() -> list[Path]:
     """This process's own and those above it, whose limits bind it too."""
-    own = [word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")]
-    return [CGROUP / group for path in map(Path, own) for group in (path, *path.parents)]
+    lines = (line.split(":", 2) for line in _words(MEMBERSHIPS) if line.count(":") >= 2)
+    # Version 1 has a tree for each set of controllers, and version 2 one tree with no name.
+    own = [(CGROUP / tree, Path(path.lstrip("/"))) for _, tree, path in lines]
+    return [tree / group for tree, path in own for group in (path, *path.parents)]
 
 
 def _words(file: Path) -> list[str]:

@@ -8,27 +8,20 @@ import asyncio
 import contextlib
 import functools
 import json
-import operator
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from graphql import (
     ExecutionResult,
     GraphQLError,
-    GraphQLField,
-    GraphQLObjectType,
     OperationType,
-    get_nullable_type,
     get_operation_ast,
-    is_leaf_type,
-    is_non_null_type,
 )
-from graphql.execution import Executor, create_source_event_stream
+from graphql.execution import create_source_event_stream
 from graphql.execution.collect_fields import collect_fields
-from graphql.pyutils import Path
 from strawberry.execution import optimized_is_awaitable
 from strawberry.utils.await_maybe import await_maybe
 
@@ -37,7 +30,8 @@ from graphql_server.documents import checked_document
 from graphql_server.errors import Refused, format_field_error, format_problem
 from graphql_server.number_lists import build_executor
 from graphql_server.operations import Context
-from graphql_server.schema import definition_of, executable
+from graphql_server.schema import executable
+from graphql_server.shortcut import SUBSCRIPTION, ShortcutExecutor
 
 MOST_JSON_VALUES = 300_000
 INLINE_JSON_VALUES = 1000
@@ -47,7 +41,6 @@ CROWDED_SECONDS = 0.1
 Result = dict[str, Any]
 
 encode_json = json.JSONEncoder(separators=(",", ":")).encode
-_SUBSCRIPTION: Any = executable.subscription_type
 _coercion = ThreadPoolExecutor(1, "coercion")
 
 
@@ -79,13 +72,13 @@ async def prepare(operation: Operation, context: Context) -> "Run":
         return Run(await _build(operation, context))
 
 
-async def _build(operation: Operation, context: Context) -> Executor[Any]:
+async def _build(operation: Operation, context: Context) -> ShortcutExecutor:
     values = _count_values(operation.variables)
     if values > MOST_JSON_VALUES:
         raise TooLarge(f"The variables hold over {MOST_JSON_VALUES:,} JSON values.")
     document, name = await checked_document(operation.query), operation.operation_name or None
     plain = functools.partial(
-        _Executor.build,
+        ShortcutExecutor.build,
         executable,
         document,
         context_value=context,
@@ -103,11 +96,11 @@ async def _build(operation: Operation, context: Context) -> Executor[Any]:
         built = await asyncio.get_running_loop().run_in_executor(_coercion, build)
     if isinstance(built, list):
         raise Refused(built)
-    return built
+    return cast(ShortcutExecutor, built)
 
 
 class Run:
-    def __init__(self, executor: Executor[Any]) -> None:
+    def __init__(self, executor: ShortcutExecutor) -> None:
         self.kind = executor.operation.operation
         self._executor = executor
 
@@ -136,13 +129,16 @@ class Run:
     def _root_fields(self) -> Any:
         # graphql-core would collect them anew for each event, and keep every copy to the end.
         own = self._executor
-        arguments = own.fragments, own.variable_values, _SUBSCRIPTION, own.operation
+        arguments = own.fragments, own.variable_values, SUBSCRIPTION, own.operation
         return collect_fields(executable, *arguments, own.hide_suggestions).grouped_field_set
 
     async def _result_of(self, event: object) -> Any:
+        with contextlib.suppress(Exception):
+            fields, writer = self._root_fields.items(), self._executor.writer
+            return ExecutionResult({key: writer(SUBSCRIPTION, own)(event) for key, own in fields})
         executor = self._executor.build_per_event_executor(event)
         try:
-            data: Any = executor.execute_fields(_SUBSCRIPTION, event, None, self._root_fields, None)
+            data: Any = executor.execute_fields(SUBSCRIPTION, event, None, self._root_fields, None)
             return executor.build_response(data if isinstance(data, dict) else await data)
         except GraphQLError as error:
             return ExecutionResult(None, [error])
@@ -171,50 +167,3 @@ def _count_values(data: object) -> int:
         for each in containers:
             level.extend(each.values() if isinstance(each, dict) else each)  # type: ignore[arg-type]
     return count
-
-
-def _leaf_reader(field: GraphQLField) -> Callable[[Any], Any]:
-    definition = definition_of(field)
-    resolver = definition.base_resolver
-    read = resolver or operator.attrgetter(definition.python_name)
-    leaf: Any = get_nullable_type(field.type)
-    write, required = leaf.coerce_output_value, is_non_null_type(field.type)
-
-    def reader(source: Any) -> Any:
-        value = read(source)
-        return None if value is None and not required else write(value)
-
-    return reader
-
-
-# Below the roots, every resolver takes nothing but its source.
-_LEAF_READERS = {
-    (type_.name, name): _leaf_reader(field)
-    for type_ in executable.type_map.values()
-    if isinstance(type_, GraphQLObjectType) and not type_.name.startswith("__")
-    if type_ not in map(executable.get_root_type, OperationType)
-    for name, field in type_.fields.items()
-    if is_leaf_type(get_nullable_type(field.type))
-}
-
-
-class _Executor(Executor[Any]):
-    """Takes a short way through the fields that every chunk and token has."""
-
-    def execute_field(
-        self, parent_type: GraphQLObjectType, source: Any, details: Any, path: Path, position: Any
-    ) -> Any:
-        name = details[0].node.name.value
-        if reader := _LEAF_READERS.get((parent_type.name, name)):
-            try:
-                return reader(source)
-            except Exception:
-                pass  # the long way reports it
-        elif parent_type is _SUBSCRIPTION:
-            # The event is the value. The long way would coerce the arguments again for each.
-            field = parent_type.fields[name]
-            info = self.build_resolve_info(
-                field, [each.node for each in details], parent_type, path
-            )
-            return self.complete_value(field.type, details, info, path, source, position)
-        return super().execute_field(parent_type, source, details, path, position)

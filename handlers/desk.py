@@ -18,7 +18,7 @@ from engine.generation import Outlet
 
 # While another gateway has called this recently, waiting for news would keep it waiting too.
 SHARED_SECONDS = 0.2
-# Requests come in bursts, and the rest of one cannot get in while a call waits. A lookup takes less.
+# Requests come in bursts, and the rest of one cannot get in while a call waits.
 NEW_WORK_WAIT_SECONDS = 0.001
 
 
