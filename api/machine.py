@@ -19,7 +19,7 @@ def available_memory() -> int:
         if limit and limit[0] not in NO_LIMIT:
             # Cached files count as used, but give way when memory is needed.
             stat = dict(itertools.pairwise(_words(group / "memory.stat")))
-            used = stat.get("anon") or stat.get("total_rss", 0)
+            used = stat.get("anon", stat.get("total_rss", "0"))
             available = min(available, int(limit[0]) - int(used))
     return available
 
