@@ -17,7 +17,7 @@ from api.requests import Request
 PACE_SECONDS = 0.04
 """A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
 EAGER_SECONDS = 0.002
-"""The pace while a first token is awaited, which is for a second at most."""
+"""The pace while a first token is awaited. It slackens to a quarter of the wait so far."""
 ENDING_SECONDS = exchange.REPLY_WAIT_SECONDS / 2
 """So long before a worker expects to finish, a call goes to wait there for the end."""
 RETRY_SECONDS = 0.1
@@ -171,10 +171,11 @@ class Ledger:
             gap = 0.0
         elif spare <= 0:
             gap = OVERDUE_SECONDS
-        elif any(item.awaited and now - item.added < 1 for item in self.items.values()):
-            gap = EAGER_SECONDS
         else:
-            gap = min(PACE_SECONDS / self.worker_count, self._ending - self._last_sent)
+            last = self._last_sent
+            waits = (last - item.added for item in self.items.values() if item.awaited)
+            eager = max(EAGER_SECONDS, min(waits, default=float("inf")) / 4)
+            gap = min(PACE_SECONDS / self.worker_count, eager, self._ending - last)
         return max(0.0, self._last_sent + gap - now, self._not_before - now)
 
     def open_call(self, now: float) -> Call:

@@ -28,7 +28,7 @@ class Tiles<Coded> {
     registers_.hold();
     if (leads)
       turn.reader.first_pass(ahead, [&](Coded::Decoder& decoder) __attribute__((always_inline)) {
-        for (int k = 0; k < turn.count * GROUP; k += 2) decoder.fetch<WEIGHT_STRIDE>();
+        for (int g = 0; g < turn.count; ++g) decoder.whole_group();
       });
     (height > AMX_ROWS ? multiply<true> : multiply<false>)(turn, !leads, ahead, sums);
   }
@@ -45,7 +45,7 @@ class Tiles<Coded> {
     for (int g = 0; g < turn.count; ++g)
       UNROLL for (int k = 0; k < GROUP; k += 2 * AMX_ROWS) {
         const Coded::Input* x = turn.inputs(g);
-        const auto* weights = turn.reader.groups(turn.first)[g].weights[k / 2];
+        const auto* weights = turn.weights(g).weights[k / 2];
         amx::load<4>(x->values + k, sizeof *x);
         amx::load<6>(weights, WEIGHT_STRIDE), amx::dot_bfloats<0, 4, 6>();
         amx::load<7>(weights + LANES, WEIGHT_STRIDE), amx::dot_bfloats<1, 4, 7>();
@@ -72,9 +72,9 @@ class Tiles<Bytes> {
   INLINE void add(int height, bool, const Turn<Bytes>& turn, Ahead ahead, Sums* sums) {
     if (height <= FEW_ROWS) return with_rows<FEW_ROWS>(height, [&](auto R) { add_tile<Bytes, R, false>(turn, ahead, sums); });
     registers_.hold();
-    Whole whole[MOST_GROUPS];
+    Whole whole[Bytes::TURN_GROUPS];
     for (int g = 0; g < turn.count; ++g) {
-      (g % 2 ? multiply<2, 5> : multiply<0, 4>)(turn.inputs(g), turn.reader.groups(turn.first)[g], whole[g]);
+      (g % 2 ? multiply<2, 5> : multiply<0, 4>)(turn.inputs(g), turn.weights(g), whole[g]);
       ahead.fetch<sizeof(Bytes::Group)>();
     }
     for (int r = 0; r < height; ++r) UNROLL for (int c = 0; c < ACROSS; ++c) {

@@ -4,8 +4,9 @@
 //
 //   Input, prepare   64 activations of one row, in the form that is multiplied
 //   pack, unpack     a panel from its 32 rows of floats, and one group of one row back
-//   Reader           a panel's groups, in order, and the scale of each output. Groups may be decoded only
-//                    during the first pass over them
+//   Reader           a panel's groups, in order, and the scale of each output. The first pass over a group
+//                    may be what decodes the next
+//   TURN_GROUPS      the most that are read at once: they stay in the first-level cache while the rows pass
 //   add              one group's products for R rows and C vectors of outputs, from output `column` on
 
 constexpr int ACROSS = PANEL / LANES;
@@ -29,6 +30,8 @@ struct Ahead {
       next += BYTES_READ < 64 ? (pace + 1) / 2 : pace;
     }
   }
+
+  INLINE void end_group() {}
 };
 
 // Hides the pointer from GCC, which would keep one for each row and run out of registers.
@@ -41,21 +44,18 @@ INLINE void advance(const T*& pointer, int count) {
 template <class Group>
 struct PlainReader {
   const char* start;
-  INLINE const Group* groups(int first) const { return reinterpret_cast<const Group*>(start) + first; }
+  INLINE const Group& group(int g) const { return reinterpret_cast<const Group*>(start)[g]; }
   INLINE Lanes scaled(Lanes sums, int) const { return sums; }
 
   template <class Pass>
   INLINE void first_pass(Ahead& ahead, const Pass& pass) { pass(ahead); }
 };
 
-// The most groups that are read at once: they stay in the first-level cache while the rows pass.
-constexpr int MOST_GROUPS = 4;
-
 // Weights as stored, widened in registers and multiplied in float32.
 template <class W>
 struct Plain {
   // Two bfloat16 inputs of an output share a word, so a shift or a mask widens a whole vector.
-  static constexpr int DEPTH = std::is_same_v<W, BFloat> ? 2 : 1, HEADER_BYTES = 0, TILE_SUMS = SUMS;
+  static constexpr int DEPTH = std::is_same_v<W, BFloat> ? 2 : 1, HEADER_BYTES = 0, TILE_SUMS = SUMS, TURN_GROUPS = 4;
   struct Input { float values[GROUP]; };
   struct Group { W weights[GROUP / DEPTH][PANEL][DEPTH]; };
   using Reader = PlainReader<Group>;
@@ -79,7 +79,7 @@ struct Plain {
     for (int g = 0; g < groups; ++g) pack_group(rows, g * GROUP, reinterpret_cast<Group*>(panel)[g]);
   }
 
-  static void unpack(Reader& reader, int g, int column, float* out) { unpack_group(*reader.groups(g), column, out); }
+  static void unpack(Reader& reader, int g, int column, float* out) { unpack_group(reader.group(g), column, out); }
 
   static void unpack_group(const Group& group, int column, float* out) {
     W row[GROUP];
@@ -143,7 +143,7 @@ using FastestBFloats = Plain<BFloat>;
 // one of 16 values there. So that byte is a 4-bit code, and the few others are patched after decoding.
 struct Coded : FastestBFloats {
   using Decoded = FastestBFloats::Group;
-  static constexpr int HEADER_BYTES = 128, WEIGHTS = GROUP * PANEL;
+  static constexpr int HEADER_BYTES = 128, TURN_GROUPS = 3, WEIGHTS = GROUP * PANEL;
   struct Header {
     uint8_t high_bytes[16];
     const uint32_t* patches;  // (a weight's place in the panel) << 8 | its high byte, in order; then ~0
@@ -153,53 +153,75 @@ struct Coded : FastestBFloats {
   struct Unit { uint8_t low[2 * PANEL], codes[PANEL]; };
   struct Group { Unit units[GROUP / 2]; };
 
-  // Decodes a unit just before the first tile multiplies it, when the shuffling ports are idle.
+  // A turn's groups and the one after them.
+  using Ring = Decoded[TURN_GROUPS + 1];
+
+  // While the first tile multiplies a group, the shuffling ports are idle, and decode the next.
   struct Decoder {
     Ahead ahead;
     Words high_bytes;
     const Unit* unit;
     const uint32_t* patch;
-    uint32_t done;  // weights of the panel, << 8
+    Decoded *ring, *group;
     uint8_t* to;
-
-    INLINE void decode() {
-      decode_bfloats(unit->low, unit->codes, high_bytes, to);
-      ++unit, to += 4 * PANEL, done += 2 * PANEL << 8;
-      for (; __builtin_expect(*patch < done, 0); ++patch) (to - 4 * PANEL)[(*patch >> 8) % (2 * PANEL) * 2 + 1] = *patch;
-    }
+    uint32_t done;  // groups
 
     template <int BYTES_READ>
     INLINE void fetch() { ahead.fetch<BYTES_READ>(), decode(); }
+
+    INLINE void decode() { decode_bfloats(unit->low, unit->codes, high_bytes, to), ++unit, to += 4 * PANEL; }
+
+    INLINE void end_group() {
+      const uint32_t end = ++done * WEIGHTS << 8;
+      const auto place = [&] { return reinterpret_cast<uint8_t*>(group) + (*patch >> 8) % WEIGHTS * 2 + 1; };
+      // Few groups have more patches than this, and a branch on each would often be mispredicted.
+      UNROLL for (int i = 0; i < 3; ++i) {
+        const bool due = *patch < end;
+        uint8_t& byte = *place();
+        byte ^= (byte ^ *patch) & -due, patch += due;
+      }
+      for (; __builtin_expect(*patch < end, 0); ++patch) *place() = *patch;
+      to = reinterpret_cast<uint8_t*>(group = ring + done % std::extent_v<Ring>);
+    }
+
+    INLINE void whole_group() {
+      for (int k = 0; k < GROUP; k += 2) fetch<4 * PANEL>();
+      end_group();
+    }
   };
 
+  // It decodes one group past the panel's last.
   class Reader {
    public:
     INLINE explicit Reader(const char* panel) {
       const Header& header = *reinterpret_cast<const Header*>(panel);
       const Unit* first = reinterpret_cast<const Unit*>(panel + HEADER_BYTES);
-      decoder_ = {{}, repeat_table(header.high_bytes), first, header.patches, 0, nullptr};
+      Decoder decoder{{}, repeat_table(header.high_bytes), first, header.patches, ring_, ring_, reinterpret_cast<uint8_t*>(ring_), 0};
+      for (int k = 0; k < GROUP; k += 2) decoder.decode();
+      decoder.end_group();
+      decoder_ = decoder;
     }
 
-    INLINE const Decoded* groups(int) const { return decoded_; }
+    INLINE const Decoded& group(unsigned g) const { return ring_[g % std::size(ring_)]; }
     INLINE Lanes scaled(Lanes sums, int) const { return sums; }
 
     template <class Pass>
     INLINE void first_pass(Ahead& ahead, const Pass& pass) {
       Decoder decoder = decoder_;
-      decoder.ahead = ahead, decoder.to = reinterpret_cast<uint8_t*>(decoded_);
+      decoder.ahead = ahead;
       pass(decoder);
       ahead = decoder.ahead, decoder_ = decoder;
     }
 
    private:
     Decoder decoder_;
-    alignas(64) Decoded decoded_[MOST_GROUPS];
+    alignas(64) Ring ring_;
   };
 
-  static void unpack(Reader& reader, int, int column, float* out) {
+  static void unpack(Reader& reader, int g, int column, float* out) {
     Ahead none{};
-    reader.first_pass(none, [](Decoder& decoder) { for (int k = 0; k < GROUP; k += 2) decoder.decode(); });
-    unpack_group(*reader.groups(0), column, out);
+    reader.first_pass(none, [](Decoder& decoder) __attribute__((always_inline)) { decoder.whole_group(); });
+    unpack_group(reader.group(g), column, out);
   }
 
   static void pack(Rows rows, int groups, char* panel, Arena& arena) {
@@ -246,7 +268,7 @@ using Coded = FastestBFloats;
 // keeps their dot product and spreads an outlier over the group. Then weights have a scale for each
 // output, and activations one for each group of each row.
 struct Bytes {
-  static constexpr int HEADER_BYTES = PANEL * sizeof(float), TILE_SUMS = BYTE_SUMS, VECTORS = GROUP / LANES;
+  static constexpr int HEADER_BYTES = PANEL * sizeof(float), TILE_SUMS = BYTE_SUMS, TURN_GROUPS = 4, VECTORS = GROUP / LANES;
   struct Input {
     int8_t values[GROUP];
     float scale;
@@ -313,7 +335,7 @@ struct Bytes {
 
   static void unpack(Reader& reader, int g, int column, float* out) {
     for (int k = 0; k < GROUP; ++k)
-      out[k] = int8_t(reader.groups(g)->weights[k / 4][column][k % 4] - BYTE_ZERO) * reader.scales[column];
+      out[k] = int8_t(reader.group(g).weights[k / 4][column][k % 4] - BYTE_ZERO) * reader.scales[column];
     turn(out, out);
   }
 

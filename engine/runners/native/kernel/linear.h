@@ -72,9 +72,10 @@ void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x
   const char* panel = matrix.panels + column / PANEL * panel_bytes<F>(matrix.inputs);
   const int groups = groups_of(matrix.inputs), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
   typename F::Reader reader{panel};
-  constexpr int LINES = sizeof(*reader.groups(0)) / 64;
-  const int turns = (groups + MOST_GROUPS - 1) / MOST_GROUPS;
-  const size_t pace = (STORED / LINES + tiles - 1) / tiles, lead = tiles == 1 ? LEAD : MOST_GROUPS * STORED;
+  constexpr int LINES = sizeof(reader.group(0)) / 64;
+  const int turns = (groups + F::TURN_GROUPS - 1) / F::TURN_GROUPS;
+  const size_t pace = (STORED / LINES + tiles - 1) / tiles;
+  const size_t lead = (tiles == 1 ? LEAD : F::TURN_GROUPS * STORED) + IS_CODED<F> * STORED;
 
   alignas(64) Sums sums[BLOCK_ROWS];
   Tiles<F> tiler;

@@ -26,7 +26,7 @@ inline Matrix pack(const Source& source, Format format, Workspace& space) {
   with_format(format, [&](auto kind) {
     using F = decltype(kind);
     const size_t size = panel_bytes<F>(source.inputs), stride = groups * GROUP + 16;
-    panels = space.weights.take<char>(outputs / PANEL * size);
+    panels = space.weights.take<char>(outputs / PANEL * size + sizeof(typename F::Group));  // which a Reader may read
     space.pool.run(outputs / PANEL, [&](int panel, int thread) {
       const Rows rows{space.scratch[thread].hold<float>(PANEL * stride), stride};
       std::fill_n(rows.data, PANEL * stride, 0.f);

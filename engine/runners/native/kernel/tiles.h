@@ -4,6 +4,9 @@ constexpr int BLOCK_ROWS = 96;
 constexpr int SPARE_INPUTS = 16;  // may be read past the last
 using Sums = float[PANEL];
 
+template <class F>
+constexpr bool IS_CODED = sizeof(std::declval<typename F::Reader>().group(0)) != sizeof(typename F::Group);
+
 // The groups [first, first + count) of a panel, and a tile's first row among the `rows` of the product.
 template <class F>
 struct Turn {
@@ -13,18 +16,19 @@ struct Turn {
   int first, count;
 
   INLINE const typename F::Input* inputs(int g) const { return x + (first + g) * rows; }
+  INLINE const auto& weights(int g) const { return reader.group(first + g); }
 };
 
 // DECODES is for the first tile to meet the groups.
 template <class F, int R, bool DECODES>
-__attribute__((noinline)) void add_tile(const Turn<F> turn, Ahead ahead, Sums* sums) {
+__attribute__((noinline)) void add_tile(const Turn<F>& given, Ahead ahead, Sums* sums) {
+  const Turn<F> turn{given.x, given.rows, given.reader, given.first, given.count};  // a copy, which no store can touch
   constexpr int C = R * ACROSS <= F::TILE_SUMS * 2 / 3 ? ACROSS : 2;
-  const auto* weights = turn.reader.groups(turn.first);
   const auto pass = [&](int column, auto& fetcher) __attribute__((always_inline)) {
     Lanes tile[R][C];
     UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c)
       tile[r][c] = turn.first ? load(sums[r] + column + c * LANES) : Lanes{};
-    for (int g = 0; g < turn.count; ++g) F::add(tile, turn.inputs(g), weights[g], column, fetcher);
+    for (int g = 0; g < turn.count; ++g) F::add(tile, turn.inputs(g), turn.weights(g), column, fetcher), fetcher.end_group();
     UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) store(sums[r] + column + c * LANES, tile[r][c]);
   };
   if constexpr (DECODES) turn.reader.first_pass(ahead, [&](auto& fetcher) __attribute__((always_inline)) { pass(0, fetcher); });
@@ -42,7 +46,6 @@ class Tiles {
   static INLINE int height(int rows, int tiles) { return rows / tiles; }
 
   INLINE void add(int height, bool leads, const Turn<F>& turn, Ahead ahead, Sums* sums) {
-    constexpr bool CODED = sizeof(*turn.reader.groups(0)) != sizeof(typename F::Group);
-    with_rows<ROWS>(height, [&](auto R) { (leads ? add_tile<F, R, CODED> : add_tile<F, R, false>)(turn, ahead, sums); });
+    with_rows<ROWS>(height, [&](auto R) { (leads ? add_tile<F, R, IS_CODED<F>> : add_tile<F, R, false>)(turn, ahead, sums); });
   }
 };
