@@ -121,15 +121,17 @@ struct FastestBFloats : Plain<BFloat> {
   template <int R, int C, class Fetcher>
   static INLINE void add(Lanes (&sums)[R][C], const Input* x, const Group& group, int column, Fetcher& ahead) {
     const BFloat* values = x->values;
-    _Pragma("GCC unroll 1") for (int k = 0; k < GROUP / 2; ++k, advance(values, 2)) {
-      ahead.template fetch<C * sizeof(Words)>();
-      Words weights[C];
-      UNROLL for (int c = 0; c < C; ++c) weights[c] = load<Words>(group.weights[k][column + c * LANES]);
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Words inputs = splat_word(values + r * GROUP);
-        UNROLL for (int c = 0; c < C; ++c) sums[r][c] = dot_bfloats(inputs, weights[c], sums[r][c]);
+    _Pragma("GCC unroll 1") for (int k = 0; k < GROUP / 2; k += 4, advance(values, 8))
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        asm("" ::: "memory");  // loading ahead would spill the sums
+        ahead.template fetch<C * sizeof(Words)>();
+        Words weights[C];
+        UNROLL for (int c = 0; c < C; ++c) weights[c] = load<Words>(group.weights[k + pair][column + c * LANES]);
+        UNROLL for (int r = 0; r < R; ++r) {
+          const Words inputs = splat_word(values + r * GROUP + 2 * pair);
+          UNROLL for (int c = 0; c < C; ++c) sums[r][c] = dot_bfloats(inputs, weights[c], sums[r][c]);
+        }
       }
-    }
   }
 };
 #else
