@@ -1,5 +1,6 @@
 """The CPU runner: one native call for each step."""
 
+import mmap
 from array import array
 
 import numpy as np
@@ -15,6 +16,9 @@ from engine.runners.native.weights import Checkpoint, Linear
 from engine.scheduling.batch import PAGE_SIZE, Segment
 
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: Format.CODED_BFLOAT16}
+WARM_BYTES = 256 << 20
+"""Of pages that are written on loading. The prefix cache will take as much before long, and in a
+virtual machine the first write to a page can stop a step for a millisecond."""
 
 
 class CpuRunner:
@@ -53,6 +57,7 @@ class CpuRunner:
         # Pages start on a cache line, and take no memory until they are written.
         size = page_count * self.traits.page_bytes
         block = np.empty(size + 64, np.uint8)
+        block[: min(WARM_BYTES, self.traits.weight_bytes) : mmap.PAGESIZE] = 0
         self._cache = block[-block.ctypes.data % 64 :][:size].reshape(page_count, -1)
         self._model.cache = self._cache.ctypes.data
 
