@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from api.errors import ErrorCode
@@ -54,6 +56,30 @@ def test_the_pace_of_calls_does_not_grow_with_the_streams():
         world.start(world.ledgers[0], seed, 900)
     world.run(4)
     assert 70 <= world.calls <= 110
+
+
+@pytest.mark.parametrize(
+    ("seconds_left", "gap"), [(math.inf, 0.04), (1, 0.04), (0.035, 0.025), (0, 0.01)]
+)
+def test_a_call_goes_early_to_meet_the_end_of_a_workers_work(seconds_left, gap):
+    world = World(0, gateways=1, workers=1)
+    (ledger,), (worker,) = world.ledgers, world.workers
+    world.start(ledger, 1, 900)
+    world.run(0.5)
+    worker.engine.seconds_left = seconds_left
+    call = ledger.open_call(world.now)
+    ledger.on_reply(call, worker.desk.answer(call), world.now)
+    assert ledger.seconds_to_next_call(world.now) == pytest.approx(gap)
+
+
+@pytest.mark.parametrize(("waited", "gap"), [(0, 0.002), (0.06, 0.015), (0.2, 0.04), (9, 0.04)])
+def test_calls_for_a_first_token_slacken_as_it_takes_longer(waited, gap):
+    world = World(0, gateways=1, workers=1)
+    (ledger,), (worker,) = world.ledgers, world.workers
+    world.start(ledger, 1, 900)
+    call = ledger.open_call(waited)
+    ledger.on_reply(call, worker.desk.answer(call), waited)
+    assert ledger.seconds_to_next_call(waited) == pytest.approx(gap)
 
 
 def test_the_work_of_a_silent_gateway_is_dropped():

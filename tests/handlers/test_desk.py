@@ -1,4 +1,8 @@
+import math
+from types import SimpleNamespace
+
 import msgspec
+import pytest
 
 from api import exchange
 from api.errors import ErrorCode
@@ -25,6 +29,35 @@ def test_a_reply_is_bounded_and_shared_fairly():
     reply = desk.answer(Call("gateway", 2, [], [Want(id, 0, desk.name, 2) for id in range(3)]))
     assert [len(news.events) for news in reply.news] == [10, 9, 1]
     assert len(exchange.encode(reply)) <= 2 << 20
+
+
+@pytest.mark.parametrize(("seconds_left", "events"), [(0.015, 5), (0.5, 1), (math.inf, 1)])
+def test_a_call_with_news_waits_only_for_an_engine_that_is_about_to_finish(seconds_left, events):
+    engine, clock = CountingEngine(room=9), SimpleNamespace(now=0.0)
+    desk = Desk(engine, lambda: clock.now)
+    desk.answer(call_with(1, msgspec.Raw(exchange.encode(request_for(0, 4)))))
+    engine.step()
+
+    def wait(_seconds):
+        clock.now += 0.003
+        engine.step()
+        engine.seconds_left = engine.seconds_left - 0.003 if engine.jobs else math.inf
+        return True
+
+    engine.news, engine.seconds_left = SimpleNamespace(clear=lambda: None, wait=wait), seconds_left
+    reply = desk.answer(Call("gateway", 2, [], [Want(0, 0, desk.name, 2)]))
+    assert len(reply.news[0].events) == events
+    assert reply.seconds_left == engine.seconds_left
+
+
+def test_a_call_with_new_work_hardly_keeps_the_rest_of_its_burst_waiting():
+    engine, waits = CountingEngine(room=9), []
+    engine.submit = lambda *_: lambda: None
+    engine.news = SimpleNamespace(clear=lambda: None, wait=waits.append)
+    desk = Desk(engine, lambda: 0.0)
+    desk.answer(call_with(1, REQUEST))
+    desk.answer(Call("gateway", 2, [], [Want(0, 0, desk.name, 0)]))
+    assert waits == [0.001, 0.02]
 
 
 def test_an_overtaken_call_neither_drops_nor_starts_work():

@@ -1,4 +1,6 @@
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -184,6 +186,23 @@ def test_the_16_bit_cache_holds_keys_and_values_of_any_size(tmp_path, case, path
         torch.testing.assert_close(logits, right[end - 1], atol=1e-2 * float(right.std()), rtol=0)
 
 
+def test_threads_that_lose_their_cores_keep_their_bits_and_their_affinity(tmp_path):
+    save_tiny_model(tmp_path, "llama", torch.bfloat16, hidden_size=300)
+    prompts, allowed = random_prompts(200, 130), os.sched_getaffinity(0)
+    right = logits_in_chunks(runner_for(tmp_path, KERNELS[0], 1), prompts, 0)
+    # More threads than cores, so that some are always waiting for one.
+    runners = [runner_for(tmp_path, KERNELS[0], len(allowed) + 1) for _ in range(3)]
+
+    def run(runner):
+        for _ in range(10):
+            found = logits_in_chunks(runner, prompts, 0)
+            assert all(torch.equal(found[key], right[key]) for key in right)
+            assert os.sched_getaffinity(0) == allowed
+
+    with ThreadPoolExecutor(len(runners)) as pool:
+        list(pool.map(run, runners))
+
+
 def product(path, weight, format, x):
     with kernel_named(path) as name:
         workspace = binding.Workspace(name, 2)
@@ -213,7 +232,7 @@ def test_a_product_is_right_and_the_same_bits_for_any_number_of_rows(path, forma
     whole, right = product(path, weight, format, x), x @ weight.float().T
     errors = (whole - right).norm(dim=1) / right.norm(dim=1)
     assert errors.max() < (0.02 if format is binding.Format.INT8 else 1e-5)
-    for rows in [*range(1, 51), 63, 64, 65, 95, 96, 97]:
+    for rows in [*range(1, 51), 63, 64, 65, 96, 97, 159, 160, 161]:
         assert torch.equal(product(path, weight, format, x[-rows:]), whole[-rows:]), rows
 
 

@@ -106,8 +106,9 @@ inline void linear(Workspace& space, const Matrix& matrix, const Activations& fr
     const int groups = groups_of(matrix.inputs);
     Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows + SPARE_INPUTS);
     each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix.inputs, inputs); });
-    // A block of rows stays in the second-level cache while the weights stream past it.
-    const int most = std::clamp<int>(320 * 1024 / (groups * sizeof(Input)), 24, BLOCK_ROWS);
+    // A block of rows stays in the second-level cache while the weights stream past it. Each block
+    // decodes coded weights again, so those take more rows.
+    const int most = std::clamp<int>(320 * 1024 / (groups * sizeof(Input)), 24, IS_CODED<F> ? BLOCK_ROWS : 96);
     const int blocks = (rows + most - 1) / most;
     space.pool.run(blocks * panels, [&](int task, int) {
       const int64_t block = task / panels;

@@ -1,6 +1,6 @@
 // A tile is some rows times a panel, with its sums in registers.
 
-constexpr int BLOCK_ROWS = 96;
+constexpr int BLOCK_ROWS = 160;
 constexpr int SPARE_INPUTS = 16;  // may be read past the last
 using Sums = float[PANEL];
 
