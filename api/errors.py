@@ -2,7 +2,9 @@
 
 import enum
 import logging
+import re
 import traceback
+from collections.abc import Callable
 
 import msgspec
 
@@ -29,6 +31,9 @@ class Failure(msgspec.Struct, frozen=True, array_like=True, tag=True):
     field: str | None = None
     """As `api` spells it. Other fields stand in the message in backticks, for a door to respell."""
     details: dict[str, int] = {}
+
+    def respelled(self, spell: Callable[[str], str]) -> str:
+        return re.sub(r"`([a-z_.]+)`", lambda name: f"`{spell(name[1])}`", self.message)
 
 
 class RequestError(Exception):

@@ -20,6 +20,7 @@ from compat.reading import convert, fields_of, parse_json, parse_message
 from compat.refusals import TIMEOUT, Refusal, Spelling, refusal_of
 from compat.replies import ChatReply, CompletionReply, Json, Reply, encode, event
 from compat.steps import finish, steps_of
+from gateway.asgi import body_type, while_connected
 from gateway.gateway import Gateway
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ class _Call:
 
     async def read(self, kind: type[T], message: Any = None) -> T:
         # No HTML form can send either type, and a script must first pass CORS.
-        given = self.request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        given = body_type(self.request)
         if given == PROTOBUF and message:
             return convert(fields_of(parse_message(message, await self.request.body())), kind)
         if given != JSON:
@@ -122,7 +123,7 @@ class _Door:
             authorization = call.request.headers.get("authorization")
             call.caller = await self._gateway.authenticate(authorization)
             await call.request.body()
-            last = await _while_connected(receive, self._answer(call))
+            last = await while_connected(receive, self._answer(call))
         except ClientDisconnect:
             return None
         except Exception as problem:
@@ -130,20 +131,6 @@ class _Door:
                 self._gateway.note_refusal(problem, call.caller or None)
             return await call.refuse(refusal_of(problem, call.spelling))
         return await call.end(last)
-
-
-async def _while_connected(receive: Receive, work: Awaitable[bytes]) -> bytes:
-    """Once the body is read, all that is left to receive is that the client has gone."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
-    leaving.add_done_callback(lambda _: working.cancel())
-    try:
-        return await working
-    except asyncio.CancelledError:
-        if leaving.done():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        leaving.cancel()
 
 
 async def _completions(call: _Call) -> bytes:

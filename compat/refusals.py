@@ -1,6 +1,5 @@
 """A failure as each protocol tells it, with its fields spelled as the client spells them."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,7 +9,6 @@ from api.errors import ErrorCode, TooLarge, as_failure
 
 MESSAGE_CHARACTERS = 600
 """gRPC sends the message as a header, and clients limit those."""
-QUOTED_FIELD = re.compile(r"`([a-z_.]+)`")
 STATUSES = {
     ErrorCode.BAD_USER_INPUT: (400, StatusCode.INVALID_ARGUMENT),
     ErrorCode.CONTEXT_LENGTH_EXCEEDED: (400, StatusCode.INVALID_ARGUMENT),
@@ -48,7 +46,7 @@ def refusal_of(problem: Exception, spelling: Spelling) -> Refusal:
     failure = as_failure(problem)
     http_status, grpc_status = STATUSES.get(failure.code, (500, StatusCode.INTERNAL))
     field = failure.field and spelling.get(failure.field, failure.field)
-    message = QUOTED_FIELD.sub(lambda name: f"`{spelling.get(name[1], name[1])}`", failure.message)
+    message = failure.respelled(lambda name: spelling.get(name, name))
     if field and f"`{field}" not in message:
         message = f"`{field}`: {message}"
     return Refusal(

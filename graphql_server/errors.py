@@ -10,7 +10,6 @@ from strawberry.utils.str_converters import to_camel_case
 from api.errors import ErrorCode, Failure, as_failure
 
 MESSAGE_CHARACTERS = 600
-QUOTED_FIELD = re.compile(r"`[a-z_.]+`")
 VARIABLE_PATH = re.compile(r"Variable '\$\w+' has invalid value at \.?(\w+)")
 
 
@@ -22,7 +21,7 @@ class Refused(Exception):
 
 
 def message_of(failure: Failure) -> str:
-    return QUOTED_FIELD.sub(lambda name: to_camel_case(name[0]), failure.message)
+    return failure.respelled(to_camel_case)
 
 
 def format_failure(failure: Failure) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from api.errors import ErrorCode, Failure, RequestError, TooLarge, bad_input
+from gateway.asgi import body_type, while_connected
 from graphql_server.errors import Refused, format_failure, format_problem
 from graphql_server.execution import (
     Operation,
@@ -104,7 +105,8 @@ class OverHTTP:
             await _refuse(request, problem)(scope, receive, send)
             return
         context = replace(context, by_get=request.method != "POST")
-        await _until_disconnect(receive, _answer(request, send, operation, context))
+        with contextlib.suppress(ClientDisconnect):
+            await while_connected(receive, _answer(request, send, operation, context))
 
 
 async def _read(request: Request) -> Operation:
@@ -114,7 +116,7 @@ async def _read(request: Request) -> Operation:
             fields[name] = decode_json(fields[name])
         return read_operation(fields)
     # A form or a page of another origin cannot send this type without asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
+    if body_type(request) != JSON:
         raise bad_input(None, f"The Content-Type of a POST must be {JSON}.")
     return read_operation(decode_json(await request.body()))
 
@@ -199,18 +201,3 @@ async def _stream(send: Send, framing: _Framing, run: Run) -> None:
     finally:
         beating.cancel()
     await write(framing.closing, more=False)
-
-
-async def _until_disconnect(receive: Receive, answer: Coroutine[Any, Any, None]) -> None:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    work, leaving = asyncio.create_task(answer), asyncio.create_task(watch())
-    try:
-        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if work.done():
-            work.result()
-    finally:
-        work.cancel()
-        leaving.cancel()

@@ -1,4 +1,4 @@
-"""Whether a model fits its device."""
+"""How much a model takes on its device, and whether it fits."""
 
 import math
 from pathlib import Path
@@ -11,6 +11,11 @@ from api.machine import available_memory
 from api.model_files import weight_files
 
 WORKING_BYTES = 256 << 20
+
+
+def computing_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """Most processors have no 16-bit products, and widening loses nothing."""
+    return torch.float32 if device.type == "cpu" else stored
 
 
 def spare_memory(device: torch.device, needed: int) -> int:

@@ -1,3 +1,6 @@
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -139,3 +142,15 @@ def test_a_fault_in_one_request_fails_it_alone(tiny_folder, monkeypatch):
     monkeypatch.setattr(broken.in_engine, "advance", lambda *_: 1 / 0)
     rig.finish()
     assert (broken.error.code, ids(sound)) == (ErrorCode.INTERNAL, right)
+
+
+def test_the_batch_knows_how_many_steps_are_left(tiny_folder):
+    rig = Rig(replace(load(tiny_folder), speculates=False))
+    for length, n in [(5, 1), (9, 3)]:
+        rig.start(completion([1, 2, 3], max_tokens=length, ignore_eos=True, n=n))
+    told = []
+    while not rig.batcher.idle:
+        told.append(rig.batcher.steps_left)
+        rig.batcher.step()
+    assert told == [math.inf, *range(8, 0, -1)]
+    assert rig.batcher.steps_left == math.inf

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from api.errors import ModelLoadError
 from engine.runners.interface import Traits
-from engine.runners.memory import count_parameters, spare_memory
+from engine.runners.memory import computing_dtype, count_parameters, spare_memory
 from engine.runners.vectors import batch_embeddings, replace_rows
 from engine.scheduling.batch import Segment
 
@@ -107,7 +107,7 @@ def _load(folder: Path, config: Any, device: torch.device) -> Any:
     if type(config) not in loader._model_mapping:
         raise ModelLoadError(f"it is a {config.model_type} model, which cannot continue a text")
     # Most processors have no 16-bit products, and widening loses nothing.
-    dtype = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
+    dtype = computing_dtype(config.dtype or torch.float32, device)
     spare_memory(device, count_parameters(folder) * dtype.itemsize)
     transformers.logging.disable_progress_bar()
     model, report = loader.from_pretrained(

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from engine.runners.interface import Traits
-from engine.runners.memory import spare_memory
+from engine.runners.memory import computing_dtype, spare_memory
 from engine.runners.native.architecture import Architecture
 from engine.runners.native.weights import Checkpoint, Linear
 from engine.runners.transfers import upload
@@ -107,11 +107,6 @@ class TorchRunner:
     def _keep(self, matrix: Linear, _gated: bool) -> Linear:
         bias = None if matrix.bias is None else matrix.bias.to(self.device, self.dtype)
         return Linear(matrix.weight.to(self.device, self.dtype), bias)
-
-
-def computing_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
-    """Most processors have no 16-bit products, and widening loses nothing."""
-    return torch.float32 if device.type == "cpu" else stored
 
 
 def linear(matrix: Linear, x: torch.Tensor) -> torch.Tensor:
