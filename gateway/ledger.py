@@ -173,8 +173,8 @@ class Ledger:
             gap = OVERDUE_SECONDS
         else:
             last = self._last_sent
-            waits = (last - item.added for item in self.items.values() if item.awaited)
-            eager = max(EAGER_SECONDS, min(waits, default=float("inf")) / 4)
+            waits = (last - item.added for item in reversed(self.items.values()) if item.awaited)
+            eager = max(EAGER_SECONDS, next(waits, float("inf")) / 4)
             gap = min(PACE_SECONDS / self.worker_count, eager, self._ending - last)
         return max(0.0, self._last_sent + gap - now, self._not_before - now)
 
