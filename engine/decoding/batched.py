@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from engine.decoding.draws import Draw
 from engine.decoding.edits import MOST_SCORE, Edit, Stage
-from engine.decoding.sampling import BLOCK, sharpness
+from engine.decoding.odds import BLOCK
+from engine.decoding.sampling import sharpness
 from engine.runners.transfers import upload
 
 SORTED_ROWS = 128

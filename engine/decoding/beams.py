@@ -11,8 +11,9 @@ from api.controls import Beams, BeamSearchType, Controls
 from api.events import FinishReason, Token
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
+from engine.decoding.odds import Scores
 from engine.decoding.report import Report
-from engine.decoding.sampling import Scores, allowed, best_first, likeliest, log_softmax, sharpness
+from engine.decoding.sampling import allowed, best_first, likeliest, log_softmax, sharpness
 
 
 @dataclass(eq=False)

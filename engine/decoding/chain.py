@@ -10,7 +10,7 @@ import numpy as np
 from api.controls import Controls
 from engine.decoding.edits import Edit, Ids, Stage, edit
 from engine.decoding.endings import Endings
-from engine.decoding.sampling import Scores
+from engine.decoding.odds import Scores
 
 NO_IDS = np.empty(0, np.int64)
 

@@ -6,8 +6,9 @@ from api.controls import Controls
 from api.errors import RequestError, bad_input
 from api.events import Token
 from engine.decoding.edits import Edit, edit
+from engine.decoding.odds import Scores
 from engine.decoding.report import Report
-from engine.decoding.sampling import Mask, Scores, ban_outside, choose, sampled_logprob
+from engine.decoding.sampling import Mask, ban_outside, choose, sampled_logprob
 from engine.text.tokenizer import Tokenizer
 
 Outcome = list[Token] | Scores

@@ -4,7 +4,8 @@ import numpy as np
 
 from api.controls import Controls
 from api.events import Token
-from engine.decoding.sampling import Scores, best_first, likeliest, log_softmax
+from engine.decoding.odds import Scores
+from engine.decoding.sampling import best_first, likeliest, log_softmax
 from engine.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0

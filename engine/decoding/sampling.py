@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from api.controls import Controls
+from engine.decoding.odds import BLOCK, Odds, Scores
 
-Scores = NDArray[np.float32]
 Mask = NDArray[np.uint8]
 """Bit `id % 8` of byte `id // 8` is set if that id is allowed. It covers the vocabulary."""
 Real = TypeVar("Real", np.float32, np.float64)
-BLOCK = 256
 
 
 def likeliest(scores: Scores) -> int | None:
@@ -46,37 +45,30 @@ def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int 
     id = likeliest(scores)
     if id is None or not controls.by_chance:
         return id
-    weights = _top_k_weights(scores, scores[id], controls)
-    blocks = weights.reshape(-1, BLOCK)
-    sums = np.einsum("ij->i", blocks)
+    odds = _top_k_odds(scores, scores[id], controls)
+    sums = odds.sums
     nucleus = controls.top_p * float(sums.sum()) if controls.top_p < 1 else None
     if controls.min_p:
-        weights *= weights >= controls.min_p
-        sums = np.einsum("ij->i", blocks)
+        odds.keep_from(controls.min_p)
     # Top-p with no sort: if the token drawn is outside, draw again among those ahead of it.
     for attempt in itertools.count():
-        id = _draw(blocks, sums, struct.pack("<3Q", seed, position, attempt))
-        # Whatever is ahead of it lies in a block that weighs as much, which often settles it.
-        if nucleus is None or sums[sums >= weights[id]].sum() - weights[id] < nucleus:
+        id = _draw(odds, struct.pack("<3Q", seed, position, attempt))
+        if nucleus is None:
             break
-        ahead = np.empty(len(scores), np.bool_)
-        np.greater_equal(scores[:id], scores[id], out=ahead[:id])
-        np.greater(scores[id:], scores[id], out=ahead[id:])
-        weights[: len(scores)] *= ahead
-        sums = np.einsum("ij->i", blocks)
-        if not sums.any() or sums.sum() < nucleus:
+        odds.keep_ahead(scores[id], id)
+        if not (ahead := sums.sum()) or ahead < nucleus:
             break
     return id
 
 
 def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
     """Which tokens the filters leave, for a search that needs all of them."""
-    weights = _top_k_weights(scores, scores.max(), controls)
+    weights = _top_k_odds(scores, float(scores.max()), controls).weights
     ids = np.flatnonzero((weights > 0) & (weights >= controls.min_p))
     if controls.top_p < 1:
         mass = np.sort(weights[ids])[::-1].cumsum(dtype=np.float64)
         count = min(int(mass.searchsorted(controls.top_p * weights.sum())) + 1, len(ids))
-        last = np.partition(scores, -count)[-count]
+        last = _score_at(scores, count)
         better, equal = np.flatnonzero(scores > last), np.flatnonzero(scores == last)
         ids = np.concatenate([better, equal])[:count]
     kept = np.zeros(len(scores), np.bool_)
@@ -104,33 +96,34 @@ def log_softmax(scores: NDArray[Real]) -> NDArray[Real]:
 
 def best_first(scores: NDArray[Real], count: int) -> NDArray[np.intp]:
     """The ids of the `count` best scores, the lower id first on a tie. Banned ids are left out."""
-    rank = -min(count, len(scores))
-    floor = max(np.partition(scores, rank)[rank], np.finfo(scores.dtype).min)
+    floor = max(_score_at(scores, min(count, len(scores))), float(np.finfo(scores.dtype).min))
     ids = np.flatnonzero(scores >= floor)
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
 
 
-def _top_k_weights(scores: Scores, best: np.float32, controls: Controls) -> Scores:
-    """Each token's probability as a share of the likeliest one's, with zeros to a whole block."""
-    padded = np.empty(len(scores) + -len(scores) % BLOCK, np.float32)
-    padded[len(scores) :] = 0
-    weights = np.subtract(scores, best, out=padded[: len(scores)])
-    if controls.temperature != 1:
-        with np.errstate(over="ignore"):
-            weights *= np.float32(sharpness(controls))
-    np.exp(weights, out=weights)
+def _score_at(scores: NDArray[Real], rank: int) -> float:
+    """The best has rank 1. Columns' maxima are quick to find, and rule out most of a long row."""
+    columns = max(4 * rank, 512)
+    if len(scores) >= 4 * columns:
+        maxima = scores[: len(scores) - len(scores) % columns].reshape(-1, columns).max(0)
+        scores = scores[~(scores < np.partition(maxima, -rank)[-rank])]
+    return float(np.partition(scores, -rank)[-rank])
+
+
+def _top_k_odds(scores: Scores, best: float, controls: Controls) -> Odds:
+    odds = Odds(scores, best, sharpness(controls))
     if 0 < controls.top_k < len(scores):
-        weights *= scores >= np.partition(scores, -controls.top_k)[-controls.top_k]
-    return padded
+        odds.keep_ahead(_score_at(scores, controls.top_k), len(scores))
+    return odds
 
 
-def _draw(blocks: Scores, sums: Scores, key: bytes) -> int:
+def _draw(odds: Odds, key: bytes) -> int:
     """A race of exponential clocks among blocks of ids, then inside the winning block.
 
     Walking the cumulative sum would be as exact, but rounding in any earlier token would move the
     result. A race changes only at a near tie, and two rounds need few random numbers.
     """
-    bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (BLOCK + len(blocks))), "<u4")
+    bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (BLOCK + len(odds.sums))), "<u4")
     clocks = -np.log((bits + 0.5) / 2**32)
-    block = int((sums / clocks[BLOCK:]).argmax())
-    return block * BLOCK + int((blocks[block] / clocks[:BLOCK]).argmax())
+    block = int((odds.sums / clocks[BLOCK:]).argmax())
+    return block * BLOCK + int((odds.blocks[block] / clocks[:BLOCK]).argmax())

@@ -5,7 +5,7 @@ import time
 from collections.abc import Container
 
 from engine.decoding.draws import outcome_of
-from engine.decoding.sampling import Scores
+from engine.decoding.odds import Scores
 from engine.model import Model
 from engine.scheduling.batch import PAGE_SIZE, Segment
 from engine.scheduling.scheduler import Batch, Scheduler

@@ -56,6 +56,10 @@ class Batch(Structure):
     )
 
 
+class Odds(Structure):
+    _fields_ = _fields(c_void_p, "scores weights sums") + _fields(c_int32, "count")
+
+
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """None where torchberry was installed with no compiler."""
@@ -71,6 +75,8 @@ def open_library(file: str) -> ctypes.CDLL:
     kernel.pack.argtypes = [c_int, c_void_p, POINTER(Source), c_int, POINTER(Matrix)]
     kernel.step.argtypes = [c_int, c_void_p, POINTER(Model), POINTER(Batch)]
     kernel.multiply.argtypes = [c_int, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p]
+    kernel.weigh.argtypes = [c_int, POINTER(Odds), c_float, c_float]
+    kernel.keep_ahead.argtypes = [c_int, POINTER(Odds), c_float, c_int]
     return kernel
 
 
@@ -96,3 +102,14 @@ class Workspace:
         self.pack = functools.partial(kernel.pack, index, space)
         self.step = functools.partial(kernel.step, index, space)
         self.multiply = functools.partial(kernel.multiply, index, space)
+
+
+class Passes:
+    """The sampler's passes over a row of scores. They run on the caller's thread."""
+
+    def __init__(self, instruction_set: str) -> None:
+        kernel = library()
+        assert kernel is not None
+        index = instruction_sets().index(instruction_set)
+        self.weigh = functools.partial(kernel.weigh, index)
+        self.keep_ahead = functools.partial(kernel.keep_ahead, index)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from api.controls import Controls
-from engine.decoding.sampling import allowed, choose
+from engine.decoding.sampling import allowed, best_first, choose
 
 
 def random_scores(seed, size=700, spread=3):
@@ -47,6 +47,21 @@ def test_the_filters_leave_the_tokens_that_transformers_leaves(seed, **fields):
     kept, right = allowed(scores, controls), transformers_probabilities(scores, controls)
     assert kept[right > 1e-30].all() and not kept[right == 0].any()
     assert all(right[choose(scores, controls, seed, position)] > 0 for position in range(30))
+
+
+@given(
+    seed=st.integers(0, 1000),
+    size=st.integers(1, 9000),
+    count=st.sampled_from([1, 2, 50, 300, 10**6]),
+    banned=st.sampled_from([0, 0.5, 0.999]),
+    rising=st.booleans(),
+)
+def test_the_best_tokens_are_the_first_of_a_stable_sort(seed, size, count, banned, rising):
+    scores = random_scores(seed, size).round(1)
+    scores[np.random.default_rng(seed).random(size) < banned] = -np.inf
+    scores = np.sort(scores) if rising else scores
+    right = [id for id in np.argsort(-scores, kind="stable")[:count] if scores[id] > -np.inf]
+    assert best_first(scores, count).tolist() == right
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])

@@ -51,3 +51,11 @@ EXPORT void step(int instruction_set, Workspace* space, const Model* model, cons
 EXPORT void multiply(int instruction_set, Workspace* space, const Matrix* matrix, float* x, int rows, float* out) {
   space->pool.lead([&] { instruction_sets[instruction_set].multiply(*matrix, x, rows, out, *space); });
 }
+
+EXPORT void weigh(int instruction_set, const Odds* odds, float best, float sharpness) {
+  instruction_sets[instruction_set].weigh(*odds, best, sharpness);
+}
+
+EXPORT void keep_ahead(int instruction_set, const Odds* odds, float score, int id) {
+  instruction_sets[instruction_set].keep_ahead(*odds, score, id);
+}

@@ -71,6 +71,14 @@ struct Batch {
   float* logits;         // [wanted_count][lm_head.outputs]
 };
 
+struct Odds {
+  static constexpr int BLOCK = 256;  // ids whose weights are added up together
+  const float* scores;
+  float* weights;  // padded to whole blocks
+  float* sums;     // one for each block
+  int32_t count;
+};
+
 // Memory that starts on a cache line, and only ever grows.
 class Buffer {
  public:
@@ -102,6 +110,8 @@ struct InstructionSet {
   Matrix (*pack)(const Source&, Format, Workspace&);
   void (*step)(const Model&, const Batch&, Workspace&);
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
+  void (*weigh)(const Odds&, float best, float sharpness);
+  void (*keep_ahead)(const Odds&, float score, int id);
 };
 
 extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16, AMX;

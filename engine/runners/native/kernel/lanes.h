@@ -204,6 +204,7 @@ constexpr float LOG2_E = 1.44269504f;
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in a float's low bits
 
 // 2^x for |x| <= 126, as 2^n * 2^r with |r| <= 1/2, where seven terms of the series reach float precision.
+// For -127 it is 0.
 INLINE Lanes power_of_two(Lanes x) {
   const Lanes shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
   Lanes series = splat(1.54035304e-4f);

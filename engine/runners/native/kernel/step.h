@@ -11,6 +11,7 @@
 #include "cache.h"
 #include "parties.h"
 #include "attention.h"
+#include "odds.h"
 
 inline void rms_norm(float* x, const float* weight, int size, float epsilon) {
   const float scale = inverse_rms(x, size, epsilon);

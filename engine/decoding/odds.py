@@ -1,0 +1,57 @@
+"""The weights by which a token is drawn. The kernel makes the passes over them, if there is one."""
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.runners.native import binding
+
+Scores = NDArray[np.float32]
+BLOCK = 256
+"""Ids whose weights are added up together, as in kernel/kernel.h."""
+
+
+class Odds:
+    """Each token's probability as a share of the likeliest one's; 0 if a filter drops it."""
+
+    def __init__(self, scores: Scores, best: float, sharpness: float) -> None:
+        self._scores = np.ascontiguousarray(scores, np.float32)
+        self.blocks = np.empty((-(-len(scores) // BLOCK), BLOCK), np.float32)
+        """With zeros after the last token."""
+        self.weights = self.blocks.reshape(-1)[: len(scores)]
+        self.sums = np.empty(len(self.blocks), np.float32)
+        if passes := _native_passes():
+            addresses = (each.ctypes.data for each in (self._scores, self.blocks, self.sums))
+            self._native = binding.Odds(*addresses, len(scores))
+            passes.weigh(self._native, best, sharpness)
+            return
+        self.blocks[-1] = 0
+        np.subtract(scores, best, out=self.weights)
+        with np.errstate(over="ignore"):
+            self.weights *= np.float32(sharpness)
+        np.exp(self.weights, out=self.weights)
+        self._add_up()
+
+    def keep_ahead(self, score: float, id: int) -> None:
+        """Keeps the tokens with a better score, and those with the same score and a lower id."""
+        if passes := _native_passes():
+            passes.keep_ahead(self._native, score, id)
+            return
+        self.weights[:id] *= self._scores[:id] >= score
+        self.weights[id:] *= self._scores[id:] > score
+        self._add_up()
+
+    def keep_from(self, weight: float) -> None:
+        self.weights *= self.weights >= weight
+        self._add_up()
+
+    def _add_up(self) -> None:
+        np.einsum("ij->i", self.blocks, out=self.sums)
+
+
+@functools.cache
+def _native_passes() -> binding.Passes | None:
+    # numpy's own vectors are faster than the portable kernel's.
+    fastest = next(iter(binding.instruction_sets()), "portable")
+    return None if fastest == "portable" else binding.Passes(fastest)

@@ -1,0 +1,40 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.decoding import odds
+from engine.runners.native import binding
+
+
+@pytest.mark.parametrize("kernel", [None, *binding.instruction_sets()])
+@given(
+    seed=st.integers(0, 1000),
+    size=st.sampled_from([1, 7, 255, 256, 257, 700, 1024]),
+    sharpness=st.sampled_from([1e-30, 0.3, 1.0, 25.0, 1e30]),
+)
+def test_every_kernel_weighs_and_filters_as_the_formula_does(kernel, seed, size, sharpness):
+    random = np.random.default_rng(seed)
+    scores = np.round(random.normal(size=size) * 12).astype(np.float32) / 4  # with many ties
+    scores[1:][random.random(size - 1) < 0.1] = -np.inf
+    right = np.exp((scores.astype(np.float64) - scores.max()) * sharpness)
+
+    def check():
+        padded = np.pad(right, (0, -size % odds.BLOCK)).reshape(-1, odds.BLOCK)
+        np.testing.assert_allclose(ours.blocks, padded, rtol=2e-5, atol=1e-37)
+        np.testing.assert_allclose(ours.sums, padded.sum(1), rtol=2e-5, atol=1e-35)
+        assert not ours.blocks[padded == 0].any()
+
+    passes = kernel and binding.Passes(kernel)
+    with mock.patch.object(odds, "_native_passes", lambda: passes):
+        ours = odds.Odds(scores, scores.max(), sharpness)
+        check()
+        id, ranking = int(random.integers(size)), np.argsort(-scores, kind="stable").tolist()
+        ours.keep_ahead(scores[id], id)
+        right[ranking[ranking.index(id) :]] = 0
+        check()
+        ours.keep_from(0.05)
+        right[right < 0.05] = 0
+        check()
