@@ -16,7 +16,9 @@ const std::vector<InstructionSet> instruction_sets = [] {
   __builtin_cpu_init();
   // Every processor that has these two has the F, DQ and VL parts.
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
-    if (__builtin_cpu_supports("avx512bf16")) found.push_back(AVX512_BF16);
+    // GCC 12 has no name for Zen 5, which is AMD's first with this instruction.
+    const bool zen5 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+    if (__builtin_cpu_supports("avx512bf16")) found.push_back(zen5 ? ZEN5 : AVX512_BF16);
     // Rounding activations is worth it only where it is known to double the speed of products.
     found.insert(__builtin_cpu_is("amd") ? found.end() : found.begin(), AVX512);
 #ifdef BUILDS_AMX

@@ -11,8 +11,9 @@
 
 constexpr int ACROSS = PANEL / LANES;
 
-#if defined(KERNEL_BF16) && !defined(KERNEL_AMX)
-// On the AMD processors that take this kernel, weights fetched as non-temporal push less else out of the caches.
+#ifdef KERNEL_ZEN5
+// Weights fetched as non-temporal push less else out of the caches. On Zen 4 that costs a lone stream
+// a third of its speed.
 constexpr int WEIGHT_LOCALITY = 0;
 #else
 constexpr int WEIGHT_LOCALITY = 2;

@@ -114,4 +114,4 @@ struct InstructionSet {
   void (*keep_ahead)(const Odds&, float score, int id);
 };
 
-extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16, AMX;
+extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16, ZEN5, AMX;
