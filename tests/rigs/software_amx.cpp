@@ -66,4 +66,4 @@ void dot_bytes() {
 #include "step_amx.cpp"
 #include "exports.cpp"
 
-const InstructionSet PORTABLE{"absent"}, AVX2{"absent"}, AVX512{"absent"}, AVX512_BF16{"absent"};
+const InstructionSet PORTABLE{"absent"}, AVX2{"absent"}, AVX512{"absent"}, AVX512_BF16{"absent"}, ZEN5{"absent"};
