@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCHMARK ?= peers
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# pip's own output is shown only if it fails.
+INSTALL = @echo "Installing torchberry into $(VENV). The first time takes a few minutes."; \
+	$(BIN)/pip install --constraint constraints.txt --editable $(1) > $(VENV)/install.log 2>&1 \
+	|| { tail -n 40 $(VENV)/install.log; echo "All of it is in $(VENV)/install.log."; exit 1; }
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard engine/runners/native/kernel/*)
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iapi/stubs=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto
@@ -38,10 +41,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(SETUP) | $(BIN)/pip
-	@echo "Installing torchberry into $(VENV). The first time takes a few minutes."
-	$(PIP) --editable .
-	touch $@
+	$(call INSTALL,.)
+	@touch $@
 
 $(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: $(SETUP) | $(BIN)/pip
-	$(PIP) --editable '.[$*]'
-	touch $@ $(VENV)/.installed
+	$(call INSTALL,'.[$*]')
+	@touch $@ $(VENV)/.installed

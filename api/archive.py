@@ -10,9 +10,10 @@ FORMAT_VERSION = 1
 SECTION = "torchberry"
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Dtype = Literal["float32", "float16", "bfloat16"]
 
 
-class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_running: Positive = 64
     """Generations that share the batch."""
     max_queued: Annotated[int, msgspec.Meta(ge=0)] = 256
@@ -25,6 +26,12 @@ class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """How many GPUs, or processes on a CPU, share one worker's weights."""
     quantize: Literal["int8"] | None = None
     speculation: bool = True
+    dtype: Dtype | None = None
+    """What the weights are kept in. None is as they are stored."""
+    context_length: Positive | None = None
+    """None is the model's own, or as much of it as the KV cache holds."""
+    kernel: str | None = None
+    """A CPU kernel's name. None is the fastest that passes its check."""
 
 
 def read_settings(section: dict[str, Any]) -> EngineSettings:

@@ -41,7 +41,7 @@ class Beams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An empty list is the same as none."""
+    """An empty list is the same as none. A sampling control that is None takes the model's own."""
 
     max_tokens: int | None = None
     """None is all that fits."""
@@ -55,13 +55,13 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     n: int = 1
     seed: list[int] = []
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
     beams: Beams | None = None
 
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     no_repeat_ngram: int = 1
@@ -79,18 +79,15 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Only the doors for other APIs set these.
     ignore_eos: bool = False
-    """No token is an end token."""
+    """The model's end tokens, and `eos_tokens`, end nothing."""
+    extra_eos_tokens: list[int] = []
+    """End tokens beside those."""
     clamp_max_tokens: bool = False
     """A `max_tokens` that does not fit shrinks, where it would be refused."""
     sampled_logprobs: bool = False
     """`Token.logprob` is the token's after penalties, bans, temperature and filters."""
     greedy: bool = False
     """Picks the likeliest token, while the temperature still shapes `sampled_logprobs`."""
-
-    @property
-    def by_chance(self) -> bool:
-        """If not, the likeliest token is picked."""
-        return self.temperature != 0 and not self.greedy
 
     def seed_of(self, index: int) -> int:
         """A single seed s gives choice i the seed s + i. Beams are one search, with one seed."""
@@ -132,6 +129,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         check_phrases("stop", self.stop, limits.STOPS, limits.STOP_CHARACTERS)
         check_sequences("stop_tokens", self.stop_tokens, limits.SEQUENCES, limits.SEQUENCE_LENGTH)
         check_count("eos_tokens", self.eos_tokens, 0, limits.SEQUENCES)
+        check_count("extra_eos_tokens", self.extra_eos_tokens, 0, limits.SEQUENCES)
 
     def _check_sampling(self) -> None:
         check_range("n", self.n, 1, limits.CHOICES)
@@ -169,9 +167,9 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if beams.type is BeamSearchType.DETERMINISTIC:
             # Whether `top_k` asks for anything depends on the model's vocabulary.
             sampling = {
-                "temperature": self.temperature not in (0, 1),
-                "top_p": self.top_p < 1,
-                "min_p": self.min_p > 0,
+                "temperature": self.temperature not in (None, 0, 1),
+                "top_p": self.top_p not in (None, 1),
+                "min_p": self.min_p,
             }
             refuse_with("deterministic beams", sampling)
         elif self.temperature == 0:

@@ -75,9 +75,12 @@ def as_failure(problem: BaseException) -> Failure:
 class ModelLoadError(Exception):
     """Why a model cannot be served, as a clause that follows its name."""
 
-    # TorchServe gives no reason when a worker fails to load, so the command reads it from the log.
-    LOG_MARK = "The model cannot be served: "
+    @staticmethod
+    def reason_of(problem: Exception) -> str:
+        """Of whatever loading raised, in one line."""
+        return " ".join(str(problem).split())[:500] or type(problem).__name__
 
     @classmethod
-    def too_little_memory(cls, needed: int, free: int) -> "ModelLoadError":
-        return cls(f"it needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free")
+    def too_little_memory(cls, needed: int, free: int, advice: str) -> "ModelLoadError":
+        sizes = f"it needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
+        return cls(f"{sizes}. {advice}")

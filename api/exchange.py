@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from api.errors import bad_input
+from api.errors import ErrorCode, RequestError, bad_input, error
 from api.events import Event
 from api.requests import Request
 
+VERSION = 2
+"""Of the messages, the requests and the events. Raise it when any of them changes."""
 INPUT_KEY = "data"
 CALL_BYTES = 4 << 20
 """Of new work in one call, and so of one request."""
@@ -40,10 +42,14 @@ class Want(msgspec.Struct, array_like=True):
 
 
 class Call(msgspec.Struct):
+    """Its fields may be added to but never changed, so that any worker can refuse any gateway."""
+
     gateway: str
     number: int
     new: list[Work] = []
     wanted: list[Want] = []
+    version: int = 1
+    """The first version's messages do not state it."""
 
 
 class News(msgspec.Struct, array_like=True):
@@ -60,6 +66,12 @@ class ModelFacts(msgspec.Struct, frozen=True):
     supports_chat: bool
     runner: str
     """Which path computes it, in words."""
+    summary: str = ""
+    """What it is, and how much memory its weights take."""
+    eos_tokens: list[str] = []
+    """Those of a chat, as they are spelled."""
+    sampling: dict[str, float] = {}
+    """What it recommends."""
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -87,6 +99,25 @@ class Reply(msgspec.Struct):
     """Events were left out, for lack of room."""
     seconds_left: float = math.inf
     """About when the last of the worker's generations reaches its length."""
+    version: int = VERSION
+
+
+class _Versioned(msgspec.Struct):
+    version: int = 1
+
+
+def mismatch(gateway: int, worker: int) -> RequestError:
+    return error(
+        ErrorCode.UNAVAILABLE,
+        f"The gateway speaks version {gateway} of the exchange, and the model's worker version"
+        f" {worker}. Run the same release of torchberry on both.",
+    )
+
+
+def decode_reply(data: bytes) -> Reply:
+    if (version := _decode_version(data).version) != VERSION:
+        raise mismatch(VERSION, version)
+    return _decode_reply(data)
 
 
 def check_size(size: int, field: str | None = None) -> None:
@@ -96,6 +127,7 @@ def check_size(size: int, field: str | None = None) -> None:
 
 encode = msgspec.msgpack.encode
 decode_call = msgspec.msgpack.Decoder(Call).decode
-decode_reply = msgspec.msgpack.Decoder(Reply).decode
+_decode_version = msgspec.msgpack.Decoder(_Versioned).decode
+_decode_reply = msgspec.msgpack.Decoder(Reply).decode
 decode_request: Callable[[msgspec.Raw], Request] = msgspec.msgpack.Decoder(Request).decode
 decode_event: Callable[[msgspec.Raw], Event] = msgspec.msgpack.Decoder(Event).decode

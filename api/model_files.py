@@ -1,39 +1,112 @@
-"""Which files of a model folder are used. Nothing else is packaged, so no code ever is."""
+"""Which files of a model are used. Nothing else is packaged, so no code ever is."""
 
 import json
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+import msgspec
+from safetensors import SafetensorError, safe_open
 
 from api.errors import ModelLoadError
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
-OLDER_TOKENIZERS = (
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "added_tokens.json",
+OLDER_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+"""Without a tokenizer.json, transformers converts one of these."""
+TEMPLATES = "additional_chat_templates"
+SMALL_FILES = (
+    *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, TOKENIZER, *OLDER_TOKENIZERS, "merges.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", f"{TEMPLATES}/*.jinja"),
 )
-"""Without a tokenizer.json, transformers converts these."""
-OPTIONAL = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+ORIGINAL = "Serve the model that it was made from"
+GGUF = f"it is in llama.cpp's GGUF format, and only safetensors are loaded. {ORIGINAL}"
+MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and serve that alone"
+
+
+class StoredTensor(msgspec.Struct, frozen=True, array_like=True):
+    file: str
+    dtype: str
+    """As safetensors spells it."""
+    shape: tuple[int, ...]
+
+
+Tensors = dict[str, StoredTensor]
+
+
+def names_in(folder: Path) -> set[str]:
+    files = *folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")
+    return {file.relative_to(folder).as_posix() for file in files if file.is_file()}
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """All that is used but the weights. It refuses what the names alone show cannot be served."""
+
+    def matching(*patterns: str) -> list[str]:
+        return sorted(name for name in names if any(fnmatchcase(name, each) for each in patterns))
+
+    if matching("adapter_config.json", "adapter_model.*"):
+        raise ModelLoadError(f"it holds a PEFT adapter, and adapters are not supported. {MERGE}")
+    if not matching(WEIGHTS, WEIGHTS_INDEX):
+        if matching("*.gguf"):
+            raise ModelLoadError(GGUF)
+        if others := matching("*.bin", "*.pt", "*.pth", "*.h5", "*.onnx", "*.safetensors"):
+            raise ModelLoadError(
+                f"it has {others[0]} but no {WEIGHTS} or {WEIGHTS_INDEX}, and only safetensors are"
+                " loaded. Save it again with transformers' save_pretrained()"
+            )
+    if CONFIG not in names:
+        raise ModelLoadError(f"it has no {CONFIG}, so it is not a model in transformers' format")
+    if not matching(WEIGHTS, WEIGHTS_INDEX):
+        raise ModelLoadError(f"it has no {WEIGHTS}, and only safetensors are loaded")
+    if matching("hf_quant_config.json"):
+        raise quantized("modelopt")
+    if not matching(TOKENIZER, *OLDER_TOKENIZERS):
+        only = "".join(f", only {name}" for name in matching("tekken.json", "*.tiktoken")[:1])
+        advice = "Use a copy in transformers' format, or add that file from its base model"
+        raise ModelLoadError(f"it has no {TOKENIZER}{only}. {advice}")
+    return matching(*SMALL_FILES)
+
+
+def quantized(how: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"its weights are quantized ({how}), and only 16 and 32 bits are loaded. {ORIGINAL},"
+        " with --quantize int8 to save memory"
+    )
+
+
+def weight_names(folder: Path, names: Collection[str]) -> list[str]:
+    """Of the files, only the index need be in the folder."""
+    if WEIGHTS in names:
+        return [WEIGHTS]
+    try:
+        shards = set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values())
+    except (ValueError, KeyError, TypeError):
+        raise ModelLoadError(f"its {WEIGHTS_INDEX} is damaged") from None
+    if any(Path(name).name != name or not name.endswith(".safetensors") for name in shards):
+        raise ModelLoadError(f"its {WEIGHTS_INDEX} names something other than a safetensors file")
+    if missing := shards.difference(names):
+        raise ModelLoadError(f"it has no {min(missing)}")
+    return sorted(shards)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).exists():
-        raise ModelLoadError(f"it has no {WEIGHTS}, and only safetensors are loaded")
-    try:
-        names = set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values())
-    except (ValueError, KeyError, TypeError):
-        raise ModelLoadError(f"its {WEIGHTS_INDEX} is damaged") from None
-    if any(Path(name).name != name or not name.endswith(".safetensors") for name in names):
-        raise ModelLoadError(f"its {WEIGHTS_INDEX} names something other than a safetensors file")
-    return [folder / name for name in sorted(names)]
+    return [folder / name for name in weight_names(folder, names_in(folder))]
+
+
+def stored_tensors(files: list[Path]) -> Tensors:
+    found = {}
+    for file in files:
+        try:
+            with safe_open(file, "numpy") as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    part = tensors.get_slice(name)
+                    found[name] = StoredTensor(file.name, part.get_dtype(), tuple(part.get_shape()))
+        except SafetensorError as problem:
+            advice = "Fetch it again; a git clone needs `git lfs pull`"
+            raise ModelLoadError(f"its {file.name} is damaged ({problem}). {advice}") from None
+    return found

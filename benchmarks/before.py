@@ -17,7 +17,7 @@ def main(
     with start_torchberry(model) as now, start_torchberry(model, checkout=checkout) as before:
         print_heading(model, "now", "before")
         for name, workload in WORKLOADS.items():
-            asyncio.run(compare(name, workload, now, before, rounds))
+            asyncio.run(compare(name, model, workload, now, before, rounds))
 
 
 if __name__ == "__main__":

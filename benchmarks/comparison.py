@@ -6,14 +6,20 @@ from benchmarks.workloads import Round, Server, Workload, run_round
 
 
 async def compare(
-    title: str, workload: Workload, ours: Server, other: Server, rounds: int, streams: bool = True
+    title: str,
+    model: str,
+    workload: Workload,
+    ours: Server,
+    other: Server,
+    rounds: int,
+    streams: bool = True,
 ) -> None:
     results: list[list[Round]] = [[], []]
     for number in range(rounds):
         for side, server in enumerate((ours, other)):
             # Two settings of one server must not find each other's prompts in its cache.
             seed = f"{title} {number} {side * (ours.name == other.name)}"
-            results[side].append(await run_round(server, workload, seed))
+            results[side].append(await run_round(server, model, workload, seed))
     print_row(f"{title}, tokens/s", *(median(r.tokens_per_second for r in own) for own in results))
     waits = (1000 * median(r.first_token_seconds for r in own) for own in results)
     if streams:

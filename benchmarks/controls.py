@@ -42,14 +42,16 @@ def main(rounds: int = 5) -> None:
 
 async def _compare(ours: Torchberry, rounds: int) -> None:
     print_heading(SMOL, "topP and penalties", "greedy")
-    await compare("CROWD", WORKLOADS["CROWD"], replace(ours, controls=SAMPLING), ours, rounds)
+    await compare("CROWD", SMOL, WORKLOADS["CROWD"], replace(ours, controls=SAMPLING), ours, rounds)
     print_heading("", "JSON Schema", "free")
-    await compare("CROWD", WORKLOADS["CROWD"], replace(ours, controls=SCHEMA), ours, rounds)
+    await compare("CROWD", SMOL, WORKLOADS["CROWD"], replace(ours, controls=SCHEMA), ours, rounds)
     print_heading("", ours.name, Generate.name)
     beams = replace(ours, controls={"beams": {"width": 4}})
-    await compare("4 beams", SEARCH, beams, Generate(SMOL, num_beams=4), rounds, streams=False)
+    await compare(
+        "4 beams", SMOL, SEARCH, beams, Generate(SMOL, num_beams=4), rounds, streams=False
+    )
     t5 = replace(ours, controls={"model": T5})
-    await compare("flan-t5-small, 16 clients", MIXED, t5, Generate(T5), rounds, streams=False)
+    await compare("flan-t5-small, 16 clients", T5, MIXED, t5, Generate(T5), rounds, streams=False)
 
 
 if __name__ == "__main__":

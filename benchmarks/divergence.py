@@ -8,10 +8,11 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from api.machine import usable_cores
+from engine.runners.checkpoint import open_checkpoint
 from engine.runners.native import binding
 from engine.runners.native.architecture import read_architecture
 from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.weights import Checkpoint
+from engine.runners.native.weights import WeightLoader
 from engine.scheduling.batch import Segment, pages_for
 from torchberry.sources import Source, fetch
 
@@ -22,7 +23,7 @@ TOPICS = ("objects", "execmodel", "types", "debugger")
 @torch.no_grad()
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", text: Path | None = None) -> None:
     """Over four passages of 500 tokens: of TEXT, or of the manual that comes with Python."""
-    folder = fetch(Source(model)).weights[0].parent
+    folder = fetch(Source(model)).folder
     passages = _passages(folder, text)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     right = reference(torch.tensor(passages)).logits.flatten(0, 1).log_softmax(-1)
@@ -30,7 +31,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", text: Path | None =
     kernel = binding.instruction_sets()[0]
     print(f"| {model}, {kernel} | Mean KL | Same likeliest token |\n|---|---|---|")
     for quantize in (None, "int8"):
-        runner = CpuRunner(shape, Checkpoint(folder, shape), kernel, usable_cores(), quantize)
+        runner = CpuRunner(
+            WeightLoader(open_checkpoint(folder), shape), kernel, usable_cores(), quantize
+        )
         runner.allocate(len(pages))
         logits = [runner.run([Segment(ids, 0, LENGTH, pages, LENGTH)]) for ids in passages]
         found = torch.cat(logits).log_softmax(-1)

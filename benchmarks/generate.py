@@ -13,7 +13,7 @@ class Generate:
     name = "transformers"
 
     def __init__(self, model: str, **options: Any) -> None:
-        folder = fetch(Source(model)).weights[0].parent
+        folder = fetch(Source(model)).folder
         self._has_encoder = AutoConfig.from_pretrained(folder).is_encoder_decoder
         loader: Any = AutoModelForSeq2SeqLM if self._has_encoder else AutoModelForCausalLM
         self._model = loader.from_pretrained(folder, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Writes a Llama model with SmolLM's tokenizer as a GGUF file in f16 or Q8_0, for the peers."""
+"""Writes a Llama model with SmolLM's tokenizer as a GGUF file, for the peers."""
 
 import json
 from pathlib import Path
@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from api.model_files import weight_files
 
 
-def write_gguf(folder: Path, out: Path, eight_bits: bool) -> None:
+def write_gguf(folder: Path, out: Path, matrices: str) -> None:
+    """`matrices` is F16, BF16 or Q8_0."""
     config = json.loads((folder / "config.json").read_bytes())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(out, "llama")
-    file_types = gguf.LlamaFileType
-    writer.add_file_type(file_types.MOSTLY_Q8_0 if eight_bits else file_types.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{matrices}"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -39,7 +39,7 @@ def write_gguf(folder: Path, out: Path, eight_bits: bool) -> None:
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
 
-    matrix_kind = gguf.GGMLQuantizationType["Q8_0" if eight_bits else "F16"]
+    matrix_kind = gguf.GGMLQuantizationType[matrices]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in weight_files(folder):
         for name, tensor in load_file(file).items():

@@ -67,7 +67,7 @@ class Worker:
         return list(streams.values())
 
     def _call(self, new: list[Work], wanted: list[Want]) -> Reply:
-        call = Call("gateway", next(self._numbers), new, wanted)
+        call = Call("gateway", next(self._numbers), new, wanted, exchange.VERSION)
         (reply,) = self._handler.handle(
             [{exchange.INPUT_KEY: exchange.encode(call)}], self._context
         )

@@ -11,9 +11,10 @@ import typer
 
 from api.machine import usable_cores
 from benchmarks.arithmetic import Arithmetic
+from engine.runners.checkpoint import open_checkpoint
 from engine.runners.native import binding
 from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.weights import Checkpoint
+from engine.runners.native.weights import WeightLoader
 from engine.scheduling.batch import Segment
 from torchberry.sources import Source, fetch
 
@@ -32,13 +33,13 @@ STEPS = {  # sequences, and each one's tokens before and after the step, and row
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None = None) -> None:
     """MODEL is stored in bfloat16. KERNEL is an instruction set as the start-up line names it."""
     kernel = kernel or binding.instruction_sets()[0]
-    folder = fetch(Source(model)).weights[0].parent
+    folder = fetch(Source(model)).folder
     limits, needs = _measure_machine(), Arithmetic(folder)
     print(", ".join(f"{name} {limit / 1e9:,.0f} G/s" for name, limit in limits.items()))
     print(f"\n| {kernel} | Weights | ms | Of the bandwidth | Of the arithmetic |\n|{'---|' * 5}")
     for quantize, weight_bytes in WEIGHT_BYTES.items():
-        checkpoint = Checkpoint(folder, needs.shape)
-        runner = CpuRunner(needs.shape, checkpoint, kernel, usable_cores(), quantize)
+        loader = WeightLoader(open_checkpoint(folder), needs.shape)
+        runner = CpuRunner(loader, kernel, usable_cores(), quantize)
         runner.allocate(16 * PAGES_EACH)
         runner.run(_batch(16, 0, 96, 0))
         peak = limits[quantize or ("bfloat16" if "BF16" in kernel else "float32")]

@@ -1,9 +1,9 @@
-"""llama.cpp's HTTP server, from the xllamacpp wheel, in its fastest settings for this work."""
+"""llama.cpp's HTTP server, built for this processor. Its defaults are its fastest settings."""
 
 import contextlib
 import json
-import signal
-import sys
+import subprocess
+import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,9 @@ from pathlib import Path
 import httpx
 
 from api.machine import usable_cores
-from benchmarks.processes import ServerProcess, start_server
+from benchmarks.llama_cpp_build import built_server
+from benchmarks.processes import ServerProcess
+from torchberry.ports import LOOPBACK, free_ports
 
 SLOTS, SLOT_TOKENS = 16, 1024
 
@@ -48,27 +50,23 @@ class LlamaCpp:
 
 @contextlib.contextmanager
 def start_llama_cpp(gguf_file: Path) -> Iterator[LlamaCpp]:
-    with start_server(sys.executable, "-m", __name__, str(gguf_file)) as process:
-        yield LlamaCpp(process)
+    [port] = free_ports(1)
+    flags = {"model": gguf_file, "host": LOOPBACK, "port": port, "threads": usable_cores()}
+    flags |= {"parallel": SLOTS, "ctx-size": SLOTS * SLOT_TOKENS}
+    command = [str(part) for name, value in flags.items() for part in (f"--{name}", value)]
+    url = f"http://{LOOPBACK}:{port}"
+    with subprocess.Popen([built_server(), *command, "--log-disable"]) as process:
+        try:
+            while not _is_ready(url):
+                if process.poll() is not None:
+                    raise RuntimeError("llama-server did not start")
+                time.sleep(0.1)
+            yield LlamaCpp(ServerProcess(process.pid, url))
+        finally:
+            process.terminate()
 
 
-def _serve(file: str) -> None:
-    import xllamacpp
-
-    from torchberry.ports import LOOPBACK, free_ports
-
-    settings = xllamacpp.CommonParams()
-    settings.model.path = file
-    settings.hostnames, settings.port = [LOOPBACK], free_ports(1)[0]
-    settings.n_parallel, settings.n_ctx = SLOTS, SLOTS * SLOT_TOKENS
-    settings.kv_unified = False
-    settings.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    settings.cpuparams.n_threads = settings.cpuparams_batch.n_threads = usable_cores()
-    settings.verbosity = 0
-    server = xllamacpp.Server(settings)
-    print(f"Ready: {server.listening_address}", flush=True)
-    signal.pause()
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])
+def _is_ready(url: str) -> bool:
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    return False

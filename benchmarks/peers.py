@@ -36,13 +36,19 @@ def main(
     flags = ["--no-speculation", *(["--quantize", quantize] if quantize else [])]
     bare = BareEngine(model, EngineSettings(quantize=quantize, speculation=False))
     with contextlib.ExitStack() as stack:
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
-        write_gguf(bare.folder, file, eight_bits=bool(quantize))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # llama.cpp is fastest with bfloat16 where the processor multiplies it. OpenVINO reads none.
+        usual = "Q8_0" if quantize else "F16"
+        native = (
+            "BF16" if not quantize and "BF16" in bare.model.runner.traits.description else usual
+        )
+        for kind in {usual, native}:
+            write_gguf(bare.folder, folder / f"{kind}.gguf", kind)
         ours = stack.enter_context(start_torchberry(model, *flags))
-        llama = stack.enter_context(start_llama_cpp(file))
+        llama = stack.enter_context(start_llama_cpp(folder / f"{native}.gguf"))
         print(f"\n{model}, {bare.model.runner.traits.description}\n")
-        peers: list[Contender] = [llama, OpenVino(model, file)]
-        asyncio.run(_compare(ours, bare, peers, workload or list(WORKLOADS), rounds))
+        peers: list[Contender] = [llama, OpenVino(model, folder / f"{usual}.gguf")]
+        asyncio.run(_compare(model, ours, bare, peers, workload or list(WORKLOADS), rounds))
         for server in (ours, llama):
             print(f"Peak memory of {server.name}: {server.process.peak_bytes() / 1e6:,.0f} MB")
         idle = ours.process.idle_share_of_a_core(IDLE_SECONDS)
@@ -50,7 +56,12 @@ def main(
 
 
 async def _compare(
-    ours: Contender, bare: Contender, peers: list[Contender], names: list[str], rounds: int
+    model: str,
+    ours: Contender,
+    bare: Contender,
+    peers: list[Contender],
+    names: list[str],
+    rounds: int,
 ) -> None:
     everyone = [ours, *peers, bare]
     texts = {each.name: await each.complete("The capital of France is", 2) for each in everyone}
@@ -62,7 +73,7 @@ async def _compare(
     columns += ["Over the faster peer", "Share of bare", "First token, ms"]
     print(f"| Tokens/s | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
     for name in names:
-        results = await _alternate(name, everyone, peers, rounds)
+        results = await _alternate(model, name, everyone, peers, rounds)
         speeds = {each: median(r.tokens_per_second for r in own) for each, own in results.items()}
         cells = [
             f"{speeds[each]:,.0f}" + " (one round)" * (len(own) < rounds)
@@ -76,13 +87,13 @@ async def _compare(
 
 
 async def _alternate(
-    name: str, servers: Sequence[Server], peers: Sequence[Server], rounds: int
+    model: str, name: str, servers: Sequence[Server], peers: Sequence[Server], rounds: int
 ) -> dict[str, list[Round]]:
     results: dict[str, list[Round]] = {server.name: [] for server in servers}
     for number in range(rounds):
         for server in servers:
             seed = f"{name} {number}"
-            results[server.name].append(await run_round(server, WORKLOADS[name], seed))
+            results[server.name].append(await run_round(server, model, WORKLOADS[name], seed))
         first = {peer.name: results[peer.name][0].tokens_per_second for peer in peers}
         behind = {peer for peer, own in first.items() if own * FAR_BEHIND < max(first.values())}
         servers = [server for server in servers if server.name not in behind]

@@ -27,17 +27,22 @@ def main(
     quantize: Literal["int8"] | None = None,
     rounds: int = 3,
 ) -> None:
-    needs = Arithmetic(fetch(Source(model)).weights[0].parent)
+    needs = Arithmetic(fetch(Source(model)).folder)
     with start_torchberry(model, *(["--quantize", quantize] if quantize else [])) as server:
-        asyncio.run(_measure(server, needs, needs.weights * (1 if quantize else 2), rounds))
+        asyncio.run(_measure(server, model, needs, needs.weights * (1 if quantize else 2), rounds))
 
 
-async def _measure(server: Torchberry, needs: Arithmetic, weight_bytes: int, rounds: int) -> None:
+async def _measure(
+    server: Torchberry, model: str, needs: Arithmetic, weight_bytes: int, rounds: int
+) -> None:
     await warm_up(server)
     print(f"| | Seconds | Time grows | Arithmetic grows | Peak MB | Bound, MB |\n|{'---|' * 6}")
     for name, (small, large) in PAIRS.items():
         times = [
-            [await _seconds(server, each, f"{name} {each} {number}") for each in (small, large)]
+            [
+                await _seconds(server, model, each, f"{name} {each} {number}")
+                for each in (small, large)
+            ]
             for number in range(rounds)
         ]
         before, after = map(median, zip(*times, strict=True))
@@ -52,8 +57,8 @@ async def _measure(server: Torchberry, needs: Arithmetic, weight_bytes: int, rou
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-async def _seconds(server: Torchberry, workload: Workload, seed: str) -> float:
-    speed = (await run_round(server, workload, seed)).tokens_per_second
+async def _seconds(server: Torchberry, model: str, workload: Workload, seed: str) -> float:
+    speed = (await run_round(server, model, workload, seed)).tokens_per_second
     return workload.clients * workload.output_tokens / speed
 
 

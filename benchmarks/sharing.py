@@ -15,9 +15,10 @@ import typer
 
 from api.machine import usable_cores
 from benchmarks.arithmetic import Arithmetic
+from engine.runners.checkpoint import open_checkpoint
 from engine.runners.native import binding
 from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.weights import Checkpoint
+from engine.runners.native.weights import WeightLoader
 from engine.scheduling.batch import Segment
 from torchberry.sources import Source, fetch
 
@@ -25,7 +26,7 @@ SECONDS = 0.3
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 9) -> None:
-    folder = fetch(Source(model)).weights[0].parent
+    folder = fetch(Source(model)).folder
     step = _step_of_16_streams(folder)
     neighbours: dict[str, Callable[[], Callable[[], object]]] = {
         "Bursts of 0.3 ms": partial(_bursts, 0.0003),
@@ -50,7 +51,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 9) ->
 
 def _step_of_16_streams(folder: Path) -> Callable[[], object]:
     shape, kernel = Arithmetic(folder).shape, binding.instruction_sets()[0]
-    runner = CpuRunner(shape, Checkpoint(folder, shape), kernel, usable_cores())
+    runner = CpuRunner(WeightLoader(open_checkpoint(folder), shape), kernel, usable_cores())
     runner.allocate(16 * 8)
     tokens, tables = list(range(1000, 1097)), [[*range(8 * n, 8 * n + 8)] for n in range(16)]
     runner.run([Segment(tokens, 0, 96, pages, 0) for pages in tables])

@@ -30,10 +30,10 @@ COPIED_TOKENS = 128
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 7) -> None:
     with start_torchberry(model) as on, start_torchberry(model, "--no-speculation") as off:
         print_heading(model, "Speculation on", "Off")
-        asyncio.run(_compare(on, replace(off, name="off"), rounds))
+        asyncio.run(_compare(model, on, replace(off, name="off"), rounds))
 
 
-async def _compare(on: Torchberry, off: Torchberry, rounds: int) -> None:
+async def _compare(model: str, on: Torchberry, off: Torchberry, rounds: int) -> None:
     speeds: list[list[float]] = [[], []]
     for number in range(rounds):
         # The number comes first, so that no cache has seen the prompt.
@@ -47,7 +47,7 @@ async def _compare(on: Torchberry, off: Torchberry, rounds: int) -> None:
             raise RuntimeError(f"Speculation changed a text: {texts}")
     print_row("Editing a function, tokens/s", *map(median, speeds))
     for name, workload in WORKLOADS.items():
-        await compare(name, workload, on, off, rounds, streams=False)
+        await compare(name, model, workload, on, off, rounds, streams=False)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ Reader = Callable[[], list[int]]
 
 class Stepped(abc.ABC):
     def __init__(self, model: str) -> None:
-        self.folder = fetch(Source(model)).weights[0].parent
+        self.folder = fetch(Source(model)).folder
         self._tokenizer = AutoTokenizer.from_pretrained(self.folder)
         self._steps = 0
 

@@ -1,16 +1,21 @@
 """The workloads, and how one round of them is timed against any server."""
 
 import asyncio
+import functools
 import random
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pydoc_data.topics import topics
 from statistics import median
 from typing import Protocol
 
-# Ordinary tokens in every model measured: control tokens lie below and above.
-TOKEN_IDS = range(1000, 30000)
-WARMING_REQUESTS = 300
+from tokenizers import Tokenizer
+
+from api.model_files import TOKENIZER
+from torchberry.sources import Source, fetch
+
+WARMING_TOKENS = range(1000, 1300)
 
 
 class Server(Protocol):
@@ -47,19 +52,31 @@ class Round:
     """The median of the clients."""
 
 
-async def run_round(server: Server, workload: Workload, seed: str) -> Round:
-    """Each seed gives prompts that no cache has seen."""
-    rng = random.Random(seed)
+@functools.cache
+def prose(model: str) -> list[int]:
+    """Python's manual. After random ids a model repeats itself, which flatters speculation."""
+    tokenizer = Tokenizer.from_file(str(fetch(Source(model)).folder / TOKENIZER))
+    paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
+    return list(tokenizer.encode("\n".join(dict.fromkeys(paragraphs))).ids)
+
+
+async def run_round(server: Server, model: str, workload: Workload, seed: str) -> Round:
+    """Each seed gives passages that start at other places, so no cache has seen them."""
+    rng, text = random.Random(seed), prose(model)
+
+    def passage(count: int) -> list[int]:
+        start = rng.randrange(len(text) - count)
+        return text[start : start + count]
 
     def length(most: int) -> int:
         return rng.randint(most // 4, most) if workload.mixed else most
 
-    shared = rng.choices(TOKEN_IDS, k=workload.shared_tokens)
+    shared = passage(workload.shared_tokens)
     if shared:
         await _client(server, shared, 1)
     requests = [
         (
-            shared + rng.choices(TOKEN_IDS, k=length(workload.prompt_tokens)),
+            shared + passage(length(workload.prompt_tokens)),
             length(workload.output_tokens),
         )
         for _ in range(workload.clients)
@@ -72,7 +89,7 @@ async def run_round(server: Server, workload: Workload, seed: str) -> Round:
 
 async def warm_up(server: Server) -> None:
     """A JVM interprets its first few hundred calls, at some three times the cost."""
-    for token in TOKEN_IDS[:WARMING_REQUESTS]:
+    for token in WARMING_TOKENS:
         await _client(server, [token], 1)
 
 

@@ -2,11 +2,10 @@
 
 from typing import Any, Literal
 
-from api.errors import bad_input
 from api.formats import schema_text
 from api.requests import Chat, Message, Role
 from api.tools import Tool, ToolCall, ToolChoice
-from compat.controls import SPELLING, Body, ControlsBody, Int
+from compat.controls import Body, ControlsBody, Int
 from compat.refusals import Spelling
 
 
@@ -32,9 +31,16 @@ class MessageBody(Body):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[CallBody] | None = None
+    refusal: str | None = None
+
+    # Clients send a reply back with keys of their own in it, so only these are refused.
+    function_call: None = None
+    audio: None = None
+    prefix: Literal[False] | None = None
+    partial: Literal[False] | None = None
 
     def to_message(self) -> Message:
-        content = self.content
+        content = self.refusal if self.content is None else self.content
         return Message(
             Role.SYSTEM if self.role == "developer" else Role(self.role),
             "".join(part.text for part in content) if isinstance(content, list) else content,
@@ -71,16 +77,14 @@ class ChatBody(ControlsBody, kw_only=True):
     max_completion_tokens: Int | None = None
     logprobs: bool | None = None
     top_logprobs: Int | None = None
-    functions: list[Any] | None = None
+    add_special_tokens: Literal[False] | None = None
 
     @property
     def spelling(self) -> Spelling:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return {**SPELLING, "max_tokens": limit, "tool_name": "tool_choice"}
+        return {**super().spelling, "max_tokens": limit, "tool_name": "tool_choice"}
 
     def to_request(self) -> Chat:
-        if self.functions:
-            raise bad_input("functions", "`functions` is not supported. Give them as `tools`.")
         own = self.given("logprobs", "top_logprobs")
         if self.max_completion_tokens is not None:
             own["max_tokens"] = self.max_completion_tokens

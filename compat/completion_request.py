@@ -1,12 +1,12 @@
 """Friendli's V1CompletionsRequest and OpenAI's completion request, as an `api` request."""
 
-from typing import Any
+from typing import Any, Literal
 
 from api.checks import check_count, refuse_with
 from api.embeddings import Replacement, SoftPrompt, pack
 from api.errors import bad_input
 from api.requests import Completion
-from compat.controls import SPELLING, Body, ControlsBody, Int
+from compat.controls import Body, ControlsBody, Int
 from compat.reading import MOST_OBJECTS
 from compat.refusals import Spelling
 
@@ -36,15 +36,14 @@ class CompletionBody(ControlsBody):
     logprobs: bool | Int | None = None
     """OpenAI's: a count of alternatives, where 0 is on."""
 
-    echo: bool | None = None
-    suffix: str | None = None
+    add_special_tokens: Literal[True] | None = None
     best_of: Int | None = None
 
     @property
     def spelling(self) -> Spelling:
         ids_in_prompt = {"tokens": "prompt"} if self.prompt and not self.tokens else {}
         return {
-            **SPELLING,
+            **super().spelling,
             **ids_in_prompt,
             "top_logprobs": "logprobs",
             "logits": "include_output_logits",
@@ -53,7 +52,7 @@ class CompletionBody(ControlsBody):
 
     def to_request(self) -> Completion:
         picks_best = self.best_of not in (None, 1, self.n)
-        refuse_with("torchberry", {"echo": self.echo, "suffix": self.suffix, "best_of": picks_best})
+        refuse_with("torchberry", {"best_of": picks_best})
         asks_logprobs = self.logprobs is not None and self.logprobs is not False
         controls = self.controls(
             logprobs=asks_logprobs or bool(self.include_output_logprobs),

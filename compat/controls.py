@@ -1,5 +1,6 @@
 """The fields that completions and chats share, in Friendli's dialect and OpenAI's at once."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -23,6 +24,7 @@ SAME_NAMES = (
 SPELLING = {
     "timeout_seconds": "timeout_microseconds",
     "eos_tokens": "eos_token",
+    "extra_eos_tokens": "stop_token_ids",
     "beams": "num_beams",
     "beams.width": "num_beams",
     "beams.length_penalty": "length_penalty",
@@ -33,7 +35,7 @@ SPELLING = {
 
 
 class Body(msgspec.Struct, kw_only=True):
-    """Null is the same as left out, and unknown keys are ignored."""
+    """Null is the same as left out."""
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
@@ -68,6 +70,25 @@ class Format(Body):
         return ResponseFormat(json_schema=schema_text(field, schema or ANY_OBJECT))
 
 
+class StructuredOutputs(Body, forbid_unknown_fields=True):
+    """vLLM's form of `response_format`."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    json_object: bool | None = None
+
+    def formats(self) -> Iterator[ResponseFormat]:
+        if self.json is not None:
+            yield ResponseFormat(json_schema=schema_text("response_format", self.json))
+        if self.regex is not None:
+            yield ResponseFormat(regex=self.regex)
+        if self.choice is not None:
+            yield ResponseFormat(choices=self.choice)
+        if self.json_object:
+            yield ResponseFormat(json_schema=ANY_OBJECT)
+
+
 class StreamOptions(Body):
     include_usage: bool | None = None
 
@@ -85,6 +106,7 @@ class ControlsBody(Body):
     stop: str | list[str] | None = None
     stop_tokens: list[TokenSequence] | None = None
     eos_token: list[Int] | None = None
+    stop_token_ids: list[Int] | None = None
     ignore_eos: bool | None = None
 
     n: Int | None = None
@@ -112,10 +134,15 @@ class ControlsBody(Body):
     bad_word_tokens: list[TokenSequence] | None = None
     forced_output_tokens: list[Int] | None = None
     response_format: Format | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
 
     @property
     def spelling(self) -> Spelling:
-        return SPELLING
+        given = self.given("structured_outputs", "guided_json", "guided_regex", "guided_choice")
+        return SPELLING | {"response_format": next(iter(given), "response_format")}
 
     @property
     def streams_usage(self) -> bool:
@@ -129,12 +156,22 @@ class ControlsBody(Body):
             stop=[self.stop] if self.stop and isinstance(self.stop, str) else list(self.stop or []),
             stop_tokens=[each.tokens for each in self.stop_tokens or []],
             eos_tokens=self.eos_token or [],
+            extra_eos_tokens=self.stop_token_ids or [],
             seed=self._seeds(),
             beams=self._beams(),
             logit_bias=list((self.logit_bias or {}).items()),
             bad_word_tokens=[each.tokens for each in self.bad_word_tokens or []],
-            response_format=self.response_format.to_format() if self.response_format else None,
+            response_format=self._format(),
         )
+
+    def _format(self) -> ResponseFormat | None:
+        guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice)
+        formats = [*guided.formats(), *(self.structured_outputs or StructuredOutputs()).formats()]
+        if self.response_format and (own := self.response_format.to_format()):
+            formats.append(own)
+        if len(formats) > 1:
+            raise bad_input("response_format", "The request gives several formats. Give one.")
+        return next(iter(formats), None)
 
     def _seeds(self) -> list[int]:
         if not isinstance(self.seed, int):

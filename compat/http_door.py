@@ -23,7 +23,7 @@ from compat.steps import finish, steps_of
 from gateway.asgi import body_type, while_connected
 from gateway.gateway import Gateway
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Body)
 JSON, PROTOBUF = "application/json", "application/protobuf"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -42,6 +42,7 @@ STARTED = int(time.time())
 class TokenizeBody(Body):
     prompt: str
     model: str | None = None
+    add_special_tokens: bool | None = None
 
 
 class DetokenizeBody(Body):
@@ -162,7 +163,7 @@ async def _generate(call: _Call, body: CompletionBody | ChatBody, kind: type[Rep
 async def _tokenize(call: _Call) -> bytes:
     body = await call.read(TokenizeBody)
     call.spelling = {"prompts": "prompt"}
-    request = CountTokens(model=body.model, prompts=[body.prompt])
+    request = CountTokens(**body.given("model", "add_special_tokens"), prompts=[body.prompt])
     [prompt] = [each async for each in call.gateway.count_tokens(request, call.caller)]
     return encode({"tokens": [token.id for token in prompt.tokens]})
 

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import msgspec
 from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from api.errors import TooLarge, bad_input
+from compat.unsupported import refuse_unsupported
 
-T = TypeVar("T")
+T = TypeVar("T", bound=msgspec.Struct)
 MOST_OBJECTS = 50_000
 """Translating one costs microseconds, in which no other client is served."""
 FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
@@ -45,6 +47,9 @@ def parse_message(kind: Any, data: bytes) -> Any:
 
 def fields_of(message: Any) -> dict[str, Any]:
     """Those that are set, as JSON would give them. `MessageToDict` takes seconds over vectors."""
+    for unknown in UnknownFieldSet(message):
+        told = f"Field {unknown.field_number} of {message.DESCRIPTOR.full_name} is not supported."
+        raise bad_input(None, told)
     return {field.name: _plain(field, value) for field, value in message.ListFields()}
 
 
@@ -55,7 +60,7 @@ def decimal(value: float) -> float:
 
 def convert(fields: Any, kind: type[T]) -> T:
     try:
-        return msgspec.convert(fields, kind, strict=False, str_keys=True)
+        body = msgspec.convert(fields, kind, strict=False, str_keys=True)
     except UnicodeError:
         raise bad_input(None, "A name holds half of a character (a lone surrogate).") from None
     except msgspec.ValidationError as problem:
@@ -66,6 +71,8 @@ def convert(fields: Any, kind: type[T]) -> T:
             field = f"{field}.{missing[1]}" if field else missing[1]
             raise bad_input(field, f"`{field}` is required.") from None
         raise bad_input(field and field.removesuffix("[...]"), f"{what}.") from None
+    refuse_unsupported(fields, kind.__struct_fields__)
+    return body
 
 
 def _check_objects(count: int) -> None:

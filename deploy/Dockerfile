@@ -25,7 +25,7 @@ ENV PATH=/opt/torchberry/bin:$PATH \
 USER 1000
 WORKDIR /data
 VOLUME /data
-EXPOSE 8000 50051
+EXPOSE 8000
 HEALTHCHECK --start-period=30m --timeout=10s \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["tini", "--", "torchberry"]

@@ -7,6 +7,7 @@ services:
     image: torchberry
     environment:
       TORCHBERRY_API_KEY: ${TORCHBERRY_API_KEY:?Set it to one or more keys}
+      TORCHBERRY_GRPC_PORT: 50051
       # These are passed on if they are set.
       TORCHBERRY_MODELS:
       TORCHBERRY_JWT_SECRET:

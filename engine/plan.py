@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from itertools import chain
 
 from api.checks import refuse_with
-from api.controls import BeamSearchType, Controls
+from api.controls import BeamSearchType
 from api.requests import Chat, Generate
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
+from engine.decoding.params import SamplingParams, sampling_params
 from engine.decoding.sampling import Mask
 from engine.grammars.guide import Guide, Rules
 from engine.lengths import output_lengths
@@ -21,7 +22,7 @@ from engine.text.reply import ReplyForm, ReplyReader
 @dataclass(frozen=True)
 class Plan:
     prompt: Prompt
-    controls: Controls
+    controls: SamplingParams
     chain: Chain
     endings: Endings
     stops: Stops
@@ -34,17 +35,19 @@ class Plan:
 
 
 def plan_generation(model: Model, request: Generate) -> Plan:
-    controls = request.controls
+    controls = sampling_params(request.controls, model.defaults.sampling)
     _check_controls(model, controls)
-    prompt = read_prompt(model, request)
+    prompt, is_chat = read_prompt(model, request), isinstance(request, Chat)
     least, most = output_lengths(model, prompt, controls)
     if controls.forced_output_tokens:
         endings, stops = Endings(least, least, [], []), []
     else:
-        end_tokens = [] if controls.ignore_eos else controls.eos_tokens or model.end_tokens
+        own = model.defaults.chat_eos_tokens if is_chat else model.defaults.eos_tokens
+        end_tokens = [] if controls.ignore_eos else controls.eos_tokens or own
+        end_tokens = end_tokens + controls.extra_eos_tokens
         endings, stops = Endings(least, most, end_tokens, controls.stop_tokens), controls.stop
     # A completion carries on from its prompt; anything else is a text of its own.
-    opens_text = isinstance(request, Chat) or model.has_encoder
+    opens_text = is_chat or model.has_encoder
     drops_space = opens_text and model.tokenizer.drops_first_space
     form = reply_form(model, request, prompt)
     rules = reply_rules(model, request, form, endings)
@@ -57,10 +60,10 @@ def plan_generation(model: Model, request: Generate) -> Plan:
             endings=endings,
             bad_words=controls.bad_word_tokens + _spell(model, controls.bad_words),
             source=prompt.ids[: prompt.layout.source_length],
-            forced_first_token=model.forced_first_token,
+            forced_first_token=model.defaults.forced_first_token,
         ),
         endings=endings,
-        stops=Stops(stops),
+        stops=Stops(stops, model.tokenizer.special),
         drops_first_space=drops_space,
         form=form,
         rules=rules,
@@ -70,7 +73,7 @@ def plan_generation(model: Model, request: Generate) -> Plan:
     )
 
 
-def _check_controls(model: Model, controls: Controls) -> None:
+def _check_controls(model: Model, controls: SamplingParams) -> None:
     if model.has_encoder:
         totals = {
             "max_total_tokens": controls.max_total_tokens,
@@ -87,6 +90,7 @@ def _check_controls(model: Model, controls: Controls) -> None:
         refuse_with("deterministic beams", {"top_k": 0 < controls.top_k < model.vocabulary})
     check_ids(model, "stop_tokens", list(chain(*controls.stop_tokens)))
     check_ids(model, "eos_tokens", controls.eos_tokens)
+    check_ids(model, "extra_eos_tokens", controls.extra_eos_tokens)
     check_ids(model, "logit_bias", [id for id, _ in controls.logit_bias])
     check_ids(model, "bad_word_tokens", list(chain(*controls.bad_word_tokens)))
     check_ids(model, "forced_output_tokens", controls.forced_output_tokens)

@@ -41,10 +41,10 @@ def read_prompt(model: Model, request: Generate) -> Prompt:
         source_length=len(ids) * model.has_encoder,
         caller=request.caller,
     )
-    if model.decoder_start_token is None:
+    if (decoder_start := model.defaults.decoder_start_token) is None:
         return Prompt(field, ids, layout, ids, last_marker)
     filler = [0] * (layout.decoder_start - len(ids))
-    return Prompt(field, ids, layout, [*ids, *filler, model.decoder_start_token], last_marker)
+    return Prompt(field, ids, layout, [*ids, *filler, decoder_start], last_marker)
 
 
 def chat_prompt(model: Model, messages: list[Message], tools: list[Tool]) -> ChatPrompt:

@@ -48,7 +48,12 @@ class _Job:
 class Engine:
     def __init__(self, model: Model, settings: EngineSettings) -> None:
         self.facts = ModelFacts(
-            model.context_length, model.chat_template is not None, model.runner.traits.description
+            context_length=model.context_length,
+            supports_chat=model.chat_template is not None,
+            runner=model.runner.traits.description,
+            summary=model.summary,
+            eos_tokens=[model.tokenizer.decode([id]) for id in model.defaults.chat_eos_tokens],
+            sampling=model.defaults.sampling,
         )
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""

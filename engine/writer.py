@@ -49,7 +49,8 @@ class Writer:
         if reader and reason:
             reader.finish(piece)
         may_stop = len(self.output) >= endings.least
-        delta, stopped = self._text.add(piece.text, may_stop, is_last=reason is not None)
+        mark = self._plan.stops.marks.get(token.id, "") if in_text else ""
+        delta, stopped = self._text.add(piece.text, may_stop, reason is not None, mark)
         if stopped:
             reason, piece.calls = FinishReason.STOP, []
         if reason:

@@ -1,6 +1,7 @@
 """Who is calling: the holder of an API key, or the subject of a JWT."""
 
 import hashlib
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,10 @@ KEY_HOLDER, TOKEN_SUBJECT = "key:", "jwt:"
 SECRET_ALGORITHMS = ("HS256", "HS384", "HS512")
 TOKEN_CHARACTERS = 16_384
 SUBJECT_CHARACTERS = 256
+CLOCK_SKEW_SECONDS = 60
+"""An issuer whose clock is ahead dates its tokens in our future."""
+CHECKED_HERE = {f"verify_{claim}": False for claim in ("exp", "nbf", "sub", "iat", "jti")}
+"""Or of no use here. PyJWT's leeway would lengthen a token's life too."""
 
 
 @dataclass(frozen=True)
@@ -59,25 +64,24 @@ class Callers:
     async def _subject_of(self, token: str) -> str:
         try:
             key, algorithm = await self._key_for(jwt.get_unverified_header(token))
-            subject: str = jwt.decode(
+            claims = jwt.decode(
                 token,
                 key,
                 [algorithm],
                 audience=self._credentials.jwt_audience,
                 issuer=self._credentials.jwt_issuer,
-                # An issuer whose clock is a moment ahead dates its tokens in our future.
-                options={"require": ["exp", "sub"], "verify_iat": False},
-            )["sub"]
-        except jwt.ExpiredSignatureError:
-            raise _refusal("The token has expired.") from None
-        except jwt.ImmatureSignatureError:
-            raise _refusal("The token is not valid yet.") from None
+                options={"require": ["exp", "sub"], **CHECKED_HERE},  # type: ignore[arg-type]
+            )
         except (jwt.InvalidAudienceError, jwt.InvalidIssuerError):
             raise _refusal("The token's audience or issuer is not this server's.") from None
         except jwt.MissingRequiredClaimError as problem:
             raise _refusal(f'The token has no "{problem.claim}" claim.') from None
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
             raise _refusal("The token is malformed, or not signed for this server.") from None
+        _check_times(claims)
+        subject = claims["sub"]
+        if not isinstance(subject, str):
+            raise _refusal('The token\'s "sub" must be a string. Put a numeric id in quotes.')
         if not (0 < len(subject) <= SUBJECT_CHARACTERS and subject.isprintable()):
             raise _refusal(f'The token\'s "sub" must be 1 to {SUBJECT_CHARACTERS} characters.')
         return subject
@@ -89,6 +93,20 @@ class Callers:
         if self._key_set and (key := await self._key_set.find(header.get("kid"))):
             return key.key, key.algorithm_name
         raise jwt.InvalidSignatureError
+
+
+def _check_times(claims: dict[str, Any]) -> None:
+    def seconds(claim: str) -> float:
+        try:
+            return int(claims.get(claim, 0))
+        except (ValueError, TypeError, OverflowError):
+            raise _refusal(f'The token\'s "{claim}" must be a time in seconds.') from None
+
+    now = time.time()
+    if seconds("exp") <= now:
+        raise _refusal("The token has expired.")
+    if seconds("nbf") > now + CLOCK_SKEW_SECONDS:
+        raise _refusal('The token is not valid yet: its "nbf" is over a minute ahead.')
 
 
 def _digest(key: str) -> str:

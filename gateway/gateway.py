@@ -144,7 +144,12 @@ class Gateway:
         """Why those that cannot be asked cannot, by address."""
         await self._router.refresh(patient=True)
         catalogs = self._router.catalogs
-        return {each.backend.address.management: each.problem for each in catalogs if each.problem}
+        await self.models()
+        refusals = {
+            link.backend: link.refusal.message for link in self._router.links if link.refusal
+        }
+        problems = {each.backend: each.problem or refusals.get(each.backend) for each in catalogs}
+        return {backend.address.management: why for backend, why in problems.items() if why}
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the others have ended."""

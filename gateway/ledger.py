@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 
 from api import exchange
-from api.errors import ErrorCode, Failure, overloaded
+from api.errors import ErrorCode, Failure, as_failure, overloaded
 from api.events import Accepted, Ended, Event, Started
 from api.exchange import WORKER_SILENCE_SECONDS, Call, Load, ModelFacts, News, Reply, Want, Work
 from api.requests import Request
@@ -188,7 +188,7 @@ class Ledger:
         new = [] if self.failing else self._new_work()
         sent = (item for item in self.items.values() if item.sent)
         wanted = [Want(item.id, item.attempt, item.worker, item.received) for item in sent]
-        return Call(self.name, self._number, new, wanted)
+        return Call(self.name, self._number, new, wanted, exchange.VERSION)
 
     def on_reply(self, call: Call, reply: Reply, now: float) -> None:
         del self._open[call.number]
@@ -258,7 +258,11 @@ class Ledger:
     def _deliver(self, item: Item, news: News, now: float) -> None:
         item.last_output = now
         for encoded in news.events[item.received - news.start :]:
-            event = exchange.decode_event(encoded)
+            try:
+                event = exchange.decode_event(encoded)
+            except msgspec.DecodeError as problem:  # the reply's other items are still good
+                self._fail(item, as_failure(problem))
+                return
             item.received += 1
             if item.first_output is None and not isinstance(event, Accepted | Started):
                 item.awaited, item.first_output = False, now

@@ -28,6 +28,8 @@ class Link:
         self.ledger = Ledger(partial(hand_on, self))
         self.gone = False
         """TorchServe has said that it has no such version."""
+        self.refusal: Failure | None = None
+        """Why the worker's last reply could not be read."""
         self._touched = -math.inf
         self._calls: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -108,9 +110,12 @@ class Link:
                 self.ledger.leave()
                 message = f"The model {self.name} is no longer served."
                 self.close(Failure(ErrorCode.MODEL_NOT_FOUND, message, "model"))
-            elif not isinstance(problem, BackendError):  # the worker does not speak the exchange
-                self.close(as_failure(problem))
+            elif not isinstance(problem, BackendError):  # the worker does not speak this exchange
+                self.refusal = as_failure(problem)
+                self.ledger.leave()
+                self.close(self.refusal)
         else:
+            self.refusal = None
             self.ledger.on_reply(call, reply, time.monotonic())
         self._replied.set()
         self._plan_next_call()

@@ -133,7 +133,7 @@ class Run:
         return collect_fields(executable, *arguments, own.hide_suggestions).grouped_field_set
 
     async def _result_of(self, event: object) -> Any:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(GraphQLError):
             fields, writer = self._root_fields.items(), self._executor.writer
             return ExecutionResult({key: writer(SUBSCRIPTION, own)(event) for key, own in fields})
         executor = self._executor.build_per_event_executor(event)

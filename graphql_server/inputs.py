@@ -14,6 +14,7 @@ from graphql_server.enums import BeamSearchType, Role, ToolChoice
 from graphql_server.scalars import UInt64
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
+MODELS_OWN = "Default: what the model recommends, or else"
 
 
 def optional(description: str) -> Any:
@@ -145,13 +146,21 @@ class ControlsInput:
 
     n: int | None = optional("How many choices to return, 1 to 128.")
     seed: list[UInt64] | None = optional("One seed, or one for each choice. Default: random.")
-    temperature: float | None = optional("0 picks the likeliest token. Default: 1.")
-    top_k: int | None = optional("Sample from this many of the likeliest tokens. Default: all.")
-    top_p: float | None = optional("Sample from the likeliest tokens that hold this mass, 0 to 1.")
-    min_p: float | None = optional("Drop tokens below this share of the likeliest one, 0 to 1.")
+    temperature: float | None = optional(f"0 picks the likeliest token. {MODELS_OWN} 1.")
+    top_k: int | None = optional(
+        f"Sample from this many of the likeliest tokens. {MODELS_OWN} all."
+    )
+    top_p: float | None = optional(
+        f"Sample from the likeliest tokens that hold this mass, 0 to 1. {MODELS_OWN} 1."
+    )
+    min_p: float | None = optional(
+        f"Drop tokens below this share of the likeliest one, 0 to 1. {MODELS_OWN} 0."
+    )
     beams: BeamsInput | None = optional("Turns on beam search.")
 
-    repetition_penalty: float | None = optional("Above 1, discourages any token seen before.")
+    repetition_penalty: float | None = optional(
+        f"Above 1, discourages any token seen before. {MODELS_OWN} 1."
+    )
     frequency_penalty: float | None = optional("Taken off a logit for each use in the output.")
     presence_penalty: float | None = optional("Taken off a logit once it is in the output.")
     no_repeat_ngram: int | None = optional("No run of so many tokens comes twice. 0 and 1 are off.")

@@ -1,14 +1,18 @@
 """Writes a selection straight from the gateway's objects, several times as fast as graphql-core.
 
 Below the roots, every resolver takes nothing but its source, so a selection is a tree of plain
-functions. Whatever goes wrong in one, or has to be awaited, is left to the long way.
+functions. A value that its type refuses, or that has to be awaited, is left to the long way.
 """
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable
+from types import AsyncGeneratorType
 from typing import Any
 
 from graphql import (
+    GraphQLError,
     GraphQLField,
     GraphQLList,
     GraphQLObjectType,
@@ -34,6 +38,12 @@ def _reader(field: GraphQLField) -> Writer:
 
 def _constant(value: str) -> Writer:
     return lambda _: value
+
+
+def _write_list(item: Writer, values: Any) -> list[Any]:
+    if isinstance(values, AsyncGeneratorType):
+        raise GraphQLError("The long way awaits it.")
+    return [*map(item, values)]
 
 
 _READERS: dict[GraphQLObjectType, dict[str, Writer]] = {
@@ -62,10 +72,8 @@ class ShortcutExecutor(Executor[Any]):
         self, parent_type: GraphQLObjectType, source: Any, details: Any, path: Path, position: Any
     ) -> Any:
         if parent_type in _READERS:
-            try:
+            with contextlib.suppress(GraphQLError):
                 return self.writer(parent_type, details)(source)
-            except Exception:
-                pass
         if parent_type is not SUBSCRIPTION:
             return super().execute_field(parent_type, source, details, path, position)
         # The long way would coerce the arguments again for each event.
@@ -85,7 +93,7 @@ class ShortcutExecutor(Executor[Any]):
         write: Writer
         if isinstance(type_, GraphQLList):
             item = self._value_writer(type_.of_type, details)
-            write = lambda values: [*map(item, values)]  # noqa: E731
+            write = functools.partial(_write_list, item)
         elif isinstance(type_, GraphQLObjectType):
             fields = self.collect_subfields(type_, details).grouped_field_set
             parts = [(key, self.writer(type_, each)) for key, each in fields.items()]
@@ -97,7 +105,7 @@ class ShortcutExecutor(Executor[Any]):
             if value is not None:
                 return write(value)
             if required:
-                raise ValueError
+                raise GraphQLError("The long way reports a null.")
             return None
 
         return checked

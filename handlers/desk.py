@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 
 from api import exchange
-from api.errors import as_failure
+from api.errors import RequestError, as_failure
 from api.events import Event
 from api.exchange import Call, Load, ModelFacts, News, Reply, Work
 from api.requests import Request
@@ -113,16 +113,18 @@ class Desk:
                 items.pop(id).cancel()
         reply.gone = [(id, w.attempt) for id, w in wanted.items() if w.worker and id not in items]
         for work in call.new:
-            if taken := self._take(work):
+            if taken := self._take(work, call.version):
                 items[work.id] = taken
             else:
                 reply.declined.append((work.id, work.attempt))
 
-    def _take(self, work: Work) -> _Item | None:
+    def _take(self, work: Work, version: int) -> _Item | None:
         item = _Item(work.attempt)
         try:
+            if version != exchange.VERSION:
+                raise exchange.mismatch(version, exchange.VERSION)
             request = exchange.decode_request(work.request)
-        except msgspec.DecodeError as problem:
+        except (RequestError, msgspec.DecodeError) as problem:
             item.emit(as_failure(problem))
             return item
         cancel = self._engine.submit(request, work.delivered, item)

@@ -12,6 +12,7 @@ import torch
 
 from api import archive, exchange
 from api.errors import ModelLoadError
+from api.loading import FAILURE_MARK
 from engine.model import load_model
 from engine.service import Engine
 from handlers.desk import Desk
@@ -23,11 +24,11 @@ class Handler:
     def initialize(self, context: Any) -> None:
         # At INFO TorchServe's worker writes two lines for every call.
         logging.getLogger().setLevel(logging.WARNING)
+        log.setLevel(logging.INFO)  # for the progress of loading
         try:
             self._engine = _load_engine(context)
         except Exception as problem:
-            reason = str(problem).strip().partition("\n")[0] or type(problem).__name__
-            log.error("%s%s", ModelLoadError.LOG_MARK, reason)
+            log.error("%s%s", FAILURE_MARK, ModelLoadError.reason_of(problem))
             raise
         self._desk = Desk(self._engine)
         gc.collect()

@@ -36,8 +36,6 @@ class Archive:
     file: Path
     name: str
     version: str
-    size: int
-    """Unpacked."""
     config_file: str
     config: dict[str, Any]
     settings: archive.EngineSettings
@@ -52,14 +50,13 @@ def read_archive(file: Path) -> Archive:
         model = _manifest(zipped)
         config_file = Path(model.config_file or "").name
         config = yaml.safe_load(zipped.read(config_file)) if config_file else None
-        size = sum(member.file_size for member in zipped.infolist())
     section = config.get(archive.SECTION) if isinstance(config, dict) else None
     if not isinstance(config, dict) or not isinstance(section, dict):
         raise ModelLoadError(f"its model-config.yaml has no `{archive.SECTION}:` section")
     if not NAME.fullmatch(model.model_name) or not VERSION.fullmatch(model.model_version):
         raise ModelLoadError("its name or its version is not one that TorchServe can address")
     settings = archive.read_settings(section)
-    return Archive(file, model.model_name, model.model_version, size, config_file, config, settings)
+    return Archive(file, model.model_name, model.model_version, config_file, config, settings)
 
 
 def version_if_whole(file: Path) -> str:

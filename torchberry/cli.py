@@ -1,6 +1,7 @@
 """The command line. Every flag is also an environment variable, TORCHBERRY_PORT and so on."""
 
 import contextlib
+import importlib.metadata
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from api.archive import EngineSettings
+from api.archive import Dtype, EngineSettings
 from torchberry import DEFAULT_MODEL
 from torchberry.ports import bracketed
 from torchberry.problems import CommandError
@@ -57,13 +58,47 @@ Quantize = Annotated[
 NoSpeculation = Annotated[
     bool, flag("no-speculation", "Never guess tokens ahead from the prompt.", **MODELS)
 ]
+WeightDtype = Annotated[
+    Literal["auto", Dtype], flag("dtype", "What the weights are kept in.", **MODELS)
+]
+ContextLength = Annotated[
+    int | None,
+    flag("context-length", "Prompt and output.", min=2, show_default="the model's", **MODELS),
+]
+Kernel = Annotated[
+    str | None,
+    flag("kernel", "Which CPU kernel, or torch.", show_default="the best that works", **MODELS),
+]
 ChatTemplate = Annotated[
     Path | None, flag("chat-template", "A Jinja template for models that have none.", **MODELS)
 ]
 
 
+def _engine_settings(flags: dict[str, Any]) -> EngineSettings:
+    """Each of its fields has a flag of that name."""
+    own = {name: flags[name] for name in EngineSettings.__struct_fields__ if name in flags}
+    own["dtype"] = None if flags["dtype"] == "auto" else flags["dtype"]
+    return EngineSettings(**own, speculation=not flags["no_speculation"])
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"torchberry {importlib.metadata.version('torchberry')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def serve(
+    context: typer.Context,
     models: Annotated[
         list[str] | None,
         typer.Argument(
@@ -73,11 +108,17 @@ def serve(
             show_default=DEFAULT_MODEL,
         ),
     ] = None,
+    name: Annotated[
+        list[str] | None, flag("name", "To serve a model under. Repeatable, in the models' order.")
+    ] = None,
+    revision: Annotated[
+        list[str] | None, flag("revision", "A hub model's branch, tag or commit. Repeatable too.")
+    ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     grpc_port: Annotated[
         int | None,
-        port_flag("grpc-port", "For gRPC clients.", "50051 beside port 8000, else a free one", 0),
+        port_flag("grpc-port", "For gRPC clients.", "on loopback alone: 50051, or a free one", 0),
     ] = None,
     state_dir: Annotated[
         Path | None,
@@ -136,6 +177,9 @@ def serve(
         str | None,
         flag("backend-host", "For the two ports below.", show_default="127.0.0.1", **TORCHSERVE),
     ] = None,
+    backend_plaintext: Annotated[
+        bool, flag("backend-plaintext", "Open them beyond loopback, with no TLS.", **TORCHSERVE)
+    ] = False,
     management_port: Annotated[
         int | None,
         port_flag(
@@ -156,6 +200,9 @@ def serve(
     threads: Threads = None,
     tensor_parallel: TensorParallel = 1,
     quantize: Quantize = None,
+    dtype: WeightDtype = "auto",
+    context_length: ContextLength = None,
+    kernel: Kernel = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
 ) -> None:
@@ -166,21 +213,13 @@ def serve(
         from torchberry import access
         from torchberry import serve as server
         from torchberry.settings import OwnTorchServe, Settings
-        from torchberry.sources import Source
+        from torchberry.sources import sources_of
 
+        models = models or ([] if backends else [DEFAULT_MODEL])
         credentials = Credentials(api_key or [], jwt_secret, jwks_url, jwt_audience, jwt_issuer)
-        engine = EngineSettings(
-            max_running,
-            max_queued,
-            kv_tokens,
-            threads,
-            tensor_parallel,
-            quantize,
-            not no_speculation,
-        )
         server.serve(
             Settings(
-                models=[Source(model.strip()) for model in models or []],
+                models=sources_of(models, revision or [], name or []),
                 host=host,
                 port=port,
                 grpc_port=grpc_port,
@@ -192,7 +231,12 @@ def serve(
                 log_to_stdout=log_to_stdout,
                 backends=backends,
                 torchserve=OwnTorchServe(
-                    backend_host, management_port, inference_port, engine, chat_template
+                    host=backend_host,
+                    plaintext=backend_plaintext,
+                    management_port=management_port,
+                    inference_port=inference_port,
+                    engine=_engine_settings(context.params),
+                    chat_template=chat_template,
                 ),
             )
         )
@@ -200,15 +244,22 @@ def serve(
 
 @app.command()
 def archive(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
     out: Annotated[Path, flag("out", "The folder for NAME.mar.", show_default=False)],
     name: Annotated[
         str | None, flag("name", "To serve it under.", show_default="the last part of MODEL")
     ] = None,
+    revision: Annotated[str | None, flag("revision", "A branch, tag or commit on the hub.")] = None,
     # An image may well set TORCHBERRY_VERSION, and mean the program's.
     version: Annotated[
-        str, typer.Option(envvar="TORCHBERRY_MODEL_VERSION", help="The model's version.")
-    ] = "1.0",
+        str | None,
+        typer.Option(
+            envvar="TORCHBERRY_MODEL_VERSION",
+            help="The model's version.",
+            show_default="its commit on the hub, or 1.0",
+        ),
+    ] = None,
     force: Annotated[bool, flag("force", "Replace an archive that is there.")] = False,
     max_running: MaxRunning = ENGINE.max_running,
     max_queued: MaxQueued = ENGINE.max_queued,
@@ -216,28 +267,24 @@ def archive(
     threads: Threads = None,
     tensor_parallel: TensorParallel = 1,
     quantize: Quantize = None,
+    dtype: WeightDtype = "auto",
+    context_length: ContextLength = None,
+    kernel: Kernel = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
 ) -> None:
     """Write a model and its settings to one file, which any TorchServe can load."""
     with _one_line_failures():
         from torchberry.packaging import write_mar
-        from torchberry.sources import Source
+        from torchberry.sources import sources_of
         from torchberry.templates import read_template
 
-        source = Source(model.strip())
-        engine = EngineSettings(
-            max_running,
-            max_queued,
-            kv_tokens,
-            threads,
-            tensor_parallel,
-            quantize,
-            not no_speculation,
+        [source] = sources_of(
+            [model], [revision] if revision else [], [] if name is None else [name]
         )
         template = read_template(chat_template) if chat_template else None
-        name = source.name if name is None else name.strip()
-        print(f"Wrote {write_mar(source, out, name, version.strip(), engine, template, force)}")
+        engine, version = _engine_settings(context.params), version and version.strip()
+        print(f"Wrote {write_mar(source, out, version, engine, template, force)}")
 
 
 @app.command()

@@ -20,14 +20,15 @@ from torchberry.ports import bracketed, is_loopback, listen
 from torchberry.problems import CommandError
 
 GRACE_SECONDS = 2
+HEADER_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
 class Doors:
     host: str
     listener: socket.socket
-    grpc_port: int
-    """0 takes a free one."""
+    grpc_port: int | None
+    """0 takes a free one, and None opens none."""
     allowed_origins: list[str]
 
 
@@ -40,6 +41,9 @@ async def open_doors(
     server = _Server(
         uvicorn.Config(
             create_app(gateway, own_name, doors.allowed_origins, [*http_routes(gateway), *routes]),
+            # httptools drops the body of a request that offers `Upgrade: h2c`, as Java's do.
+            http="h11",
+            h11_max_incomplete_event_size=HEADER_BYTES,
             lifespan="off",
             log_level=logging.ERROR,
             access_log=False,  # a GET's address holds its query
@@ -52,12 +56,12 @@ async def open_doors(
         )
     )
     rpcs = grpc_server(gateway)
-    grpc_port = _bind(rpcs, doors)
+    grpc_address = _bind(rpcs, doors)
     await rpcs.start()
     serving = asyncio.create_task(server.serve([doors.listener]))
     try:
         yield [
-            f"gRPC: {_address(doors.host, grpc_port)}",
+            f"gRPC: {grpc_address}",
             f"Ready: http://{_address(doors.host, doors.listener.getsockname()[1])}/graphql",
         ]
     finally:
@@ -65,15 +69,17 @@ async def open_doors(
         await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))
 
 
-def _bind(rpcs: grpc.aio.Server, doors: Doors) -> int:
+def _bind(rpcs: grpc.aio.Server, doors: Doors) -> str:
+    """Says where it listens."""
+    if doors.grpc_port is None:
+        return "off. Beyond loopback it opens only with --grpc-port, as it has no TLS."
     # gRPC takes no socket, and fails with a log line of its own and no reason.
     listen(doors.host, doors.grpc_port, "--grpc-port").close()
     try:
-        return int(
-            rpcs.add_insecure_port(_address(doors.listener.getsockname()[0], doors.grpc_port))
-        )
+        port = rpcs.add_insecure_port(_address(doors.listener.getsockname()[0], doors.grpc_port))
     except RuntimeError:
         raise CommandError(f"Cannot listen on port {doors.grpc_port} for gRPC.") from None
+    return _address(doors.host, port)
 
 
 def _address(host: str, port: int) -> str:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,14 +13,13 @@ import yaml
 
 from api import archive
 from api.errors import ModelLoadError
-from torchberry.archives import NAME, VERSION
+from torchberry.archives import VERSION
 from torchberry.gpus import placement
 from torchberry.problems import CommandError
-from torchberry.sources import Files, Source, fetch
+from torchberry.sources import Files, Source, check, fetch
 from torchberry.templates import give_template
-from torchberry.terminal import blaming, console, step
+from torchberry.terminal import blaming, step
 
-FIRST_VERSION = "1.0"
 # It only imports the installed handler, so that old archives gain from new releases.
 HANDLER = "from handlers.handler import handle\n"
 WORKER_SETTINGS = {"batchSize": 1, "responseTimeout": 5, "startupTimeout": 1800}
@@ -39,7 +39,7 @@ def write_folder(
     The weights are linked into it afterwards: the archiver would copy them twice at every start.
     """
     _gather(files, settings, template, work)
-    _run_archiver(name, FIRST_VERSION, "no-archive", work)
+    _run_archiver(name, files.version, "no-archive", work)
     _link_weights(files, work / "out" / name)
     return work / "out" / name
 
@@ -47,23 +47,20 @@ def write_folder(
 def write_mar(
     source: Source,
     out: Path,
-    name: str,
-    version: str,
+    version: str | None,
     settings: archive.EngineSettings,
     template: str | None,
     replace: bool,
 ) -> Path:
     """It appears whole or not at all."""
-    if not NAME.fullmatch(name):
-        raise CommandError(f"--name takes letters and digits, then also _ . and -, not {name!r}.")
-    if not VERSION.fullmatch(version):
+    if version is not None and not VERSION.fullmatch(version):
         raise CommandError(f"--version takes something like 2.0, not {version!r}.")
+    name = source.name
     target = out.expanduser().absolute() / f"{name}.mar"
     if target.exists() and not replace:
         raise CommandError(f"{target} exists. Choose another --out, or replace it with --force.")
     with blaming(source.given, "archive"):
-        console.print(f"Fetching {source.given}")
-        files = fetch(source)
+        files = fetch(source, partial(check, name, settings, None), always=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         # Hidden, as TorchServe would take any other folder of a model store for a model.
         hidden = tempfile.TemporaryDirectory(prefix=".torchberry-", dir=target.parent)
@@ -71,7 +68,9 @@ def write_mar(
             work = Path(folder)
             _gather(files, settings, template, work)
             _link_weights(files, work / "files")
-            _run_archiver(name, version, "zip-store", work)  # weights hardly compress
+            _run_archiver(
+                name, version or files.version, "zip-store", work
+            )  # weights hardly compress
             return (work / "out" / target.name).replace(target)
 
 
@@ -80,8 +79,9 @@ def _gather(
 ) -> None:
     for part in ("files", "staging", "out"):
         (work / part).mkdir()
-    for file in files.small:
-        shutil.copyfile(file, work / "files" / file.name)
+    for name in files.small:
+        (work / "files" / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(files.folder / name, work / "files" / name)
     if template:
         give_template(work / "files", template)
     (work / "torchberry_handler.py").write_text(HANDLER)
@@ -89,8 +89,8 @@ def _gather(
 
 
 def _link_weights(files: Files, folder: Path) -> None:
-    for file in files.weights:
-        (folder / file.name).symlink_to(file.resolve())
+    for name in files.weights:
+        (folder / name).symlink_to((files.folder / name).resolve())
 
 
 def _run_archiver(name: str, version: str, form: str, work: Path) -> None:

@@ -14,17 +14,16 @@ import uvloop
 
 from gateway.backend import Backend
 from gateway.gateway import Gateway
-from torchberry import DEFAULT_MODEL, state
+from torchberry import state
 from torchberry.backends_file import Remote, read_backends
 from torchberry.doors import Doors, open_doors
 from torchberry.monitoring import metrics_route, open_logs
-from torchberry.ports import LOOPBACK, check_host, listen
+from torchberry.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.problems import CommandError
 from torchberry.renewal import keep_keys_fresh
 from torchberry.revival import revive_workers
 from torchberry.settings import OwnTorchServe, Settings
 from torchberry.snapshots import Registry
-from torchberry.sources import Source
 from torchberry.store import Named, stock
 from torchberry.supervisor import bring_up, keep_up
 from torchberry.templates import read_template
@@ -40,7 +39,8 @@ Job = Coroutine[Any, Any, object]
 
 
 def serve(settings: Settings) -> None:
-    if settings.backends and settings.torchserve != OwnTorchServe():
+    packaged = any(model.revision or model.own_name for model in settings.models)
+    if settings.backends and (packaged or settings.torchserve != OwnTorchServe()):
         raise CommandError(
             "With --backends no TorchServe is started, so its flags and the engine's do nothing. "
             "Give the engine's to `torchberry archive`."
@@ -51,10 +51,7 @@ def serve(settings: Settings) -> None:
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
-        grpc_port = _side_port(
-            settings, settings.host, settings.grpc_port, DEFAULT_GRPC_PORT, "--grpc-port"
-        )
-        doors = Doors(settings.host, listener, grpc_port or 0, settings.allowed_origins)
+        doors = Doors(settings.host, listener, _grpc_port(settings), settings.allowed_origins)
         folder = settings.state_dir or state.default_state_dir(listener.getsockname()[1])
         folder = folder.expanduser().absolute()
         stack.enter_context(state.claim(folder))
@@ -65,8 +62,9 @@ def serve(settings: Settings) -> None:
         else:
             torchserve, own = _own_torchserve(settings, folder), settings.torchserve
             template = read_template(own.chat_template) if own.chat_template else None
-            sources = settings.models or [Source(DEFAULT_MODEL)]
-            job = partial(server.use_own, torchserve, *stock(folder, sources, own.engine, template))
+            job = partial(
+                server.use_own, torchserve, *stock(folder, settings.models, own.engine, template)
+            )
             stack.callback(torchserve.stop)
         # A second Ctrl-C must not cut the clean-up short.
         for number in STOP_SIGNALS:
@@ -86,9 +84,22 @@ def _stop_signals() -> list[signal.Signals]:
     return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not hangups_ignored]
 
 
+def _grpc_port(settings: Settings) -> int | None:
+    """A proxy that ends TLS for `--port` does not cover this one, so it is never opened unasked."""
+    host, chosen = settings.host, settings.grpc_port
+    if chosen is None and not is_loopback(host):
+        return None
+    return _side_port(settings, host, chosen, DEFAULT_GRPC_PORT, "--grpc-port") or 0
+
+
 def _own_torchserve(settings: Settings, folder: Path) -> TorchServe:
     own = settings.torchserve
     host = check_host(own.host or LOOPBACK, "--backend-host")
+    if not (is_loopback(host) or own.plaintext):
+        raise CommandError(
+            f"TorchServe's management key runs code, and would travel to {host} with no TLS. "
+            "If only you can read that network, add --backend-plaintext."
+        )
     management = _side_port(
         settings, host, own.management_port, DEFAULT_MANAGEMENT_PORT, "--management-port"
     )
@@ -129,11 +140,12 @@ class _Server:
             console.print(
                 f"Management API: {address.management}, with the keys in {address.key_file}"
             )
-            aliases = {model.given: model.name for model in named}
+            aliases = {model.given: model.name for model in reversed(named)}
+            aliases |= {model.name: model.name for model in named}
             await _until_one_ends(
                 keep_up(torchserve, backend),
                 revive_workers(torchserve.state, backend),
-                self._answer([backend], list(aliases.values()), aliases),
+                self._answer([backend], [model.name for model in named], aliases),
             )
 
         async with contextlib.aclosing(Backend(torchserve.address)) as backend:
@@ -179,7 +191,14 @@ async def _announce(gateway: Gateway) -> None:
         console.print(f"No answer yet from {address}: {problem}", style="yellow")
     for model in await gateway.models():
         if facts := model.facts:
-            console.print(f"{model.name}: {facts.runner}; {facts.context_length} tokens of context")
+            sampling = {"temperature": 1} | facts.sampling
+            lines = (
+                f"{model.name}@{model.version}: {facts.summary}",
+                f"{facts.runner}; {facts.context_length} tokens of context",
+                f"ends at {' '.join(map(repr, facts.eos_tokens)) or 'no token'}; by default "
+                + ", ".join(f"{name} {value:g}" for name, value in sampling.items()),
+            )
+            console.print("\n  ".join(lines))
 
 
 async def _until_one_ends(*jobs: Job) -> None:

@@ -14,6 +14,8 @@ class OwnTorchServe:
     """For the TorchServe that the command starts. The defaults say that nothing was asked for."""
 
     host: str | None = None
+    plaintext: bool = False
+    """The operator accepts that, beyond loopback, its keys travel with no TLS."""
     management_port: int | None = None
     inference_port: int | None = None
     engine: EngineSettings = EngineSettings()  # noqa: RUF009 (it is frozen)

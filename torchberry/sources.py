@@ -1,19 +1,36 @@
-"""Finds a model's files: in a folder, or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub, and has it checked."""
 
+import itertools
 import re
+import subprocess
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+import msgspec
 
 from api import model_files
+from api.archive import EngineSettings
 from api.errors import ModelLoadError
+from api.loading import CheckRequest, CheckResult
+from api.model_files import Tensors
+from torchberry.archives import NAME
+from torchberry.hub import Snapshot, repository_of
+from torchberry.problems import CommandError
+from torchberry.terminal import console, step
+
+FIRST_VERSION = "1.0"
+COMMIT_DIGITS = 12
 
 
 @dataclass(frozen=True)
 class Source:
     given: str
     """A hub id or a path, as the user wrote it."""
+    revision: str | None = None
+    own_name: str | None = None
+    """To serve it under, in place of the last part."""
 
     @property
     def folder(self) -> Path | None:
@@ -28,6 +45,8 @@ class Source:
     @property
     def name(self) -> str:
         """The last part, in the characters that TorchServe allows in a name."""
+        if self.own_name:
+            return self.own_name
         last = Path(self.given).name
         if self.folder and last in ("", "..", "~"):
             last = self.folder.resolve().name
@@ -36,70 +55,79 @@ class Source:
 
 @dataclass(frozen=True)
 class Files:
-    small: list[Path]
-    weights: list[Path]
+    folder: Path
+    small: list[str]
+    weights: list[str]
+    version: str
 
 
-def fetch(source: Source) -> Files:
+Check = Callable[[Path, Tensors], None]
+"""Given a folder that has the small files, it may refuse the model."""
+
+
+def sources_of(models: list[str], revisions: list[str], names: list[str]) -> list[Source]:
+    """The flags' values go to the models in order."""
+    for flag, values in (("--revision", revisions), ("--name", names)):
+        if len(values) > len(models):
+            raise CommandError(f"{flag} is given more often than there are models.")
+    sources = []
+    for model, revision, name in itertools.zip_longest(models, revisions, names):
+        source = Source(model.strip(), revision and revision.strip(), name and name.strip())
+        if name is not None and not NAME.fullmatch(name.strip()):
+            raise CommandError(
+                f"--name takes letters and digits, then also _ . and -, not {name!r}."
+            )
+        if source.revision and (source.folder or source.archive):
+            raise CommandError(f"--revision is for models on Hugging Face, and {model} is not one.")
+        sources.append(source)
+    return sources
+
+
+def fetch(source: Source, check: Check | None = None, always: bool = False) -> Files:
+    """`check` comes before any weights are downloaded or, `always`, even if none have to be."""
+    snapshot, version = None, FIRST_VERSION
+    if folder := source.folder:
+        names = model_files.names_in(folder)
+    else:
+        snapshot = _look_up(source)
+        folder, names, version = snapshot.folder, snapshot.names, snapshot.commit[:COMMIT_DIGITS]
+    small, weights = model_files.small_files(names), model_files.weight_names(folder, names)
+    missing = [name for name in weights if not (folder / name).exists()]
+    if check and snapshot and missing:
+        check(folder, snapshot.tensors(weights))
+    elif check and always:
+        check(folder, model_files.stored_tensors([folder / name for name in weights]))
+    if snapshot:
+        for name in missing:
+            with step(f"Fetching {name}") as report:
+                snapshot.download(name, report)
+        snapshot.keep()
+    return Files(folder, small, weights, version)
+
+
+def _look_up(source: Source) -> Snapshot:
     if source.archive:
         raise ModelLoadError("it is an archive already")
-    folder = source.folder or _download(source.given)
-    if not (folder / model_files.CONFIG).exists():
-        raise ModelLoadError(f"it has no {model_files.CONFIG}")
-    tokenizers = (model_files.TOKENIZER, *model_files.OLDER_TOKENIZERS)
-    if not any((folder / name).exists() for name in tokenizers):
-        raise ModelLoadError(f"it has no {model_files.TOKENIZER}, so it cannot generate text")
-    weights = model_files.weight_files(folder)
-    if missing := [file.name for file in weights if not file.exists()]:
-        raise ModelLoadError(f"it has no {missing[0]}")
-    names = (model_files.CONFIG, *tokenizers, model_files.WEIGHTS_INDEX)
-    small = [folder / name for name in (*names, *model_files.OPTIONAL)]
-    return Files([file for file in small if file.exists()], weights)
+    if source.given.lower().endswith(".gguf"):
+        raise ModelLoadError(model_files.GGUF)
+    if Path(source.given).expanduser().is_file():
+        raise ModelLoadError("it is a single file. Give the folder that holds the model")
+    with step(f"Looking up {source.given}"):
+        return Snapshot(repository_of(source.given), source.revision)
 
 
-def _download(repository: str) -> Path:
-    """File by file, which also works through mirrors that cannot list a repository."""
-    try:
-        folder = Path(hf_hub_download(repository, model_files.CONFIG)).parent
-
-        def get(name: str) -> bool:
-            try:
-                # The folder is named for a commit, so that all files come from the same one.
-                hf_hub_download(repository, name, revision=folder.name)
-            except errors.EntryNotFoundError as problem:
-                # With no network, what is in the cache is served.
-                if _status(problem) not in (404, None):
-                    raise
-            return (folder / name).exists()
-
-        older = () if get(model_files.TOKENIZER) else model_files.OLDER_TOKENIZERS
-        for name in (*older, *model_files.OPTIONAL):
-            get(name)
-        if not get(model_files.WEIGHTS) and get(model_files.WEIGHTS_INDEX):
-            for file in model_files.weight_files(folder):
-                get(file.name)
-    except errors.GatedRepoError:
-        raise ModelLoadError(
-            f"it is gated. Accept its terms at https://huggingface.co/{repository} and set HF_TOKEN"
-        ) from None
-    except errors.HFValidationError:
-        raise ModelLoadError("it is neither a folder nor a Hugging Face model id") from None
-    except (errors.HfHubHTTPError, errors.EntryNotFoundError) as problem:
-        raise ModelLoadError(_explain(_status(problem))) from None
-    return folder
-
-
-def _status(problem: BaseException) -> int | None:
-    """The hub's answer, or None if there was none."""
-    for candidate in (problem, problem.__cause__):
-        if isinstance(candidate, errors.HfHubHTTPError):
-            return candidate.response.status_code
-    return None
-
-
-def _explain(status: int | None) -> str:
-    if status is None:
-        return "it is not a folder, and Hugging Face cannot be reached"
-    if status in (401, 403, 404):
-        return "it is not a folder, nor a model on Hugging Face (a private one needs HF_TOKEN)"
-    return f"Hugging Face answered with HTTP {status}"
+def check(
+    name: str, settings: EngineSettings, device: str | None, folder: Path, tensors: Tensors
+) -> None:
+    """Makes the check that a worker makes on loading, and says what it finds."""
+    question = msgspec.json.encode(CheckRequest(str(folder), tensors, settings, device))
+    with step(f"Checking {name}"):
+        command = sys.executable, "-P", "-m", "engine.preflight"
+        done = subprocess.run(command, input=question, capture_output=True)
+    if done.returncode:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ModelLoadError(f"its check ended with status {done.returncode}: {last_words}")
+    result = msgspec.json.decode(done.stdout.splitlines()[-1], type=CheckResult)
+    if not result.servable:
+        raise ModelLoadError(result.message)
+    console.print(f"{name}: {result.message}.")

@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -13,24 +14,22 @@ from msgspec.structs import replace
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
-from api.machine import available_memory
 from torchberry.archives import Archive, read_archive
 from torchberry.gpus import usable_gpus, worker_count
-from torchberry.packaging import FIRST_VERSION, WORKER_SETTINGS, config_for, write_folder
+from torchberry.packaging import WORKER_SETTINGS, config_for, write_folder
 from torchberry.problems import CommandError
 from torchberry.snapshots import Registered, Registry, read_registry, restorable
-from torchberry.sources import Source, fetch
+from torchberry.sources import FIRST_VERSION, Source, check, fetch
 from torchberry.templates import give_template
-from torchberry.terminal import blaming, console, step
+from torchberry.terminal import blaming, step
 
 MARK = "from_command_line.json"
 """In a folder of the store that the command wrote, and so may replace or remove."""
-OVERHEAD_BYTES = 700 << 20
-"""What the JVM and a worker take before any weights."""
 
 
 class _Mark(msgspec.Struct, frozen=True):
     version: str
+    """As the command line gives it, so a hub model's new commit is no change."""
     workers: int
 
 
@@ -51,9 +50,7 @@ def stock(
     store = state / "model_store"
     earlier = _marks(store)
     packer = _Packer(store, engine, template)
-    marks = {
-        name: (source, packer.pack(source, name)) for name, source in _by_name(sources).items()
-    }
+    marks = {name: (each, *packer.pack(each, name)) for name, each in _by_name(sources).items()}
     for name in earlier.keys() - marks.keys():
         packer.remove(name)
     shutil.rmtree(packer.staging, ignore_errors=True)
@@ -62,8 +59,8 @@ def stock(
     ours = {*earlier, *marks}
     others = restorable({key: e for key, e in before.items() if e.mar_name not in ours}, store)
     named, registry = [], {}
-    for name, (source, mark) in marks.items():
-        key, unchanged = (name, mark.version), earlier.get(name)
+    for name, (source, mark, version) in marks.items():
+        key, unchanged = (name, version), earlier.get(name)
         if rival := others.pop(key, None):
             told = "%s is no longer served: %s has its name and version."
             logging.getLogger("torchberry").warning(told, rival.mar_name, source.given)
@@ -72,8 +69,9 @@ def stock(
         is_default = not (rivals and unchanged and unchanged.version == mark.version)
         if is_default:
             others |= {other: replace(others[other], default_version=False) for other in rivals}
-        scaled = before[key].min_workers if key in before and unchanged == mark else 0
-        named.append(Named(source.given, name, mark.version, scaled or mark.workers))
+        workers = {entry.mar_name: entry.min_workers for entry in before.values()}
+        scaled = workers.get(name) if unchanged == mark else 0
+        named.append(Named(source.given, name, version, scaled or mark.workers))
         entry = {"marName": name, "defaultVersion": is_default, "minWorkers": 0, "maxWorkers": 0}
         registry[key] = msgspec.convert(entry | {"maxBatchDelay": 1} | WORKER_SETTINGS, Registered)
     return named, registry | others
@@ -84,6 +82,7 @@ def _by_name(sources: list[Source]) -> dict[str, Source]:
     for source in sources:
         with blaming(source.given):
             name = read_archive(source.archive).name if source.archive else source.name
+        name = source.own_name or name
         if name in named:
             raise CommandError(f"Two models would be served under the name {name}.")
         named[name] = source
@@ -105,39 +104,42 @@ class _Packer:
     def __init__(self, store: Path, engine: EngineSettings, template: str | None) -> None:
         self.staging = store / ".staging"
         self._store, self._engine, self._template = store, engine, template
-        self._memory_needed = 0
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir(exist_ok=True)
 
-    def pack(self, source: Source, name: str) -> _Mark:
+    def pack(self, source: Source, name: str) -> tuple[_Mark, str]:
+        """And the version that it has there."""
         target = self._store / name
         with blaming(source.given):
             if target.exists() and not (target / MARK).exists():
                 raise ModelLoadError(f"{target} is in the way. Move it, or remove it")
             if source.archive:
                 folder, mark = self._unpack(read_archive(source.archive))
+                version = mark.version
             else:
-                folder, mark = self._package(source)
+                folder, mark, version = self._package(source)
         (folder / MARK).write_bytes(msgspec.json.encode(mark))
         if target.exists():
             self.remove(name)
         folder.rename(target)
-        return mark
+        return mark, version
 
     def remove(self, name: str) -> None:
         shutil.rmtree((self._store / name).rename(self._work() / name))
 
-    def _package(self, source: Source) -> tuple[Path, _Mark]:
-        console.print(f"Fetching {source.given}")
-        files = fetch(source)
-        self._reserve(sum(file.stat().st_size for file in files.weights))
+    def _package(self, source: Source) -> tuple[Path, _Mark, str]:
+        device = "cuda:0" if usable_gpus() else "cpu"
+        files = fetch(source, partial(check, source.name, self._engine, device))
         with step(f"Packaging {source.name}"):
             folder = write_folder(source.name, files, self._engine, self._template, self._work())
-        return folder, _Mark(FIRST_VERSION, worker_count(self._engine))
+        return (
+            folder,
+            _Mark(source.revision or FIRST_VERSION, worker_count(self._engine)),
+            files.version,
+        )
 
     def _unpack(self, archive: Archive) -> tuple[Path, _Mark]:
         """Flags that were given win over the archive's own settings."""
-        self._reserve(archive.size)
         folder, engine = (
             self._work(),
             replace(archive.settings, **msgspec.to_builtins(self._engine)),
@@ -150,12 +152,6 @@ class _Packer:
         config = archive.config | config_for(engine)
         (folder / archive.config_file).write_text(yaml.safe_dump(config))
         return folder, _Mark(archive.version, worker_count(engine))
-
-    def _reserve(self, weight_bytes: int) -> None:
-        # On their way to a GPU they only pass through. The worker checks the GPU's memory.
-        self._memory_needed += OVERHEAD_BYTES + (0 if usable_gpus() else weight_bytes)
-        if self._memory_needed > (free := available_memory()):
-            raise ModelLoadError.too_little_memory(self._memory_needed, free)
 
     def _work(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.staging))

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from api.errors import ModelLoadError
+from api.loading import FAILURE_MARK, PROGRESS_MARK
 from gateway.backend import Backend, BackendError
 from torchberry.problems import CommandError
 from torchberry.snapshots import Registry, read_registry, restorable
@@ -30,8 +32,8 @@ async def bring_up(
             raise CommandError(f"{trouble} Its logs are in {torchserve.log.parent}.")
     # One at a time, as each sizes its cache by the memory that is left.
     for model in models:
-        with blaming(model.given), step(f"Loading {model.name}"):
-            await _load(model, torchserve, backend)
+        with blaming(model.given), step(f"Loading {model.name}") as report:
+            await _load(model, torchserve, backend, report)
 
 
 async def keep_up(torchserve: TorchServe, backend: Backend) -> NoReturn:
@@ -78,13 +80,28 @@ async def _next_trouble(torchserve: TorchServe, backend: Backend) -> str:
     return torchserve.why_ended()
 
 
-async def _load(model: Named, torchserve: TorchServe, backend: Backend) -> None:
+async def _load(
+    model: Named, torchserve: TorchServe, backend: Backend, report: Callable[[float], None]
+) -> None:
     log_offset, path = torchserve.log.stat().st_size, f"/models/{model.name}/{model.version}"
+
+    async def follow() -> None:
+        while True:
+            await asyncio.sleep(0.2)
+            if (percent := torchserve.last_logged(PROGRESS_MARK, log_offset) or "").isdigit():
+                report(int(percent) / 100)
+
+    following = asyncio.create_task(follow())
     try:
         await backend.manage("PUT", path, None, min_worker=model.workers, synchronous="true")
     except BackendError:
         await asyncio.sleep(0.2)  # for the worker's last words to reach the log
         if not torchserve.running:
             raise ModelLoadError(torchserve.why_ended()) from None
-        unknown = f"its worker died while loading, perhaps for lack of memory. See {torchserve.log}"
-        raise ModelLoadError(torchserve.load_failure(log_offset) or unknown) from None
+        unknown = (
+            "its worker died while loading, perhaps for lack of memory, or in a CPU kernel that"
+            f" --kernel can replace. See {torchserve.log}"
+        )
+        raise ModelLoadError(torchserve.last_logged(FAILURE_MARK, log_offset) or unknown) from None
+    finally:
+        following.cancel()

@@ -28,6 +28,9 @@ spec:
           env:
             - name: TORCHBERRY_MODELS
               value: HuggingFaceTB/SmolLM2-360M-Instruct
+            # In plaintext, inside the cluster. Remove it if no client speaks gRPC.
+            - name: TORCHBERRY_GRPC_PORT
+              value: "50051"
             - name: API_KEYS
               valueFrom:
                 secretKeyRef: {name: torchberry, key: api-keys}

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from api import limits
-from api.controls import Beams, BeamSearchType, Controls
+from api.controls import Beams, BeamSearchType
 from api.events import FinishReason, Token
 from engine.decoding.chain import Chain
 from engine.decoding.endings import Endings
 from engine.decoding.odds import Scores
+from engine.decoding.params import SamplingParams
 from engine.decoding.report import Report
 from engine.decoding.sampling import allowed, best_first, likeliest, log_softmax, sharpness
 
@@ -40,7 +41,9 @@ class _Offer:
 
 
 class BeamSearch:
-    def __init__(self, controls: Controls, beams: Beams, chain: Chain, endings: Endings) -> None:
+    def __init__(
+        self, controls: SamplingParams, beams: Beams, chain: Chain, endings: Endings
+    ) -> None:
         self.live = [Beam()]
         self.finished: list[Beam] = []
         """Best first."""

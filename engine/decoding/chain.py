@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from api.controls import Controls
 from engine.decoding.edits import Edit, Ids, Stage, edit
 from engine.decoding.endings import Endings
 from engine.decoding.odds import Scores
+from engine.decoding.params import SamplingParams
 
 NO_IDS = np.empty(0, np.int64)
 
@@ -18,7 +18,7 @@ NO_IDS = np.empty(0, np.int64)
 class Chain:
     def __init__(
         self,
-        controls: Controls,
+        controls: SamplingParams,
         vocabulary: int,
         endings: Endings,
         bad_words: list[list[int]],

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from api.controls import Controls
 from api.errors import RequestError, bad_input
 from api.events import Token
 from engine.decoding.edits import Edit, edit
 from engine.decoding.odds import Scores
+from engine.decoding.params import SamplingParams
 from engine.decoding.report import Report
 from engine.decoding.sampling import Mask, ban_outside, choose, sampled_logprob
 from engine.text.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ Outcome = list[Token] | Scores
 
 @dataclass(slots=True)
 class Draw:
-    controls: Controls
+    controls: SamplingParams
     seed: int
     position: int
     edits: list[Edit]

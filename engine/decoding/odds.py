@@ -1,7 +1,5 @@
 """The weights by which a token is drawn. The kernel makes the passes over them, if there is one."""
 
-import functools
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,13 +13,16 @@ BLOCK = 256
 class Odds:
     """Each token's probability as a share of the likeliest one's; 0 if a filter drops it."""
 
-    def __init__(self, scores: Scores, best: float, sharpness: float) -> None:
+    def __init__(
+        self, scores: Scores, best: float, sharpness: float, passes: binding.Passes | None
+    ) -> None:
+        self._passes = passes
         self._scores = np.ascontiguousarray(scores, np.float32)
         self.blocks = np.empty((-(-len(scores) // BLOCK), BLOCK), np.float32)
         """With zeros after the last token."""
         self.weights = self.blocks.reshape(-1)[: len(scores)]
         self.sums = np.empty(len(self.blocks), np.float32)
-        if passes := _native_passes():
+        if passes:
             addresses = (each.ctypes.data for each in (self._scores, self.blocks, self.sums))
             self._native = binding.Odds(*addresses, len(scores))
             passes.weigh(self._native, best, sharpness)
@@ -35,8 +36,8 @@ class Odds:
 
     def keep_ahead(self, score: float, id: int) -> None:
         """Keeps the tokens with a better score, and those with the same score and a lower id."""
-        if passes := _native_passes():
-            passes.keep_ahead(self._native, score, id)
+        if self._passes:
+            self._passes.keep_ahead(self._native, score, id)
             return
         self.weights[:id] *= self._scores[:id] >= score
         self.weights[id:] *= self._scores[id:] > score
@@ -50,8 +51,14 @@ class Odds:
         np.einsum("ij->i", self.blocks, out=self.sums)
 
 
-@functools.cache
-def _native_passes() -> binding.Passes | None:
-    # numpy's own vectors are faster than the portable kernel's.
-    fastest = next(iter(binding.instruction_sets()), "portable")
-    return None if fastest == "portable" else binding.Passes(fastest)
+_passes: binding.Passes | None = None
+
+
+def use_kernel(kernel: str | None) -> None:
+    """For the whole process, which has one model. numpy is faster than the portable kernel."""
+    global _passes
+    _passes = binding.Passes(kernel) if kernel and kernel != "portable" else None
+
+
+def odds_of(scores: Scores, best: float, sharpness: float) -> Odds:
+    return Odds(scores, best, sharpness, _passes)

@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from api.controls import Controls
-from engine.decoding.odds import BLOCK, Odds, Scores
+from engine.decoding.odds import BLOCK, Odds, Scores, odds_of
+from engine.decoding.params import SamplingParams
 
 Mask = NDArray[np.uint8]
 """Bit `id % 8` of byte `id // 8` is set if that id is allowed. It covers the vocabulary."""
@@ -40,7 +40,7 @@ def ban_outside(scores: Scores, mask: Mask) -> None:
     bits ^= banned
 
 
-def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int | None:
+def choose(scores: Scores, controls: SamplingParams, seed: int, position: int) -> int | None:
     """Chance depends on seed and position alone, so a resumed choice draws what it would have."""
     id = likeliest(scores)
     if id is None or not controls.by_chance:
@@ -61,7 +61,7 @@ def choose(scores: Scores, controls: Controls, seed: int, position: int) -> int 
     return id
 
 
-def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
+def allowed(scores: Scores, controls: SamplingParams) -> NDArray[np.bool_]:
     """Which tokens the filters leave, for a search that needs all of them."""
     weights = _top_k_odds(scores, float(scores.max()), controls).weights
     ids = np.flatnonzero((weights > 0) & (weights >= controls.min_p))
@@ -76,14 +76,14 @@ def allowed(scores: Scores, controls: Controls) -> NDArray[np.bool_]:
     return kept
 
 
-def sampled_logprob(scores: Scores, controls: Controls, id: int) -> float:
+def sampled_logprob(scores: Scores, controls: SamplingParams, id: int) -> float:
     """Of a token that the filters leave, among all that they leave."""
     values = scores.astype(np.float64) * sharpness(controls)
     values[~allowed(scores, controls)] = -np.inf
     return float(log_softmax(values)[id])
 
 
-def sharpness(controls: Controls) -> float:
+def sharpness(controls: SamplingParams) -> float:
     # Beyond these bounds the result is the same, and float32 would make it NaN.
     return 1 / min(max(controls.temperature, 1e-30), 1e30)
 
@@ -110,8 +110,8 @@ def _score_at(scores: NDArray[Real], rank: int) -> float:
     return float(np.partition(scores, -rank)[-rank])
 
 
-def _top_k_odds(scores: Scores, best: float, controls: Controls) -> Odds:
-    odds = Odds(scores, best, sharpness(controls))
+def _top_k_odds(scores: Scores, best: float, controls: SamplingParams) -> Odds:
+    odds = odds_of(scores, best, sharpness(controls))
     if 0 < controls.top_k < len(scores):
         odds.keep_ahead(_score_at(scores, controls.top_k), len(scores))
     return odds

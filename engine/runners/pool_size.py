@@ -16,6 +16,8 @@ def fitting_pages(runner: Runner, settings: EngineSettings, context_pages: int) 
     if on_gpu and runner.traits.runs_ahead:
         warm_up(runner)
     least = pages_for(settings.kv_tokens or LEAST_KV_TOKENS)
+    if settings.context_length:  # which was asked for, so it is never shortened
+        least = max(least, context_pages)
     if isinstance(runner, Leader):
         sharers = 1 if on_gpu else settings.tensor_parallel
         spare = min(runner.each(_spare_pages, least, sharers))
@@ -28,4 +30,5 @@ def fitting_pages(runner: Runner, settings: EngineSettings, context_pages: int) 
 
 def _spare_pages(runner: Runner, taken: int, sharers: int) -> int:
     page_bytes = runner.traits.page_bytes * sharers
-    return spare_memory(runner.traits.device, taken * page_bytes) // page_bytes
+    advice = "That is for the KV cache: lower --kv-tokens or --context-length"
+    return spare_memory(runner.traits.device, taken * page_bytes, advice) // page_bytes

@@ -1,78 +1,172 @@
-"""Picks the fastest runner that fully implements a model."""
+"""Picks the fastest path that fully implements a model, and loads it there."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
 from api.machine import usable_cores
+from engine.decoding import odds
+from engine.runners.checkpoint import Checkpoint, dtype_name
 from engine.runners.cuda.settings import use_gpu
 from engine.runners.cuda.trial import fastest
 from engine.runners.interface import Runner
-from engine.runners.native import binding
+from engine.runners.memory import spare_memory
+from engine.runners.native import binding, kernel_check
 from engine.runners.native.architecture import read_architecture, why_not_native
-from engine.runners.native.cpu import CpuRunner
+from engine.runners.native.cpu import CpuRunner, bytes_per_weight
 from engine.runners.native.forward import TorchRunner
-from engine.runners.native.weights import Checkpoint
+from engine.runners.native.weights import WeightLoader
 from engine.runners.parallel.group import Group
 from engine.runners.parallel.leader import Leader
 from engine.runners.parallel.rank import Rank
 
-GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """How a model is to be loaded. Making one reads no weights."""
+
+    checkpoint: Checkpoint
+    settings: EngineSettings
+    device: torch.device
+    kernels: list[str]
+    """The CPU kernels that may be used, the best first."""
+
+    @property
+    def foreign(self) -> str | None:
+        """What the native runner lacks for it."""
+        return why_not_native(self.checkpoint.config)
+
+    @property
+    def uses_kernel(self) -> bool:
+        return bool(self.kernels) and not self.foreign and self.settings.tensor_parallel == 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Few processors have 16-bit products that torch uses, and widening loses nothing."""
+        if self.settings.dtype:
+            return getattr(torch, self.settings.dtype)  # type: ignore[no-any-return]
+        widens = self.device.type == "cpu" and not self.uses_kernel
+        return torch.float32 if widens else self.checkpoint.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        """On each of its devices."""
+        each: float = self.dtype.itemsize
+        if self.uses_kernel:
+            each = bytes_per_weight(self.kernels[0], self.dtype, self.settings.quantize)
+        sharers = self.settings.tensor_parallel if self.device.type == "cuda" else 1
+        return int(self.checkpoint.parameters * each / sharers)
+
+    @property
+    def summary(self) -> str:
+        size = self.weight_bytes
+        held = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+        form = self.settings.quantize or dtype_name(self.dtype)
+        return f"{self.checkpoint.summary}, which take {held} as {form}"
+
+    @property
+    def path(self) -> str:
+        if self.foreign:
+            return f"transformers, as the native runner lacks {self.foreign}"
+        if self.uses_kernel:
+            return "the native CPU kernel"
+        return "the Triton kernels" if tries_triton(self.device) else "the torch forward pass"
+
+    def check_settings(self) -> None:
+        settings, foreign, ranks = self.settings, self.foreign, self.settings.tensor_parallel
+        if settings.quantize and settings.dtype:
+            raise ModelLoadError("--quantize and --dtype both say how to keep weights. Give one")
+        if settings.quantize and not self.uses_kernel:
+            obstacles = {
+                f"that lacks {foreign}": foreign,
+                "this worker has a GPU": self.device.type != "cpu",
+                "--tensor-parallel does not use that": ranks > 1,
+                "none is in use here": True,
+            }
+            obstacle = next(obstacle for obstacle, stands in obstacles.items() if stands)
+            raise ModelLoadError(
+                f"--quantize {settings.quantize} is for the native CPU kernel, and {obstacle}"
+            )
+        if foreign and ranks > 1:
+            raise ModelLoadError(
+                f"--tensor-parallel is for the native runner, which lacks {foreign}"
+            )
+        if ranks > 1:
+            shape = read_architecture(self.checkpoint.config)
+            Rank(0, ranks).heads(shape.heads, shape.kv_heads)
+
+    def check_memory(self) -> None:
+        advice = "Free some, or serve a smaller model"
+        if self.uses_kernel and not self.settings.quantize:
+            advice = f"With --quantize int8 it takes {self.checkpoint.parameters / 1e9:.1f} GB"
+        elif self.dtype.itemsize > 2:
+            advice = f"--dtype bfloat16 takes half of what {dtype_name(self.dtype)} does"
+        spare_memory(self.device, self.weight_bytes, advice)
 
 
-def select_runner(
-    folder: Path, config: Any, device: torch.device, settings: EngineSettings
-) -> Runner:
-    # transformers would put an untrained head on any encoder or classifier, and write nonsense.
-    if config.architectures and not any(name.endswith(GENERATING) for name in config.architectures):
-        raise ModelLoadError(f"it is a {config.architectures[0]}, which cannot generate text")
-    threads = settings.threads or usable_cores()
+def plan_loading(
+    checkpoint: Checkpoint, device: torch.device, settings: EngineSettings
+) -> LoadPlan:
+    kernels = kernel_check.candidates(settings.kernel)
+    plan = LoadPlan(checkpoint, settings, device, kernels if device.type == "cpu" else [])
+    plan.check_settings()
+    plan.check_memory()
+    return plan
+
+
+def load_runner(plan: LoadPlan) -> Runner:
+    threads = plan.settings.threads or usable_cores()
     torch.set_num_threads(threads)
-    if device.type == "cuda":
-        use_gpu(device)
-    foreign, ranks = why_not_native(config), settings.tensor_parallel
-    if settings.quantize and (obstacle := _why_no_kernel(foreign, ranks, device)):
-        raise ModelLoadError(
-            f"--quantize {settings.quantize} is for the native CPU kernel, and {obstacle}"
-        )
-    if foreign and ranks > 1:
-        raise ModelLoadError(f"--tensor-parallel is for the native runner, which lacks {foreign}")
-    if foreign:
-        # Imported only here, since transformers' model code takes seconds and much memory.
-        from engine.runners.general.probe import load_runner
-
-        return load_runner(folder, config, device)
-    shape = read_architecture(config)
-    if ranks > 1:
-        Rank(0, ranks).heads(shape.heads, shape.kv_heads)  # refuses before any process starts
-        devices, each = _devices(device, ranks), max(1, threads // ranks)
-        return Leader(Group(folder, shape, devices, each, tries_triton(device)))
-    checkpoint = Checkpoint(folder, shape)
-    if tries_triton(device):
-        return fastest(TorchRunner(shape, checkpoint, device))
-    if instruction_sets := binding.instruction_sets():
-        torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
-        return CpuRunner(shape, checkpoint, instruction_sets[0], threads, settings.quantize)
-    plain = TorchRunner(shape, checkpoint, device)
-    plain.explain(", as no C++ compiler built the kernel")
-    return plain
+    if plan.device.type == "cuda":
+        use_gpu(plan.device)
+    plan, failed = _with_sound_kernel(plan)
+    odds.use_kernel(next(iter(plan.kernels), None))
+    runner = _load(plan, threads)
+    note = f", as the {' and '.join(failed)} kernel failed its check" if failed else ""
+    if plan.device.type == "cpu" and not binding.instruction_sets():
+        note = ", as no C++ compiler built the kernel"
+    runner.traits = replace(runner.traits, description=runner.traits.description + note)
+    return runner
 
 
 def tries_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _why_no_kernel(foreign: str | None, ranks: int, device: torch.device) -> str | None:
-    obstacles = {
-        f"that lacks {foreign}": foreign,
-        "this worker has a GPU": device.type != "cpu",
-        "--tensor-parallel does not use that": ranks > 1,
-        "no C++ compiler built that": not binding.instruction_sets(),
-    }
-    return next((obstacle for obstacle, stands in obstacles.items() if stands), None)
+def _with_sound_kernel(plan: LoadPlan) -> tuple[LoadPlan, list[str]]:
+    """And the kernels that failed their check."""
+    settings, checkpoint = plan.settings, plan.checkpoint
+    shape = None if plan.foreign else read_architecture(checkpoint.config)
+    dtype = plan.dtype if plan.uses_kernel else checkpoint.dtype
+    kernel, failed = kernel_check.first_sound(plan.kernels, shape, dtype, settings.quantize)
+    if failed and settings.kernel:
+        raise ModelLoadError(f"the {failed[0]} kernel gives wrong results here. Choose another")
+    plan = replace(plan, kernels=[kernel] if kernel else [])
+    plan.check_settings()
+    plan.check_memory()
+    return plan, failed
+
+
+def _load(plan: LoadPlan, threads: int) -> Runner:
+    checkpoint, device, ranks = plan.checkpoint, plan.device, plan.settings.tensor_parallel
+    if plan.foreign:
+        # Imported only here, since transformers' model code takes seconds and much memory.
+        from engine.runners.general.probe import load_runner
+
+        return load_runner(checkpoint, device, plan.dtype, next(iter(plan.kernels), None))
+    shape = read_architecture(checkpoint.config)
+    if ranks > 1:
+        devices, each = _devices(device, ranks), max(1, threads // ranks)
+        return Leader(Group(checkpoint, shape, plan.dtype, devices, each, tries_triton(device)))
+    loader = WeightLoader(checkpoint, shape)
+    if tries_triton(device):
+        return fastest(TorchRunner(loader, device, plan.dtype))
+    if plan.uses_kernel:
+        torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
+        return CpuRunner(loader, plan.kernels[0], threads, plan.settings.quantize, plan.dtype)
+    return TorchRunner(loader, device, plan.dtype)
 
 
 def _devices(first: torch.device, count: int) -> list[torch.device]:

@@ -3,13 +3,13 @@
 import torch
 
 from api import limits
-from api.controls import Controls
 from engine.decoding.draws import Draw
+from engine.decoding.params import SamplingParams
 from engine.decoding.picking import Picking
 from engine.runners.interface import MOST_CHUNK, MOST_SEQUENCES, Runner
 from engine.scheduling.batch import Segment, pages_for
 
-COSTLIEST = Controls(top_p=0.5, min_p=0.1, logprobs=True, top_logprobs=limits.TOP_LOGPROBS)
+COSTLIEST = SamplingParams(top_p=0.5, min_p=0.1, logprobs=True, top_logprobs=limits.TOP_LOGPROBS)
 
 
 def warm_up(runner: Runner) -> None:

@@ -22,6 +22,7 @@ from engine.text.syntax import HERMES, LLAMA, MARKERS, MISTRAL, THINKING, CallSy
 TRIAL_TOOL = Tool("trial", "TRIAL_TOOL", '{"type":"object","properties":{"a":{"type":"string"}}}')
 TRIAL_QUESTION = [Message(Role.USER, "Hello")]
 TRIAL_SYSTEM = [Message(Role.SYSTEM, "TRIAL_SYSTEM"), *TRIAL_QUESTION]
+TRIAL_ANSWER = [*TRIAL_QUESTION, Message(Role.ASSISTANT, "TRIAL_ANSWER")]
 TRIAL_HISTORY = [
     *TRIAL_QUESTION,
     Message(Role.ASSISTANT, tool_calls=[ToolCall("abcdefghi", "trial", '{"a": "TRIAL_CALL"}')]),
@@ -55,6 +56,8 @@ class ChatTemplate:
         # A model may keep one template for conversations with tools, and one for those without.
         histories = (self._try(TRIAL_HISTORY, tools) for tools in ([], [TRIAL_TOOL]))
         self._takes_calls = [own and "TRIAL_CALL" in h and "TRIAL_RESULT" in h for h in histories]
+        self.end_of_turn = self._end_of_turn()
+        """The control token that follows an answer, if one does."""
 
     def prompt(self, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
         turns = self._controls.hide(read_turns(messages, short_ids=self.syntax is MISTRAL))
@@ -71,11 +74,11 @@ class ChatTemplate:
     def ends_with_our_tags(self, messages: list[Message], tools: list[Tool]) -> bool:
         return messages[-1].role is Role.TOOL and not self._takes_calls[bool(tools)]
 
-    def _render(self, turns: list[Turn], tools: list[Turn]) -> str:
+    def _render(self, turns: list[Turn], tools: list[Turn], opens_answer: bool = True) -> str:
         try:
             return str(
                 self._pretrained.apply_chat_template(
-                    turns, tools=tools or None, add_generation_prompt=True, tokenize=False
+                    turns, tools=tools or None, add_generation_prompt=opens_answer, tokenize=False
                 )
             )
         except Exception as problem:  # a template is a program, and may raise anything
@@ -83,11 +86,17 @@ class ChatTemplate:
             message = f"The model's chat template refuses these messages: {reason}"
             raise bad_input("messages", message) from None
 
-    def _try(self, messages: list[Message], tools: list[Tool]) -> str:
+    def _try(self, messages: list[Message], tools: list[Tool], opens_answer: bool = True) -> str:
         try:
-            return self._render(read_turns(messages, short_ids=False), read_tools(tools))
+            turns = read_turns(messages, short_ids=False)
+            return self._render(turns, read_tools(tools), opens_answer)
         except RequestError:
             return ""
+
+    def _end_of_turn(self) -> int | None:
+        """Of the last turn: gpt-oss ends earlier ones with a token that also ends its reasoning."""
+        after = self._try(TRIAL_ANSWER, [], opens_answer=False).partition("TRIAL_ANSWER")[2]
+        return self._controls.leading(after.lstrip())
 
     def _own_syntax(self) -> CallSyntax | None:
         """None if the template drops tools, or writes calls in a form that we cannot read."""

@@ -65,6 +65,11 @@ class ControlTokens:
             text = text.replace(number, chr(character))
         return text
 
+    def leading(self, rendered: str) -> int | None:
+        """The control token that a text begins with, if it does."""
+        match = self._control.match(rendered)
+        return self.encode(match[0])[0] if match else None
+
     def encode(self, rendered: str) -> list[int]:
         text = self.show(self._control.sub(lambda match: self._aliases[match[0]], rendered))
         ids = encode(self._backend, text, add_special_tokens=False)

@@ -1,10 +1,25 @@
 """Turns a choice's bytes into text as they come, and finds its stop texts."""
 
 import codecs
+import re
+from collections.abc import Mapping
+
+MARKS = [chr(code) for code in range(0xD800, 0xE000)]
+"""Lone surrogates, which neither a stop nor decoded text can hold."""
+NO_MARKS = dict.fromkeys(map(ord, MARKS))
 
 
 class Stops:
-    def __init__(self, texts: list[str]) -> None:
+    """A special token has no text, so where a stop spells one, a mark stands for it in both."""
+
+    def __init__(self, texts: list[str], special: Mapping[int, str]) -> None:
+        whole = "\0".join(texts)
+        spelled = [id for id, spelling in special.items() if spelling in whole] if texts else []
+        self.marks = dict(zip(spelled, MARKS, strict=False))
+        if self.marks:
+            by_spelling = {special[id]: mark for id, mark in self.marks.items()}
+            pattern = "|".join(map(re.escape, sorted(by_spelling, key=len, reverse=True)))
+            texts = texts + [re.sub(pattern, lambda found: by_spelling[found[0]], t) for t in texts]
         self._texts = texts
         self._beginnings = {text[:size] for text in texts for size in range(1, len(text))}
 
@@ -25,15 +40,23 @@ class OutputText:
     def __init__(self, stops: Stops) -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.held = ""
+        self._held = ""
 
-    def add(self, data: bytes, may_stop: bool, is_last: bool) -> tuple[str, bool]:
+    @property
+    def held(self) -> str:
+        """What may yet begin a stop."""
+        return self._shown(self._held)
+
+    def add(self, data: bytes, may_stop: bool, is_last: bool, mark: str = "") -> tuple[str, bool]:
         """Returns the text to send, and whether a stop has ended it."""
-        text = self.held + self._decoder.decode(data, is_last)
-        cut = self._stops.find(text, len(self.held)) if may_stop else None
+        text = self._held + self._decoder.decode(data, is_last) + mark
+        cut = self._stops.find(text, len(self._held)) if may_stop else None
         if cut is not None:
-            self.held = ""
-            return text[:cut], True
+            self._held = ""
+            return self._shown(text[:cut]), True
         safe = len(text) if is_last else self._stops.safe_length(text)
-        self.held = text[safe:]
-        return text[:safe], False
+        self._held = text[safe:]
+        return self._shown(text[:safe]), False
+
+    def _shown(self, text: str) -> str:
+        return text.translate(NO_MARKS) if self._stops.marks else text

@@ -41,7 +41,8 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self._data: dict[int, bytes] = {}
         self.size: int = max(self._backend.get_vocab().values()) + 1
-        self.special = frozenset(id for id, token in self._added.items() if token.special)
+        self.special = {id: token.content for id, token in self._added.items() if token.special}
+        """With their spellings. They add no text to an output."""
         self.marker_tokens: dict[int, bytes] = {
             id: CONTROL + token.content.encode()
             for id, token in self._added.items()

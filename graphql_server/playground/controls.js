@@ -5,7 +5,8 @@ import { stored } from "./store.js";
 
 const ALTERNATIVES = 5;
 
-// A slider's field is sent only when it differs from `usual`, the server's default.
+// A slider's field is sent only when it differs from `usual`, the server's default. That is
+// null where each model has its own.
 const slider = (label, min, max, step, usual, first = usual) => ({
   label,
   first,
@@ -16,10 +17,10 @@ const lines = (label, placeholder) => ({ label, first: "", placeholder, tag: "te
 
 const GROUPS = {
   Sampling: {
-    temperature: slider("Temperature", 0, 2, 0.05, 1, 0.7),
-    topP: slider("Top-p", 0.01, 1, 0.01, 1, 0.95),
-    topK: slider("Top-k", 0, 100, 1, 0),
-    minP: slider("Min-p", 0, 1, 0.01, 0),
+    temperature: slider("Temperature", 0, 2, 0.05, null, 0.7),
+    topP: slider("Top-p", 0.01, 1, 0.01, null, 0.95),
+    topK: slider("Top-k", 0, 100, 1, null, 0),
+    minP: slider("Min-p", 0, 1, 0.01, null, 0),
     beams: slider("Beams", 1, 8, 1, 1),
     seed: { label: "Seed", first: "", placeholder: "Random", tag: "input" },
   },
@@ -29,7 +30,7 @@ const GROUPS = {
     stop: lines("Stop at", "One text a line; \\n is a line break"),
   },
   Repetition: {
-    repetitionPenalty: slider("Repetition penalty", 1, 2, 0.01, 1),
+    repetitionPenalty: slider("Repetition penalty", 1, 2, 0.01, null, 1),
     frequencyPenalty: slider("Frequency penalty", -2, 2, 0.05, 0),
     presencePenalty: slider("Presence penalty", -2, 2, 0.05, 0),
     noRepeatNgram: slider("No repeated n-gram", 0, 10, 1, 0),

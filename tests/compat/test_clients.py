@@ -6,37 +6,19 @@ The clients' protobuf symbols clash with ours in one process, and their versions
 import json
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from hashlib import sha256
-from pathlib import Path
 
 import pytest
 import torch
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from api.stubs import orca_pb2, vertex_pb2
+from tests.rigs.clients import CHECKS, install
 from tests.rigs.doors import grpc_address
 from tests.rigs.models import GPT2, SMOL, reference_of, tokenizer_of
 
-CHECKS = Path(__file__).parent / "clients"
-BUILD = Path(__file__).parents[2] / "build" / "clients"
 NAMES = sorted(pins.stem for pins in CHECKS.glob("*.txt"))
 PROMPT = "The cat sat on the"
-
-
-def install(name):
-    pins = CHECKS / f"{name}.txt"
-    folder = BUILD / f"{name}-{sha256(pins.read_bytes() + sys.version.encode()).hexdigest()[:12]}"
-    python, done = folder / "bin" / "python", folder / ".installed"
-    if not done.exists():
-        subprocess.run(
-            [sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True
-        )
-        pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
-        subprocess.run([*pip, "--no-deps", "--no-compile", "--requirement", pins], check=True)
-        done.touch()
-    return python
 
 
 @pytest.fixture(scope="module")

@@ -111,3 +111,23 @@ async def test_an_issuer_that_never_answered_is_not_the_callers_fault(issuer):
     issuer.status = 503
     callers = Callers(Credentials(jwks_url=issuer.url))
     assert await outcome(callers, issuer.token("first")) == "UNAVAILABLE"
+
+
+@pytest.mark.parametrize("claims", [{"nbf": 2}, {"nbf": 30, "iat": 30}, {"jti": 0}])
+async def test_a_token_from_a_clock_that_is_ahead_or_with_a_numbered_id_is_taken(claims):
+    claims = {name: int(time.time()) + ahead for name, ahead in claims.items()}
+    assert await outcome(Callers(Credentials(jwt_secret=SECRET)), token(**claims)) == "jwt:ann"
+
+
+@pytest.mark.parametrize(
+    ("bad", "claim"),
+    [
+        (token(7), "sub"),
+        (token(life=None, exp="2030-01-01"), "exp"),
+        (token(nbf="now"), "nbf"),
+        (token(nbf=time.time() * 1000), "nbf"),
+    ],
+)
+async def test_a_wrong_claim_is_named(bad, claim):
+    with pytest.raises(RequestError, match=f'"{claim}"'):
+        await Callers(Credentials(jwt_secret=SECRET)).identify(f"Bearer {bad}")

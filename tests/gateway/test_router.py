@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -176,3 +177,30 @@ async def test_a_doors_refusal_is_counted_and_the_gateways_own_only_once(stack):
     for problem in (own.value, bad_input(None, "Not JSON.")):
         gateway.note_refusal(problem, "")
     assert b'errors_total{code="BAD_USER_INPUT"} 2.0' in await gateway.metrics()
+
+
+class OlderMachine(Machine):
+    async def exchange(self, name, version, call):
+        reply = msgspec.structs.asdict(await super().exchange(name, version, call))
+        del reply["version"]
+        return exchange.decode_reply(exchange.encode(reply))
+
+
+async def test_a_worker_of_another_version_is_named_and_passed_over(stack):
+    alone = Gateway([OlderMachine("old")], ["m"], {})
+    assert "worker version 1." in (await start(stack, alone, request_for(1, 5))).error.message
+    assert "worker version 1." in (await alone.backend_problems())["old"]
+    assert not (await alone.health()).ready
+
+    machines = OlderMachine("old"), Machine("new")
+    generation = await start(stack, Gateway(machines, ["m"], {}), request_for(1, 5))
+    await until(lambda: generation.status.value != "RUNNING", machines[1:])
+    assert ids(generation) == right_tokens(1, 5)
+
+
+async def test_an_event_that_cannot_be_read_fails_its_own_request_alone(stack):
+    gateway = Gateway([machine := Machine("a")], ["m"], {})
+    first, second = [await start(stack, gateway, request_for(seed, 5)) for seed in (1, 2)]
+    next(iter(machine.engines["1"].jobs))(["Unheard of"])
+    await until(lambda: first.error and second.status.value == "DONE", [machine])
+    assert ids(second) == right_tokens(2, 5)

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from api.controls import Controls
 from api.errors import RequestError
 from engine.decoding import batched, picking
 from engine.decoding.draws import Draw, outcome_of
 from engine.decoding.edits import Edit, Stage
+from engine.decoding.params import SamplingParams
 from engine.decoding.picking import Picking
 from engine.decoding.sampling import allowed
 from tests.engine.decoding.test_sampling import random_scores, transformers_probabilities
@@ -47,7 +47,7 @@ def drawn(scores, draws):
 def test_each_rows_filters_leave_the_weights_that_transformers_leaves(fields, ties):
     rows = np.array([random_scores(seed) for seed in range(len(fields))])
     rows = rows.round() if ties else rows
-    draws = [Draw(Controls(**each), 0, 0, []) for each in fields]
+    draws = [Draw(SamplingParams(**each), 0, 0, []) for each in fields]
     scores = torch.tensor(rows, device=DEVICE)
     weights = batched.weigh(scores, scores.amax(1), draws).cpu().numpy()
     for row, own, draw in zip(rows, weights, draws, strict=True):
@@ -61,7 +61,7 @@ def test_each_rows_filters_leave_the_weights_that_transformers_leaves(fields, ti
 @pytest.mark.parametrize("varying", ["seed", "position"])
 @pytest.mark.parametrize("fields", [{}, {"top_k": 300, "top_p": 0.8, "min_p": 0.1}])
 def test_draws_follow_transformers_distribution(varying, fields):
-    scores, controls = random_scores(0, spread=0.7), Controls(temperature=0.9, **fields)
+    scores, controls = random_scores(0, spread=0.7), SamplingParams(temperature=0.9, **fields)
     places = ({"seed": 0, "position": 0, varying: n} for n in range(20000))
     counts = np.bincount(drawn(scores, [Draw(controls, **p, edits=[]) for p in places]), None, 700)
     right = transformers_probabilities(scores, controls)
@@ -70,7 +70,9 @@ def test_draws_follow_transformers_distribution(varying, fields):
 
 
 def test_neighbouring_seeds_and_positions_draw_independently():
-    grid = [Draw(Controls(), seed, position, []) for seed in range(60) for position in range(60)]
+    grid = [
+        Draw(SamplingParams(), seed, position, []) for seed in range(60) for position in range(60)
+    ]
     ids = np.array(drawn(np.zeros(5, np.float32), grid)).reshape(60, 60)
     for a, b in [(ids[1:], ids[:-1]), (ids[:, 1:], ids[:, :-1]), (ids[1:, :-1], ids[:-1, 1:])]:
         assert chisquare(np.bincount((5 * a + b).flatten(), minlength=25)).pvalue > 0.001
@@ -79,12 +81,14 @@ def test_neighbouring_seeds_and_positions_draw_independently():
 @pytest.mark.parametrize("temperature", [0, 5e-324, 1e-40, 1e-20])
 def test_a_tiny_temperature_picks_the_likeliest_token(temperature):
     scores = random_scores(1)
-    assert drawn(scores, [Draw(Controls(temperature=temperature), 0, 0, [])]) == [scores.argmax()]
+    assert drawn(scores, [Draw(SamplingParams(temperature=temperature), 0, 0, [])]) == [
+        scores.argmax()
+    ]
 
 
 def random_draws(rng, vocabulary):
     """One request's. None is left to chance, since the host's random numbers are others."""
-    controls = Controls(
+    controls = SamplingParams(
         **[{"temperature": 0}, {"greedy": True, "top_p": 0.7}, {"top_p": 0}][rng.integers(3)],
         **[{}, {"logprobs": True, "top_logprobs": int(rng.integers(6))}][rng.integers(2)],
         **[{}, {}, {"logits": True}, {"sampled_logprobs": True}][rng.integers(4)],
@@ -128,7 +132,7 @@ def test_a_mixed_batch_gets_the_hosts_tokens_and_reports(seed, monkeypatch):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_that_gives_no_token_fails_alone(temperature):
     rows = np.array([[1, np.nan, 2], [1, 2, 3], [0, 90, 0]], np.float32)
-    controls, ban = Controls(temperature=temperature), Edit(Stage.BAN, np.arange(3))
+    controls, ban = SamplingParams(temperature=temperature), Edit(Stage.BAN, np.arange(3))
     result = picked(rows, {row: [Draw(controls, 0, 0, [ban] * (row == 1))] for row in range(3)})
     with pytest.raises(FloatingPointError):
         result.outcome(0, TOKENIZER)
@@ -146,6 +150,6 @@ def test_picking_reads_no_value_from_the_device(monkeypatch):
     draws = {row: random_draws(rng, 91) for row in range(60)}
     Picking(torch.empty((60, 100), device="meta"), draws, 91)
     downloads.clear()
-    plain = {row: [Draw(Controls(top_p=0.9), 0, 0, [])] for row in range(60)}
+    plain = {row: [Draw(SamplingParams(top_p=0.9), 0, 0, [])] for row in range(60)}
     Picking(torch.empty((60, 100), device="meta"), plain, 91)
     assert [tensor.shape for tensor in downloads] == [(60,), (60,)]

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from api.archive import EngineSettings
 from api.errors import ModelLoadError
@@ -14,12 +13,11 @@ from engine.runners import pool_size
 from engine.runners.cuda import rowwise
 from engine.runners.cuda.attention import Attention
 from engine.runners.native.forward import TorchRunner
-from engine.runners.selection import select_runner
 from engine.runners.warm_up import warm_up
 from handlers.handler import device_for
 from tests.rigs.engine import Rig, ids
 from tests.rigs.gpu import DEVICE, torch_runner
-from tests.rigs.models import save_tiny_model
+from tests.rigs.models import save_tiny_model, variant
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +88,8 @@ def test_a_worker_uses_the_gpus_that_torchserve_gives_it(monkeypatch, gpus, rank
         ({}, {"tensor_parallel": 7}, "6 heads.* 7 ways"),
     ],
 )
-def test_a_setting_that_the_path_lacks_is_refused_by_name(tiny, changes, settings, told):
-    config = AutoConfig.from_pretrained(tiny.folder, **changes)
+def test_a_setting_that_the_path_lacks_is_refused_by_name(tiny, tmp_path, changes, settings, told):
     with pytest.raises(ModelLoadError, match=told):
-        select_runner(tiny.folder, config, DEVICE, EngineSettings(**settings))
+        load_model(
+            variant(tiny.folder, tmp_path, config=changes), EngineSettings(**settings), DEVICE
+        )

@@ -62,12 +62,23 @@ async def written(kind, document, chunk):
 
 
 @pytest.mark.anyio
-async def test_data_and_errors_are_those_of_the_long_way():
-    rng, failed = random.Random(0), 0
+async def test_data_and_errors_are_those_of_the_long_way(monkeypatch):
+    rng, failed, plain, fallbacks = random.Random(0), 0, 0, []
+
+    def long_way(*arguments):
+        fallbacks.append(arguments)
+        return Executor.complete_value(*arguments)
+
+    monkeypatch.setattr(ShortcutExecutor, "complete_value", long_way)
     for _ in range(400):
         selection, chunk = random_selection(rng, CHUNK), await random_chunk(rng)
         document = parse(f"subscription ($yes: Boolean = true) {{ generation {selection} }}")
         right = await written(Executor, document, chunk)
+        fallbacks.clear()
         assert await written(ShortcutExecutor, document, chunk) == right
-        failed += "Cannot return null" in right or "cannot represent" in right
-    assert 10 < failed < 200
+        if "Cannot return null" in right or "cannot represent" in right:
+            failed += 1
+        elif len(chunk.tokens) < 20:
+            assert not fallbacks
+            plain += 1
+    assert 10 < failed < 200 < plain

@@ -14,9 +14,9 @@ from tests.rigs.exchange import CountingEngine, request_for
 REQUEST = msgspec.Raw(exchange.encode(request_for(0, 10)))
 
 
-def call_with(number, *requests):
+def call_with(number, *requests, version=exchange.VERSION):
     new = [Work(id, 0, request, [[]]) for id, request in enumerate(requests)]
-    return Call("gateway", number, new, [Want(work.id, 0, None, 0) for work in new])
+    return Call("gateway", number, new, [Want(work.id, 0, None, 0) for work in new], version)
 
 
 def test_a_reply_is_bounded_and_shared_fairly():
@@ -74,3 +74,11 @@ def test_a_request_that_cannot_be_read_fails_alone():
     reply = Desk(engine).answer(call_with(1, unknown, REQUEST))
     assert exchange.decode_event(reply.news[0].events[0]).code == ErrorCode.INTERNAL
     assert len(engine.jobs) == 1
+
+
+@pytest.mark.parametrize("version", [1, exchange.VERSION + 1])
+def test_work_from_a_gateway_of_another_version_fails_and_says_so(version):
+    engine = CountingEngine(room=9)
+    [news] = Desk(engine).answer(call_with(1, REQUEST, version=version)).news
+    [failure] = map(exchange.decode_event, news.events)
+    assert f"gateway speaks version {version} " in failure.message and not engine.jobs

@@ -8,6 +8,7 @@ import pytest
 from api import exchange
 from api.errors import ModelLoadError
 from api.exchange import Call, Want, Work
+from api.loading import FAILURE_MARK
 from engine.runners.native.cpu import CpuRunner
 from handlers.handler import Handler
 from tests.rigs.exchange import request_for
@@ -22,11 +23,11 @@ def context(folder, **section):
 def test_a_worker_whose_engine_dies_exits(tiny_folder, monkeypatch):
     exited = threading.Event()
     monkeypatch.setattr(os, "_exit", lambda _status: exited.set())
-    monkeypatch.setattr(CpuRunner, "run", lambda *_: 1 / 0)
     handler = Handler()
     handler.initialize(context(tiny_folder, kv_tokens=64))
+    monkeypatch.setattr(CpuRunner, "run", lambda *_: 1 / 0)
     work = Work(0, 0, msgspec.Raw(exchange.encode(request_for(0, 10))), [])
-    call = Call("gateway", 1, [work], [Want(0, 0, None, 0)])
+    call = Call("gateway", 1, [work], [Want(0, 0, None, 0)], exchange.VERSION)
     handler.handle([{"data": exchange.encode(call)}], None)
     assert exited.wait(30)
 
@@ -37,4 +38,4 @@ def test_a_worker_whose_engine_dies_exits(tiny_folder, monkeypatch):
 def test_the_reason_for_a_failed_load_is_logged(tiny_folder, caplog, section, told):
     with pytest.raises(ModelLoadError):
         Handler().initialize(context(tiny_folder, **section))
-    assert told in caplog.text.partition(ModelLoadError.LOG_MARK)[2]
+    assert told in caplog.text.partition(FAILURE_MARK)[2]

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 import triton
@@ -19,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu_models import config_of
-from engine.runners.cuda import trial
+from engine.runners import trial
+from engine.runners.checkpoint import Checkpoint
 from engine.runners.cuda.runner import CudaRunner
 from engine.runners.native import weights
 from engine.runners.native.architecture import read_architecture
@@ -28,12 +28,9 @@ from engine.scheduling.batch import Segment, pages_for
 
 
 def hollow_runner(config, dtype):
-    shape = read_architecture(config)
-    with mock.patch.multiple(weights, weight_files=lambda _: [], count_parameters=lambda _: 0):
-        checkpoint = weights.Checkpoint(None, shape)
-    checkpoint.dtype = dtype
-    checkpoint._tensor = lambda _name, *sizes: torch.empty(sizes, device="meta")
-    runner = CudaRunner(TorchRunner(shape, checkpoint, torch.device("meta")))
+    loader = weights.WeightLoader(Checkpoint(None, config, {}), read_architecture(config))
+    loader._tensor = lambda _name, *sizes: torch.empty(sizes, device="meta")
+    runner = CudaRunner(TorchRunner(loader, torch.device("meta"), dtype))
     runner.allocate(64)
     return runner
 

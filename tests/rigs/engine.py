@@ -15,8 +15,8 @@ from gateway.generation import Generation as Result
 
 
 @functools.cache
-def load(folder, kv_tokens=4096):
-    return load_model(folder, EngineSettings(kv_tokens=kv_tokens), torch.device("cpu"))
+def load(folder, kv_tokens=4096, **settings):
+    return load_model(folder, EngineSettings(kv_tokens=kv_tokens, **settings), torch.device("cpu"))
 
 
 def completion(prompt, **controls):

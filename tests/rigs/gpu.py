@@ -1,15 +1,14 @@
 """The CUDA runner and its torch twin, on the GPU or under Triton's interpreter."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoConfig
 
+from engine.runners.checkpoint import open_checkpoint
 from engine.runners.native import forward
 from engine.runners.native.architecture import read_architecture
-from engine.runners.native.weights import Checkpoint
+from engine.runners.native.weights import WeightLoader
 from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ON_GPU = torch.cuda.is_available()
@@ -22,9 +21,9 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 def torch_runner(folder):
     """In the stored precision, as on a GPU."""
-    shape = read_architecture(AutoConfig.from_pretrained(folder))
-    with mock.patch.object(forward, "computing_dtype", lambda stored, _device: stored):
-        runner = forward.TorchRunner(shape, Checkpoint(folder, shape), DEVICE)
+    checkpoint = open_checkpoint(folder)
+    loader = WeightLoader(checkpoint, read_architecture(checkpoint.config))
+    runner = forward.TorchRunner(loader, DEVICE, checkpoint.dtype)
     runner.allocate(PAGES)
     return runner
 

@@ -1,6 +1,7 @@
 """The real models that tests use, and tiny random ones."""
 
 import functools
+import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -21,7 +22,7 @@ T5 = "google/flan-t5-small"
 
 @functools.cache
 def folder_of(model):
-    return fetch(Source(str(model))).small[0].parent
+    return fetch(Source(str(model))).folder
 
 
 @functools.cache
@@ -72,6 +73,19 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
     return _in_float32(folder)
+
+
+def variant(original, folder, **files):
+    """A model's folder with changes to its JSON files, each named without its suffix."""
+    folder.mkdir(exist_ok=True)
+    for file in original.iterdir():
+        (folder / file.name).symlink_to(file)
+    for name, changes in files.items():
+        file = folder / f"{name}.json"
+        stated = json.loads(file.read_text()) if file.exists() else {}
+        file.unlink(missing_ok=True)
+        file.write_text(json.dumps(stated | changes))
+    return folder
 
 
 def byte_tokenizer():

@@ -86,7 +86,7 @@ class Subject:
         if self.model.has_encoder:
             ids = torch.tensor([prompt])
             inputs["decoder_input_ids"] = torch.tensor(
-                [[self.model.decoder_start_token, *output[:-1]]]
+                [[self.model.defaults.decoder_start_token, *output[:-1]]]
             )
         else:
             ids = torch.tensor([prompt + output[:-1]])

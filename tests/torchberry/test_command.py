@@ -1,32 +1,16 @@
-import http.server
 import json
 import shutil
 import socket
-import threading
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from tests.rigs.server import run
 from torchberry.ports import free_ports
+from torchberry.serve import _grpc_port
 from torchberry.sources import Source
-
-
-@pytest.fixture
-def hub(tmp_path):
-    """A stand-in for Hugging Face that has nothing to give."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            gated = "gated" in self.path
-            self.send_response(403 if gated else 404)
-            self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        server.shutdown()
 
 
 @pytest.mark.parametrize("flag", ["--port", "--management-port"])
@@ -36,19 +20,6 @@ def test_a_busy_port(refused, tiny_folder, flag):
         assert f"Port {port} is in use. Choose another with {flag}" in refused(
             tiny_folder, flag, port
         )
-
-
-def test_an_unknown_or_gated_model(refused, hub):
-    assert "Cannot serve a/unknown: it is not a folder, nor a model" in refused("a/unknown", **hub)
-    assert "Cannot serve a/gated: it is gated" in refused("a/gated", **hub)
-    assert "neither a folder nor" in refused("./no/such/folder", **hub)
-
-
-def test_too_little_memory_for_the_weights(refused, tiny_folder, tmp_path):
-    huge = shutil.copytree(tiny_folder, tmp_path / "huge")
-    with (huge / "model.safetensors").open("wb") as sparse:
-        sparse.truncate(psutil.virtual_memory().total)
-    assert "GB of memory" in refused(huge)
 
 
 def test_too_little_memory_for_the_cache(refused, tiny_folder):
@@ -75,10 +46,28 @@ def test_a_model_that_cannot_generate_text(refused):
         (["--host", "0.0.0.0"], "or else --no-authentication"),
         (["--allow-origin", "*"], "--allow-origin takes"),
         (["--backends", "backends.toml", "--threads", "1"], "no TorchServe is started"),
+        (["--backends", "backends.toml", "--name", "a"], "no TorchServe is started"),
+        (["--backend-host", "0.0.0.0"], "add --backend-plaintext"),
+        (["--revision", "main"], "--revision is for models on Hugging Face"),
+        (["--name", "a", "--name", "b"], "more often than there are models"),
+        (["--name", "a/b"], "--name takes"),
+        (["--kernel", "neon"], "It has: "),
     ],
 )
 def test_unsafe_or_useless_settings(refused, tiny_folder, flags, told):
     assert told in refused(tiny_folder, *flags)
+
+
+@pytest.mark.parametrize(
+    ("host", "asked", "opened"), [("0.0.0.0", None, None), ("::", 0, 0), ("127.0.0.1", None, 0)]
+)
+def test_beyond_loopback_grpc_opens_only_when_asked(host, asked, opened):
+    assert _grpc_port(SimpleNamespace(host=host, port=0, grpc_port=asked)) == opened
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert run("--version").stdout == f"torchberry {project['version']}\n"
 
 
 def test_a_state_folder_in_use(refused, server, tiny_folder):

@@ -18,8 +18,8 @@ LEAST_SHARE = 0.9
 """Of the weights that are multiplied. torch keeps one thread, so little may be left to it."""
 
 
-def use_kernel_for_linear_layers(model: Any, stored: torch.dtype | None) -> str | None:
-    """Returns the instruction set, or None if the model is left as it was."""
+def use_kernel_for_linear_layers(model: Any, stored: torch.dtype, kernel: str) -> bool:
+    """False if the model is left as it was."""
     linear: dict[Any, torch.Tensor]
     linear = {m: m.weight for m in model.modules() if type(m) is torch.nn.Linear}
     linear |= {m: m.weight.T for m in model.modules() if type(m) is Conv1D}
@@ -28,20 +28,18 @@ def use_kernel_for_linear_layers(model: Any, stored: torch.dtype | None) -> str 
     ]
     ours = sum(weight.numel() for weight in linear.values())
     rest = sum(parameter.numel() for m in others for parameter in m.parameters(recurse=False))
-    instruction_sets = binding.instruction_sets()
-    if not instruction_sets or ours < LEAST_SHARE * (ours + rest):
-        return None
-    dtype = stored if stored in (torch.float16, torch.bfloat16) else torch.float32
-    if not all(torch.equal(weight, weight.to(dtype).float()) for weight in linear.values()):
-        dtype = torch.float32
+    if model.dtype != torch.float32 or ours < LEAST_SHARE * (ours + rest):
+        return False
+    exact = all(torch.equal(weight, weight.to(stored).float()) for weight in linear.values())
+    dtype = stored if exact else torch.float32
     if spare_memory(torch.device("cpu"), 0) < 2 * ours * dtype.itemsize:
-        return None
-    workspace = binding.Workspace(instruction_sets[0], torch.get_num_threads())
+        return False
+    workspace = binding.Workspace(kernel, torch.get_num_threads())
     for module, weight in linear.items():
         matrix = pack(workspace, weight, module.bias, FORMATS[dtype])
         module.forward = functools.partial(_linear, workspace, matrix, len(weight))
     torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
-    return instruction_sets[0]
+    return True
 
 
 def _linear(

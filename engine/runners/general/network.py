@@ -2,8 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,18 +10,18 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from api.errors import ModelLoadError
+from engine.runners.checkpoint import Checkpoint, report_progress
 from engine.runners.interface import Traits
-from engine.runners.memory import computing_dtype, count_parameters, spare_memory
 from engine.runners.vectors import batch_embeddings, replace_rows
 from engine.scheduling.batch import Segment
 
 
 class Network:
-    def __init__(self, folder: Path, config: Any, device: torch.device) -> None:
-        self.has_encoder: bool = config.is_encoder_decoder
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.has_encoder: bool = checkpoint.config.is_encoder_decoder
         self.device = device
         self.description = f"transformers on {device}"
-        self.model = _load(folder, config, device)
+        self.model = _load(checkpoint, dtype).to(device).eval()
         self._arguments = inspect.signature(self.model.forward).parameters
         self._prefix = "decoder_" if self.has_encoder else ""
         self.takes_positions = f"{self._prefix}position_ids" in self._arguments
@@ -100,24 +99,35 @@ class Network:
             yield
 
 
-def _load(folder: Path, config: Any, device: torch.device) -> Any:
+def auto_class(config: Any) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
         loader = transformers.AutoModelForSeq2SeqLM
     if type(config) not in loader._model_mapping:
         raise ModelLoadError(f"it is a {config.model_type} model, which cannot continue a text")
-    # Most processors have no 16-bit products, and widening loses nothing.
-    dtype = computing_dtype(config.dtype or torch.float32, device)
-    spare_memory(device, count_parameters(folder) * dtype.itemsize)
-    transformers.logging.disable_progress_bar()
-    model, report = loader.from_pretrained(
-        folder,
-        config=config,
-        dtype=dtype,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
+    return loader
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    earlier = transformers.logging.set_tqdm_hook(lambda _, given, __: _reporting(given[0]))
+    try:
+        model, report = auto_class(checkpoint.config).from_pretrained(
+            checkpoint.folder,
+            config=checkpoint.config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    finally:
+        transformers.logging.set_tqdm_hook(earlier)
     if report["missing_keys"]:
         raise ModelLoadError(f"its weights lack {min(report['missing_keys'])}")
-    return model.to(device).eval()
+    checkpoint.refuse_unused(report["unexpected_keys"])
+    return model
+
+
+def _reporting(weights: Collection[Any]) -> Iterator[Any]:
+    for done, each in enumerate(weights, 1):
+        yield each
+        report_progress(done, len(weights))

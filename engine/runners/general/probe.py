@@ -4,14 +4,17 @@ Architectures differ in how they take positions, padding and caches, and no conf
 way is tried on a small ragged batch, and none is trusted untried.
 """
 
+import contextlib
 import logging
 import random
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from api.errors import ModelLoadError
+from engine.runners.checkpoint import Checkpoint, dtype_name
 from engine.runners.general.linear import use_kernel_for_linear_layers
 from engine.runners.general.network import Network
 from engine.runners.general.paged import PagedRunner
@@ -23,24 +26,53 @@ log = logging.getLogger("torchberry")
 LENGTHS = ((7, 12), (18, 5), (7, 12))
 """Of each trial sequence's source, if there is an encoder, and of its decoder's tokens."""
 PAGES_EACH = 3
+TOLERANCE = 1e-3
+"""Of the largest error, as a share of the logits' spread."""
+NARROW = (torch.float16, torch.bfloat16)
+
+
+class _InFloat32(TorchDispatchMode):
+    """Widens each weight as it is used, so that a 16-bit model needs no second copy.
+
+    In 16 bits, rounding alone can send a token to another expert, which looks like a fault.
+    """
+
+    def __torch_dispatch__(
+        self, operation: Any, _types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        aliases = operation.is_view or operation._schema.is_mutable
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.float() if value.dtype in NARROW and not aliases else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in NARROW else value
+
+        return operation(*tree_map(widen, arguments), **tree_map(widen, named or {}))
 
 
 @torch.inference_mode()
-def load_runner(folder: Path, config: Any, device: torch.device) -> Runner:
-    stored = config.dtype
-    network = Network(folder, config, device)
+def load_runner(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, kernel: str | None
+) -> Runner:
+    network = Network(checkpoint, device, dtype)
     trials = [_trial(network, index, *lengths) for index, lengths in enumerate(LENGTHS)]
-    outputs = [run_whole(network, trial) for trial in trials]
+    exactly = _InFloat32 if dtype in NARROW else contextlib.nullcontext
+    with exactly():
+        outputs = [run_whole(network, trial) for trial in trials]
     right = torch.stack([output.logits[0, -1].float() for output in outputs])
-    tolerance = (1e-3 if network.model.dtype == torch.float32 else 0.1) * float(right.std())
-    if device.type == "cpu" and (kernel := use_kernel_for_linear_layers(network.model, stored)):
+    sample = run_whole(network, trials[0]) if dtype in NARROW else outputs[0]
+    if not sample.logits.isfinite().all():
+        raise ModelLoadError(
+            f"its logits are not finite in {dtype_name(dtype)}. Try another --dtype"
+        )
+    if kernel and use_kernel_for_linear_layers(network.model, checkpoint.dtype, kernel):
         network.description += f" with the {kernel} kernel"
     for kind, fast in ((k, fast) for k in (PagedRunner, StatefulRunner) for fast in (True, False)):
         try:
-            runner: Runner = kind(network, outputs[0], fast)
-            error = float((_in_steps(runner, trials) - right).abs().max())
-            if error <= tolerance:
-                return runner
+            with exactly():
+                found = _in_steps(kind(network, outputs[0], fast), trials)
+            if (error := float((found - right).abs().max())) <= TOLERANCE * float(right.std()):
+                return kind(network, sample, fast)
             reason = f"its logits are off by {error:.2g}"
         except Exception as problem:  # the model's code may raise anything at a cache it cannot use
             reason = repr(problem)

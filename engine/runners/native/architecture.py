@@ -35,7 +35,6 @@ def why_not_native(config: Any) -> str | None:
         return f"the {config.model_type} architecture"
     rotary = config.rope_parameters
     checks = {
-        "quantized weights": getattr(config, "quantization_config", None) is None,
         f"the {config.hidden_act} activation": config.hidden_act == "silu",
         f"{rotary['rope_type']} rotary scaling": rotary["rope_type"] in ROTARY_KINDS,
         "partial rotary embeddings": rotary.get("partial_rotary_factor", 1) == 1,

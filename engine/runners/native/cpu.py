@@ -7,12 +7,10 @@ import numpy as np
 import torch
 
 from engine.runners.interface import Traits
-from engine.runners.memory import spare_memory
 from engine.runners.native import binding
-from engine.runners.native.architecture import Architecture
 from engine.runners.native.binding import Format
 from engine.runners.native.panels import FORMATS, pack
-from engine.runners.native.weights import Checkpoint, Linear
+from engine.runners.native.weights import Linear, WeightLoader
 from engine.scheduling.batch import PAGE_SIZE, Segment
 
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: Format.CODED_BFLOAT16}
@@ -21,20 +19,26 @@ WARM_BYTES = 256 << 20
 virtual machine the first write to a page can stop a step for a millisecond."""
 
 
+def bytes_per_weight(instruction_set: str, dtype: torch.dtype, quantize: str | None) -> float:
+    coded = dtype == torch.bfloat16 and instruction_set != "portable"
+    return 1 if quantize else 1.5 if coded else dtype.itemsize
+
+
 class CpuRunner:
     def __init__(
         self,
-        shape: Architecture,
-        checkpoint: Checkpoint,
+        loader: WeightLoader,
         instruction_set: str,
         threads: int,
         quantize: str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self._workspace = binding.Workspace(instruction_set, threads)
-        self._shape = shape
-        self._checkpoint = checkpoint
+        self._shape = shape = loader.shape
+        self._loader = loader
+        self._dtype = dtype or loader.dtype
         self._kept: list[torch.Tensor] = []
-        self._format = Format.INT8 if quantize else FASTEST_FORMATS[checkpoint.dtype]
+        self._format = Format.INT8 if quantize else FASTEST_FORMATS[self._dtype]
         self._caches_floats = self._format == Format.FLOAT32
         # Each key and each value is a unit and its numbers, as kernel/cache.h lays them out.
         width = shape.head_dim + -shape.head_dim % 16
@@ -44,13 +48,14 @@ class CpuRunner:
             + "s" * (threads > 1)
             + f", {quantize}" * bool(quantize),
             device=torch.device("cpu"),
-            weight_bytes=checkpoint.parameters * (1 if quantize else checkpoint.dtype.itemsize),
+            weight_bytes=int(
+                loader.parameters * bytes_per_weight(instruction_set, self._dtype, quantize)
+            ),
             page_bytes=len(shape.windows) * shape.kv_heads * head_bytes,
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
             checks_guesses=True,
         )
-        spare_memory(self.traits.device, self.traits.weight_bytes)
         self._model = self._load()
 
     def allocate(self, page_count: int) -> None:
@@ -85,7 +90,7 @@ class CpuRunner:
 
     def _load(self) -> binding.Model:
         shape = self._shape
-        weights = self._checkpoint.load(self._pack, self.traits.device)
+        weights = self._loader.load(self._pack, self.traits.device)
         layers = [
             binding.Layer(
                 *map(
@@ -113,7 +118,9 @@ class CpuRunner:
         )
 
     def _pack(self, matrix: Linear, gated: bool) -> binding.Matrix:
-        return pack(self._workspace, matrix.weight, matrix.bias, self._format, gated)
+        return pack(
+            self._workspace, matrix.weight.to(self._dtype), matrix.bias, self._format, gated
+        )
 
     def _floats(self, tensor: torch.Tensor | None) -> int | None:
         """Keeps alive what the kernel holds a pointer into."""

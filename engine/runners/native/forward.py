@@ -8,32 +8,29 @@ import torch
 from torch.nn import functional
 
 from engine.runners.interface import Traits
-from engine.runners.memory import computing_dtype, spare_memory
-from engine.runners.native.architecture import Architecture
-from engine.runners.native.weights import Checkpoint, Linear
+from engine.runners.native.weights import Linear, WeightLoader
 from engine.runners.transfers import upload
 from engine.runners.vectors import batch_embeddings, page_rows, replace_rows, slots_of
 from engine.scheduling.batch import PAGE_SIZE, Segment
 
 
 class TorchRunner:
-    def __init__(self, shape: Architecture, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, loader: WeightLoader, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.shape = shape
-        self.rank = checkpoint.rank
-        self.dtype = computing_dtype(checkpoint.dtype, device)
+        self.shape = shape = loader.shape
+        self.rank = loader.rank
+        self.dtype = dtype
         page = len(shape.windows) * 2 * PAGE_SIZE * shape.kv_heads * shape.head_dim
         self.traits = Traits(
             description=f"torch forward pass on {device}",
             device=device,
-            weight_bytes=checkpoint.parameters * self.dtype.itemsize,
+            weight_bytes=loader.parameters * self.dtype.itemsize,
             page_bytes=page * self.dtype.itemsize,
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
             runs_ahead=device.type != "cpu",
         )
-        spare_memory(device, self.traits.weight_bytes)
-        self.weights = checkpoint.load(self._keep, device)
+        self.weights = loader.load(self._keep, device)
         self.frequencies = shape.frequencies.to(device)
 
     def explain(self, why: str) -> None:

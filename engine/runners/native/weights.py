@@ -2,20 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
-from safetensors import safe_open
 
-from api.errors import ModelLoadError
-from api.model_files import weight_files
-from engine.runners.memory import count_parameters
+from engine.runners.checkpoint import Checkpoint, report_progress
 from engine.runners.native.architecture import Architecture
 from engine.runners.parallel.rank import ALONE, Rank
 
 M = TypeVar("M")
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass
@@ -64,9 +59,12 @@ def _layer_parameters(shape: Architecture) -> int:
     return len(shape.windows) * shape.hidden * (heads + 3 * shape.intermediate)
 
 
-class Checkpoint:
-    def __init__(self, folder: Path, architecture: Architecture, rank: Rank = ALONE) -> None:
+class WeightLoader:
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: Architecture, rank: Rank = ALONE
+    ) -> None:
         self.rank = rank
+        self._checkpoint = checkpoint
         self._shape = architecture
         self._heads, self._kv_heads = rank.heads(architecture.heads, architecture.kv_heads)
         self._inner = rank.part(architecture.intermediate)
@@ -77,20 +75,10 @@ class Checkpoint:
             intermediate=len(self._inner),
         )
         """Of the part that this rank loads."""
-        self._files: dict[str, Path] = {}
+        self.dtype = checkpoint.dtype
         others = _layer_parameters(architecture) - _layer_parameters(self.shape)
-        self.parameters = count_parameters(folder) - others
-        kinds = set()
-        for file in weight_files(folder):
-            with safe_open(file, "pt") as tensors:
-                for name in tensors.keys():  # noqa: SIM118
-                    self._files[name] = file
-                    tensor = tensors.get_slice(name)
-                    if len(tensor.get_shape()) == 2:
-                        kinds.add(tensor.get_dtype())
-        if unknown := kinds - DTYPES.keys():
-            raise ModelLoadError(f"its weights are stored as {min(unknown)}, not 16 or 32 bits")
-        self.dtype = DTYPES[kinds.pop()] if len(kinds) == 1 else torch.float32
+        self.parameters = checkpoint.parameters - others
+        self._unread = set(checkpoint.tensors)
 
     def load(self, keep: Callable[[Linear, bool], M], device: torch.device) -> Weights[M]:
         """`keep(linear, gated)` turns each matrix into the runner's form as it is read."""
@@ -123,13 +111,16 @@ class Checkpoint:
             )
 
         embedding = table("model.embed_tokens")
-        tied = shape.tied_embeddings and "lm_head.weight" not in self._files
-        return Weights(
+        tied = shape.tied_embeddings and "lm_head.weight" not in self._checkpoint.tensors
+        weights = Weights(
             embedding=embedding,
             layers=[layer(f"model.layers.{index}") for index in range(len(shape.windows))],
             final_norm=norm("model.norm"),
             lm_head=embedding if tied else table("lm_head"),
         )
+        if self.rank.leads:  # the others leave out some biases
+            self._checkpoint.refuse_unused(self._unread)
+        return weights
 
     def _fused(self, block: str, **outputs: _Axis) -> Linear:
         weights = [
@@ -152,11 +143,7 @@ class Checkpoint:
         return Linear(weight.clone(memory_format=torch.contiguous_format), bias)
 
     def _tensor(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._files:
-            raise ModelLoadError(f"its weights lack {name}")
-        # Opened each time, so that the file's pages do not stay resident beside our copy.
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name)
-        if tensor.shape != shape:
-            raise ModelLoadError(f"{name} is {tuple(tensor.shape)}, but config.json says {shape}")
+        tensor, total = self._checkpoint.read(name, *shape), len(self._checkpoint.tensors)
+        self._unread.discard(name)
+        report_progress(total - len(self._unread), total)
         return tensor

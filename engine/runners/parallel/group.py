@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from engine.runners.checkpoint import Checkpoint
 from engine.runners.cuda.settings import use_gpu
 from engine.runners.cuda.trial import fastest
 from engine.runners.interface import AheadRunner
+from engine.runners.memory import spare_memory
 from engine.runners.native.architecture import Architecture
 from engine.runners.native.forward import TorchRunner
-from engine.runners.native.weights import Checkpoint
+from engine.runners.native.weights import WeightLoader
 from engine.runners.parallel.rank import Rank
 
 PATIENCE = datetime.timedelta(minutes=10)
@@ -22,8 +24,9 @@ PATIENCE = datetime.timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class Group:
-    folder: Path
+    checkpoint: Checkpoint
     shape: Architecture
+    dtype: torch.dtype
     devices: list[torch.device]
     threads: int
     """For each rank."""
@@ -34,8 +37,9 @@ class Group:
         torch.set_num_threads(self.threads)
         if device.type == "cuda":
             use_gpu(device)
-        checkpoint = Checkpoint(self.folder, self.shape, Rank(index, len(self.devices)))
-        return TorchRunner(checkpoint.shape, checkpoint, device)
+        loader = WeightLoader(self.checkpoint, self.shape, Rank(index, len(self.devices)))
+        spare_memory(device, loader.parameters * self.dtype.itemsize)
+        return TorchRunner(loader, device, self.dtype)
 
     def join(self, plain: TorchRunner, meeting_place: Path) -> AheadRunner:
         """The ranks meet through a file, and listen on loopback only."""

@@ -175,7 +175,7 @@ def test_logprobs_alternatives_and_logits_are_the_raw_ones(subject):
 
 
 def test_forced_output_is_scored_by_the_model_and_nothing_else_has_effect(subject):
-    forced = [40, subject.model.end_tokens[0], 40, 40, 77]
+    forced = [40, subject.model.defaults.eos_tokens[0], 40, 40, 77]
     ignored = {"bad_word_tokens": [[40]], "stop_tokens": [[40]], "stop": ["a"], "min_tokens": 9}
     result = subject.complete(forced_output_tokens=forced, logprobs=True, **ignored)
     right = subject.logits(forced).log_softmax(1)[range(5), forced]

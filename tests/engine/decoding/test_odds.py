@@ -1,5 +1,3 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -27,14 +25,12 @@ def test_every_kernel_weighs_and_filters_as_the_formula_does(kernel, seed, size,
         np.testing.assert_allclose(ours.sums, padded.sum(1), rtol=2e-5, atol=1e-35)
         assert not ours.blocks[padded == 0].any()
 
-    passes = kernel and binding.Passes(kernel)
-    with mock.patch.object(odds, "_native_passes", lambda: passes):
-        ours = odds.Odds(scores, scores.max(), sharpness)
-        check()
-        id, ranking = int(random.integers(size)), np.argsort(-scores, kind="stable").tolist()
-        ours.keep_ahead(scores[id], id)
-        right[ranking[ranking.index(id) :]] = 0
-        check()
-        ours.keep_from(0.05)
-        right[right < 0.05] = 0
-        check()
+    ours = odds.Odds(scores, scores.max(), sharpness, kernel and binding.Passes(kernel))
+    check()
+    id, ranking = int(random.integers(size)), np.argsort(-scores, kind="stable").tolist()
+    ours.keep_ahead(scores[id], id)
+    right[ranking[ranking.index(id) :]] = 0
+    check()
+    ours.keep_from(0.05)
+    right[right < 0.05] = 0
+    check()

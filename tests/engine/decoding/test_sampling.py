@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from api.controls import Controls
+from engine.decoding.params import SamplingParams
 from engine.decoding.sampling import allowed, best_first, choose
 
 
@@ -43,7 +43,7 @@ def drawn(scores, controls):
     min_p=st.sampled_from([0.0, 0.05, 1.0]),
 )
 def test_the_filters_leave_the_tokens_that_transformers_leaves(seed, **fields):
-    scores, controls = random_scores(seed), Controls(**fields)
+    scores, controls = random_scores(seed), SamplingParams(**fields)
     kept, right = allowed(scores, controls), transformers_probabilities(scores, controls)
     assert kept[right > 1e-30].all() and not kept[right == 0].any()
     assert all(right[choose(scores, controls, seed, position)] > 0 for position in range(30))
@@ -67,7 +67,7 @@ def test_the_best_tokens_are_the_first_of_a_stable_sort(seed, size, count, banne
 @pytest.mark.parametrize("varying", ["seed", "position"])
 @pytest.mark.parametrize("fields", [{}, {"top_p": 0.8}, {"top_k": 300, "top_p": 0.2, "min_p": 0.1}])
 def test_draws_follow_transformers_distribution(varying, fields):
-    scores, controls = random_scores(0, spread=0.7), Controls(temperature=0.9, **fields)
+    scores, controls = random_scores(0, spread=0.7), SamplingParams(temperature=0.9, **fields)
     draws = [
         choose(scores, controls, **{"seed": 0, "position": 0, varying: n}) for n in range(20000)
     ]
@@ -79,23 +79,23 @@ def test_draws_follow_transformers_distribution(varying, fields):
 @pytest.mark.parametrize("temperature", [0, 5e-324, 1e-300, 1e-40, 1e-20])
 def test_a_tiny_temperature_picks_the_likeliest_token(temperature):
     scores = random_scores(1)
-    assert choose(scores, Controls(temperature=temperature), 0, 0) == scores.argmax()
+    assert choose(scores, SamplingParams(temperature=temperature), 0, 0) == scores.argmax()
 
 
 def test_a_huge_temperature_keeps_bans_and_the_order_of_tokens():
     scores = np.array([1, -np.inf, 3, 2, 0], np.float32)
-    assert drawn(scores, Controls(temperature=1e308)) == [1, 0, 1, 1, 1]
-    assert drawn(scores, Controls(temperature=1e308, top_p=0.5)) == [0, 0, 1, 1, 0]
+    assert drawn(scores, SamplingParams(temperature=1e308)) == [1, 0, 1, 1, 1]
+    assert drawn(scores, SamplingParams(temperature=1e308, top_p=0.5)) == [0, 0, 1, 1, 0]
 
 
 def test_ties_go_to_the_lowest_id_except_in_top_k_which_keeps_them():
     scores = np.array([0, 2, 2, 2], np.float32)
-    assert choose(scores, Controls(temperature=0), 0, 0) == 1
-    assert drawn(scores, Controls(top_p=0)) == [0, 1, 0, 0]
-    assert drawn(scores, Controls(top_k=1)) == [0, 1, 1, 1]
+    assert choose(scores, SamplingParams(temperature=0), 0, 0) == 1
+    assert drawn(scores, SamplingParams(top_p=0)) == [0, 1, 0, 0]
+    assert drawn(scores, SamplingParams(top_k=1)) == [0, 1, 1, 1]
 
 
 def test_logits_that_are_not_numbers_give_no_token():
-    assert choose(np.full(3, -np.inf, np.float32), Controls(), 0, 0) is None
+    assert choose(np.full(3, -np.inf, np.float32), SamplingParams(), 0, 0) is None
     with pytest.raises(FloatingPointError):
-        choose(np.array([1, np.nan, 2], np.float32), Controls(temperature=0), 0, 0)
+        choose(np.array([1, np.nan, 2], np.float32), SamplingParams(temperature=0), 0, 0)

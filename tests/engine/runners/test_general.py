@@ -8,7 +8,8 @@ from transformers import AutoConfig
 
 from api.archive import EngineSettings
 from api.errors import ErrorCode, ModelLoadError
-from engine.runners.selection import select_runner
+from engine.preflight import check_model
+from engine.runners.checkpoint import open_checkpoint
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model, tokenizer_of
 from tests.rigs.subjects import BART, NO_ATTENTION, Subject, load_as
@@ -116,8 +117,9 @@ def test_a_tokenizer_in_its_older_files_is_converted(tmp_path):
 )
 def test_a_model_that_cannot_generate_text_is_refused(tmp_path, model_type, architecture, told):
     config = AutoConfig.for_model(model_type, architectures=architecture and [architecture])
+    config.save_pretrained(tmp_path)
     with pytest.raises(ModelLoadError, match=told):
-        select_runner(tmp_path, config, torch.device("cpu"), EngineSettings(threads=2))
+        check_model(open_checkpoint(tmp_path, {}), EngineSettings(), None)
 
 
 def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):
@@ -128,3 +130,20 @@ def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):
     )
     with pytest.raises(ModelLoadError, match="its weights lack"):
         load(folder)
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "gemma2", "mamba", "m2m_100"])
+def test_16_bit_rounding_is_not_taken_for_a_fault(tmp_path, model_type):
+    """Many layers of many experts, so that rounding sends some token to another."""
+    experts = {"num_local_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 12}
+    changes, manner = ARCHITECTURES.get(
+        model_type, (ROTARY | experts | {"intermediate_size": 80}, BATCHED)
+    )
+    reference = save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes)
+    subject = Subject(model_type, tmp_path, load(tmp_path, dtype="bfloat16"), reference, [3, 9, 27])
+    traits = subject.model.runner.traits
+    assert traits.description.endswith(f", {manner}")
+    assert traits.weight_bytes == 2 * reference.num_parameters()
+    result = subject.complete(min_tokens=4, max_tokens=4, logits=True)
+    rows = [np.frombuffer(token.logits, "<f4") for token in result.choices[0].tokens]
+    assert np.corrcoef(np.ravel(rows), subject.logits(ids(result)).ravel())[0, 1] > 0.9

@@ -6,18 +6,18 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from api.archive import EngineSettings
 from api.errors import ModelLoadError
+from engine.runners.checkpoint import open_checkpoint
 from engine.runners.native import binding
 from engine.runners.native.architecture import read_architecture, why_not_native
 from engine.runners.native.cpu import CpuRunner
 from engine.runners.native.forward import TorchRunner
 from engine.runners.native.panels import pack
-from engine.runners.native.weights import Checkpoint
-from engine.runners.selection import select_runner
+from engine.runners.native.weights import WeightLoader
 from engine.scheduling.batch import Segment, pages_for
+from tests.rigs.engine import load
 from tests.rigs.kernels import KERNELS, kernel_named
-from tests.rigs.models import save_tiny_model
+from tests.rigs.models import save_tiny_model, variant
 
 CPU = torch.device("cpu")
 PAGES = 96
@@ -52,13 +52,13 @@ MODELS = {
 
 
 def runner_for(folder, path, threads=2, quantize=None):
-    shape = read_architecture(AutoConfig.from_pretrained(folder))
-    checkpoint = Checkpoint(folder, shape)
+    checkpoint = open_checkpoint(folder)
+    loader = WeightLoader(checkpoint, read_architecture(checkpoint.config))
     if path == "torch":
-        runner = TorchRunner(shape, checkpoint, CPU)
+        runner = TorchRunner(loader, CPU, torch.float32)
     else:
         with kernel_named(path) as name:
-            runner = CpuRunner(shape, checkpoint, name, threads, quantize)
+            runner = CpuRunner(loader, name, threads, quantize)
     runner.allocate(PAGES)
     return runner
 
@@ -251,9 +251,7 @@ def test_an_outlier_does_not_round_away_the_int8_activations_beside_it(path):
 
 def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypatch):
     monkeypatch.setattr(binding, "library", lambda: None)
-    runner = select_runner(
-        tiny_folder, AutoConfig.from_pretrained(tiny_folder), CPU, EngineSettings(threads=2)
-    )
+    runner = load.__wrapped__(tiny_folder).runner
     assert isinstance(runner, TorchRunner)
     assert "no C++ compiler" in runner.traits.description
 
@@ -264,7 +262,6 @@ def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypat
         ("gemma", {}, "gemma"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"rope_parameters": YARN | {"rope_type": "dynamic"}}, "dynamic"),
-        ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
     ],
 )
 def test_a_config_is_never_half_understood(model_type, changes, named):
@@ -275,7 +272,6 @@ def test_a_config_is_never_half_understood(model_type, changes, named):
     ("changes", "named"),
     [({"intermediate_size": 80}, "gate_proj"), ({"attention_bias": True}, "q_proj.bias")],
 )
-def test_weights_that_do_not_fit_their_config_are_refused(tiny_folder, changes, named):
-    config = AutoConfig.from_pretrained(tiny_folder, **changes)
+def test_weights_that_do_not_fit_their_config_are_refused(tiny_folder, tmp_path, changes, named):
     with pytest.raises(ModelLoadError, match=named):
-        select_runner(tiny_folder, config, CPU, EngineSettings(threads=1))
+        load(variant(tiny_folder, tmp_path, config=changes))

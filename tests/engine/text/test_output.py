@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -7,7 +8,7 @@ LETTERS = "ab é🍓"
 
 
 def feed(pieces, stops, least=0):
-    output, deltas = OutputText(Stops(stops)), []
+    output, deltas = OutputText(Stops(stops, {})), []
     for count, piece in enumerate(pieces, 1):
         delta, stopped = output.add(piece, count >= least, count == len(pieces))
         deltas.append(delta)
@@ -53,3 +54,26 @@ def test_broken_bytes_decode_as_they_would_whole(data, places):
 
 def test_only_a_possible_beginning_of_a_stop_is_held_back():
     assert feed([b"one t", b"w", b"ice", b"."], ["two"]) == ["one ", "", "twice", "."]
+
+
+@pytest.mark.parametrize(
+    ("stop", "right"),
+    [
+        ("<a>", "one\n"),
+        ("\n<a>", "one"),
+        ("<a>tw", "one\n"),
+        ("two<b>", "one\n"),
+        ("<a>three", "one\ntwo!"),
+        ("<", "one\ntwo!"),
+    ],
+)
+def test_a_stop_matches_a_special_token_that_it_spells_whole(stop, right):
+    stops, text = Stops([stop], {1: "<a>", 2: "<b>"}), ""
+    output = OutputText(stops)
+    for id, data in [(7, b"one\n"), (1, b""), (8, b"two"), (2, b""), (9, b"!")]:
+        delta, stopped = output.add(data, True, id == 9, stops.marks.get(id, ""))
+        text += delta
+        assert output.held.isascii()
+        if stopped:
+            break
+    assert text == right

@@ -1,0 +1,147 @@
+"""A model as it is stored: its config, and what its weight files hold."""
+
+import functools
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from api import model_files
+from api.errors import ModelLoadError
+from api.loading import PROGRESS_MARK
+from api.model_files import CONFIG, Tensors
+
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+SPARE = re.compile(
+    r"""(^|\.)(
+      inv_freq | position_ids | masked_bias | causal_mask | (attn|attention)\.bias  # constants
+    | v_head | mtp                                      # heads for training, and for drafting
+    | vision_\w+ | visual | audio_\w+ | embed_vision | embed_audio | multi_modal_projector
+    )(\.|$)""",
+    re.VERBOSE,
+)
+"""Tensors that have no part in continuing a text."""
+
+log = logging.getLogger("torchberry")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Any
+    """As transformers reads it."""
+    tensors: Tensors
+    """Without the spare ones."""
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """The narrowest that holds all of its matrices exactly."""
+        kinds = {each.dtype for each in self.tensors.values() if len(each.shape) > 1}
+        return DTYPES[kinds.pop()] if len(kinds) == 1 else torch.float32
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        return sum(math.prod(each.shape) for each in self.tensors.values())
+
+    @property
+    def positions(self) -> int | None:
+        """How many the model was made for, if its config says."""
+        return _positions(self.config)
+
+    @property
+    def summary(self) -> str:
+        count = self.parameters
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        return f"{self.config.model_type}, {size} parameters in {dtype_name(self.dtype)}"
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self.tensors:
+            raise ModelLoadError(f"its weights lack {name}")
+        if (stored := self.tensors[name]).shape != shape:
+            raise ModelLoadError(f"{name} is {stored.shape}, but {CONFIG} says {shape}")
+        # Opened each time, so that the file's pages do not stay resident beside our copy.
+        with safe_open(self.folder / stored.file, "pt") as tensors:
+            return torch.as_tensor(tensors.get_tensor(name))
+
+    def refuse_unused(self, names: Iterable[str]) -> None:
+        """A tensor that was trained and is then left out would change the answers in silence."""
+        if unused := sorted(name for name in names if not _is_spare(name, self.config)):
+            raise ModelLoadError(
+                f"{len(unused)} of its tensors, such as {unused[0]}, have no place in the"
+                f" {self.config.model_type} model that its {CONFIG} describes"
+            )
+
+
+def open_checkpoint(folder: Path, tensors: Tensors | None = None) -> Checkpoint:
+    """Refuses what no path can serve. Given `tensors`, it needs no weights in the folder."""
+    if tensors is None:
+        model_files.small_files(model_files.names_in(folder))
+        tensors = model_files.stored_tensors(model_files.weight_files(folder))
+    config = _read_config(folder)
+    tensors = {name: each for name, each in tensors.items() if not _is_spare(name, config)}
+    for name, each in tensors.items():
+        if len(each.shape) > 1 and each.dtype not in DTYPES:
+            raise model_files.quantized(f"{name} is {each.dtype}")
+    return Checkpoint(folder, config, tensors)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def report_progress(done: int, total: int) -> None:
+    if total and (percent := 100 * done // total) > 100 * (done - 1) // total:
+        log.info("%s%d", PROGRESS_MARK, percent)
+
+
+def _read_config(folder: Path) -> Any:
+    try:
+        stated = dict(json.loads((folder / CONFIG).read_bytes()))
+    except (ValueError, TypeError) as problem:
+        raise ModelLoadError(f"its {CONFIG} is damaged: {problem}") from None
+    for part in (stated, stated.get("text_config") or {}):
+        for how in filter(None, map(part.get, QUANTIZATION_KEYS)):
+            method = how.get("quant_method") if isinstance(how, dict) else None
+            raise model_files.quantized(method or f"as its {CONFIG} says")
+    kind, classes = stated.get("model_type"), stated.get("architectures") or []
+    # Such a config may borrow the type of the model that its own code was derived from.
+    if stated.get("auto_map") and not all(name in dir(transformers) for name in classes):
+        raise ModelLoadError(f"it is a {classes[0]}, which needs its own code, and none is run")
+    if kind not in transformers.CONFIG_MAPPING:
+        version = transformers.__version__
+        raise ModelLoadError(
+            f"its model_type is {kind}, which transformers {version} does not have"
+        )
+    # transformers would put an untrained head on any encoder or classifier, and write nonsense.
+    if classes and not any(name.endswith(GENERATING) for name in classes):
+        raise ModelLoadError(f"it is a {classes[0]}, which cannot generate text")
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _is_spare(name: str, config: Any) -> bool:
+    """DeepSeek and GLM number their layers for drafting after the others."""
+    drafting, layer = getattr(config, "num_nextn_predict_layers", 0), re.search(r"s\.(\d+)\.", name)
+    return bool(
+        SPARE.search(name) or (drafting and layer and int(layer[1]) >= config.num_hidden_layers)
+    )
+
+
+def _positions(config: Any) -> int | None:
+    parts = [getattr(config, name, None) for name in ("encoder", "decoder", "text_config")]
+    if any(parts):
+        return min(filter(None, map(_positions, filter(None, parts))), default=None)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":  # past this, the frequencies of cached keys change
+        return int(rotary["original_max_position_embeddings"])
+    return next(filter(None, (getattr(config, name, None) for name in POSITION_LIMITS)), None)

@@ -1,0 +1,42 @@
+"""The steps on which a fast path must give torch's logits before it may serve."""
+
+import random
+
+import torch
+
+from engine.runners.interface import Runner
+from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
+
+ENDS = ((1, 2, 3), (2, 16, 17), (33, 34, 35), (70, 149, 150))
+"""How far each sequence has come after each step: prompts, both kinds of rows, single tokens."""
+PAGES_EACH = pages_for(max(map(max, ENDS)))
+PAGES = PAGES_EACH * len(ENDS) + 1
+
+
+def trial_logits(runner: Runner) -> torch.Tensor:
+    """The runner has PAGES pages."""
+    rng = random.Random(0)
+    pages = rng.sample(range(PAGES), PAGES)
+    texts = [rng.choices(range(runner.traits.logit_width), k=ends[-1]) for ends in ENDS]
+    batches = []
+    for step in range(len(ENDS[0])):
+        batch = []
+        for index, (text, ends) in enumerate(zip(texts, ENDS, strict=True)):
+            past, end = ends[step - 1] if step else 0, ends[step]
+            own = pages[index * PAGES_EACH :][: pages_for(end)]
+            batch.append(Segment(text, past, end, own, True))
+        batches.append(batch)
+    # Then the longest again, beside a sequence that shares its full pages, and that one alone.
+    longest = batch[-1]
+    shared = longest.end - longest.end % PAGE_SIZE
+    fork = Segment([*text[:shared], 0], shared, shared + 1, [*own[:-1], pages[-1]], True)
+    batches += [longest, fork], [fork]
+    return torch.cat([runner.run(batch).to("cpu", copy=True) for batch in batches])
+
+
+def difference(found: torch.Tensor, right: torch.Tensor, tolerance: float) -> str | None:
+    """`tolerance` bounds each row's root mean square error, as a share of that row's spread."""
+    if not len(right):  # only the leading rank has logits
+        return None
+    error = float(((found - right).square().mean(1).sqrt() / right.std(1)).max())
+    return None if error <= tolerance else f"logits are off by {error:.2g} of their spread"

@@ -1,0 +1,147 @@
+"""Each request field of the openai package, and of vLLM, is honoured, refused or harmless."""
+
+import json
+import subprocess
+
+import pytest
+from grpc import StatusCode
+
+from api.formats import ResponseFormat
+from api.stubs.orca_pb2 import V1CompletionsRequest
+from api.stubs.orca_pb2_grpc import TextGenerationServiceStub
+from tests.rigs.clients import install
+
+pytestmark = pytest.mark.anyio
+
+HI = [{"role": "user", "content": "Hi"}]
+ROUTES = {"completions": {"prompt": "Hi"}, "chat/completions": {"messages": HI}}
+OPENAI_FIELDS = """
+import json
+from openai.types import completion_create_params as text
+from openai.types.chat import completion_create_params as chat
+kinds = text.CompletionCreateParamsStreaming, chat.CompletionCreateParamsStreaming
+print(json.dumps([list(kind.__annotations__) for kind in kinds]))
+"""
+# Those of vLLM 0.36, then of its older releases.
+VLLM_FIELDS = """
+add_generation_prompt add_special_tokens allowed_token_ids bad_words cache_salt chat_template
+chat_template_kwargs continue_final_message documents ec_transfer_params echo ignore_eos
+include_reasoning include_stop_str_in_output kv_transfer_params length_penalty logprob_token_ids
+media_io_kwargs min_p min_tokens mm_payload mm_processor_kwargs priority prompt_embeds
+prompt_logprobs repetition_detection repetition_penalty request_id return_mm_kwargs
+return_prompt_text return_token_ids return_token_offsets return_tokens_as_token_ids
+return_weight_versions routed_experts_prompt_start session_id skip_special_tokens
+spaces_between_special_tokens stop_token_ids stream_interval structured_outputs
+thinking_token_budget top_k truncate_prompt_tokens truncation_side use_beam_search vllm_xargs
+watermarking
+guided_choice guided_decoding_backend guided_grammar guided_json guided_regex
+guided_whitespace_pattern logits_processors structural_tag
+"""
+CANNOT_CHANGE_THE_ANSWER = {
+    *("user", "safety_identifier", "metadata", "store", "request_id", "session_id", "prediction"),
+    *("service_tier", "priority", "prompt_cache_key", "prompt_cache_options", "stream_interval"),
+    *("prompt_cache_retention", "stream", "stream_options", "guided_decoding_backend"),
+    # Each acts only beside a field that is refused.
+    *(
+        "truncation_side",
+        "spaces_between_special_tokens",
+        "routed_experts_prompt_start",
+        "mm_payload",
+    ),
+}
+TOOL = {"type": "function", "function": {"name": "f"}}
+ASKING = {
+    **dict.fromkeys(["add_generation_prompt", "skip_special_tokens", "include_reasoning"], False),
+    **dict.fromkeys(["stop_token_ids", "allowed_token_ids", "logprob_token_ids"], (5,)),
+    **dict.fromkeys(["guided_choice", "bad_words", "stop"], ("a",)),
+    **dict.fromkeys(["guided_regex", "prompt", "model"], "a+"),
+    **dict.fromkeys(["top_p", "min_p"], 0.5),
+    **dict.fromkeys(["echo", "ignore_eos", "logprobs"], True),
+    "prompt_logprobs": 0,
+    "web_search_options": {},
+    "modalities": ["text", "audio"],
+    "guided_json": {"type": "array"},
+    "structured_outputs": {"choice": ["a"]},
+    "response_format": {"type": "json_object"},
+    "logit_bias": {"5": 1},
+    "messages": HI * 2,
+    "tools": [TOOL],
+    "tool_choice": "none",
+    "parallel_tool_calls": False,
+}
+"""A value with which a field asks for something. For the rest, 2 is one."""
+
+
+@pytest.mark.parametrize("route", ROUTES)
+async def test_no_field_that_changes_the_answer_is_ignored(doors, gateway, route):
+    printed = subprocess.check_output([install("openai"), "-c", OPENAI_FIELDS])
+    openais = dict(zip(ROUTES, json.loads(printed), strict=True))[route]
+    assert {"temperature", "stream"} <= set(openais)
+    asking = ASKING | {"add_special_tokens": route != "completions"}
+    await doors.post(route, **ROUTES[route])
+    [plain], ignored = gateway.requests, set()
+    for name in [*openais, *VLLM_FIELDS.split(), "grammar", "temprature"]:
+        gateway.requests.clear()
+        reply = await doors.post(route, **ROUTES[route] | {name: asking.get(name, 2)})
+        if not gateway.requests:
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
+        elif gateway.requests == [plain]:
+            ignored.add(name)
+    assert ignored <= CANNOT_CHANGE_THE_ANSWER and "user" in ignored
+
+
+async def test_fields_that_ask_for_nothing_are_taken(doors, gateway):
+    nothing = {"modalities": ["text"], "echo": False, "chat_template_kwargs": {}, "audio": None}
+    reply = {
+        "role": "assistant",
+        "content": "Hi",
+        "refusal": None,
+        "annotations": [],
+        "audio": None,
+    }
+    await doors.post("chat/completions", messages=[*HI, reply, *HI], **nothing)
+    assert len(gateway.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "right"),
+    [
+        ({"guided_choice": ["a", "b"]}, ResponseFormat(choices=["a", "b"])),
+        ({"guided_regex": "a+"}, ResponseFormat(regex="a+")),
+        ({"guided_json": {"type": "array"}}, ResponseFormat(json_schema='{"type":"array"}')),
+        ({"structured_outputs": {"json": "{}"}}, ResponseFormat(json_schema="{}")),
+        (
+            {"structured_outputs": {"json_object": True}},
+            ResponseFormat(json_schema='{"type":"object"}'),
+        ),
+    ],
+)
+async def test_vllms_formats_are_ours(doors, gateway, fields, right):
+    await doors.post("completions", prompt="Hi", stop_token_ids=[5], **fields)
+    controls = gateway.requests[0].controls
+    assert (controls.response_format, controls.extra_eos_tokens) == (right, [5])
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"structured_outputs": {"grammar": 'root ::= "a"'}}, "grammar"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "several formats"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"messages": [{"role": "assistant", "content": "1.", "prefix": True}]}, "prefix"),
+        (
+            {"messages": [{"role": "assistant", "content": "", "function_call": {}}]},
+            "function_call",
+        ),
+        ({"\ud800" * 999: 1}, "character"),
+    ],
+)
+async def test_what_is_not_supported_inside_a_field_is_named(doors, fields, named):
+    reply = await doors.post("chat/completions", **{"messages": HI} | fields)
+    assert reply.status_code == 400 and named in reply.json()["error"]["message"]
+
+
+async def test_a_protobuf_field_of_a_newer_client_is_refused(doors):
+    newer = V1CompletionsRequest.FromString(b"\x1a\x02Hi\xd8\x05\x01")
+    call = TextGenerationServiceStub(doors.channel).Generate(newer)
+    assert await call.code() is StatusCode.INVALID_ARGUMENT and "Field 91 " in await call.details()
