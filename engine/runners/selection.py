@@ -110,7 +110,7 @@ def plan_loading(
     checkpoint: Checkpoint, device: torch.device, settings: EngineSettings
 ) -> LoadPlan:
     kernels = kernel_check.candidates(settings.kernel)
-    plan = LoadPlan(checkpoint, settings, device, kernels if device.type == "cpu" else [])
+    plan = LoadPlan(checkpoint, settings, device, [] if tries_triton(device) else kernels)
     plan.check_settings()
     plan.check_memory()
     return plan
@@ -125,7 +125,7 @@ def load_runner(plan: LoadPlan) -> Runner:
     odds.use_kernel(next(iter(plan.kernels), None))
     runner = _load(plan, threads)
     note = f", as the {' and '.join(failed)} kernel failed its check" if failed else ""
-    if plan.device.type == "cpu" and not binding.instruction_sets():
+    if plan.device.type == "cpu" and not plan.foreign and not binding.instruction_sets():
         note = ", as no C++ compiler built the kernel"
     runner.traits = replace(runner.traits, description=runner.traits.description + note)
     return runner

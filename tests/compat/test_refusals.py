@@ -178,13 +178,10 @@ async def test_what_any_page_can_send_generates_nothing(doors, gateway):
 def every_call(doors, authorization=None):
     headers = {"Authorization": authorization} if authorization else {}
     metadata = [("authorization", authorization)] if authorization else None
-    body = {"prompt": "Hi", "messages": HI}
+    bodies = {"completions": {"prompt": "Hi"}, "tokenize": {"prompt": "Hi"}}
+    bodies |= {"chat/completions": {"messages": HI}, "detokenize": {"tokens": [1]}}
     contents = [{"parts": [{"text": "Hi"}]}]
-    posts = [
-        doors.post(each, headers, **body)
-        for each in ("completions", "chat/completions", "tokenize")
-    ]
-    return [*posts, doors.post("detokenize", headers, tokens=[1])], [
+    return [doors.post(route, headers, **body) for route, body in bodies.items()], [
         doors.orca(metadata, prompt="Hi"),
         doors.verbaflow("Hi", metadata),
         doors.vertex.ComputeTokens(ComputeTokensRequest(contents=contents), metadata=metadata),

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rigs.models import SMOL, tokenizer_of
+from tests.rigs.models import GPT2, SMOL, T5, folder_of, tokenizer_of
 from tests.rigs.server import Refusal, operation, wait_until
 
 ENDLESS = {"prompt": "Once", "minTokens": 8000}
@@ -15,18 +15,18 @@ HI = [{"role": "USER", "content": "Hi"}]
 def test_models_and_health(server):
     models = server.ask("{ models { name version ready isDefault contextLength supportsChat } }")
     assert [list(model.values()) for model in models] == [
-        ["SmolLM2-135M-Instruct", "1.0", True, True, 8192, True],
-        ["distilgpt2", "1.0", True, False, 1024, False],
-        ["flan-t5-small", "1.0", True, False, 512, False],
+        ["SmolLM2-135M-Instruct", folder_of(SMOL).name[:12], True, True, 8192, True],
+        ["distilgpt2", folder_of(GPT2).name[:12], True, False, 1024, False],
+        ["flan-t5-small", folder_of(T5).name[:12], True, False, 512, False],
     ]
     assert server.ask("{ health { ready } }") == {"ready": True}
     assert server.http.get(server.url.replace("graphql", "health")).status_code == 200
 
 
-@pytest.mark.parametrize("model", [None, "", SMOL, "SmolLM2-135M-Instruct@1.0", f" {SMOL}\n"])
+@pytest.mark.parametrize("model", [None, "", SMOL, "SmolLM2-135M-Instruct@{version}", f" {SMOL}\n"])
 def test_a_model_answers_to_all_its_names_and_null_is_unset(server, model):
     input = {
-        "model": model,
+        "model": model and model.format(version=folder_of(SMOL).name[:12]),
         "messages": HI,
         "maxTokens": 1,
         "topK": None,
