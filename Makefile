@@ -8,7 +8,7 @@ INSTALL = @echo "Installing torchberry into $(VENV). The first time takes a few 
 	$(BIN)/pip install --constraint constraints.txt --editable $(1) > $(VENV)/install.log 2>&1 \
 	|| { tail -n 40 $(VENV)/install.log; echo "All of it is in $(VENV)/install.log."; exit 1; }
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard engine/runners/native/kernel/*)
-PROTOC = $(BIN)/python -m grpc_tools.protoc -Iapi/stubs=proto \
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Itorchberry/api/stubs=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto
 
 .PHONY: serve test lint benchmark stubs constraints
@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
-	diff -r --exclude '__*' build/stubs/api/stubs api/stubs
+	diff -r --exclude '__*' build/stubs/torchberry/api/stubs api/stubs
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.$(BENCHMARK) $(ARGS)

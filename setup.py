@@ -9,7 +9,7 @@ KERNEL = "engine/runners/native/kernel"
 setup(
     ext_modules=[
         Extension(
-            "engine.runners.native._kernel",
+            "torchberry.engine.runners.native._kernel",
             sources=sorted(glob(f"{KERNEL}/*.cpp")),
             depends=sorted(glob(f"{KERNEL}/*.h")),
             # Contraction is off, so that the compiler cannot round one tile unlike another.

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from api.errors import ModelLoadError
+from torchberry.api.errors import ModelLoadError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It differs from format 1 only in the name under which its handler file imports ours."""
 SECTION = "torchberry"
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -35,7 +36,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
 
 def read_settings(section: dict[str, Any]) -> EngineSettings:
-    if (version := section.get("format", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := section.get("format", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
         raise ModelLoadError(f"its archive has format {version}, which needs a newer torchberry")
     if unknown := section.keys() - {"format", *EngineSettings.__struct_fields__}:
         raise ModelLoadError(f"its archive has the unknown setting `{unknown.pop()}`")

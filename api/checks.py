@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sized
 
-from api.errors import bad_input
+from torchberry.api.errors import bad_input
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 

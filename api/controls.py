@@ -4,10 +4,16 @@ import enum
 
 import msgspec
 
-from api import limits
-from api.checks import check_count, check_phrases, check_range, check_sequences, refuse_with
-from api.errors import bad_input
-from api.formats import ResponseFormat
+from torchberry.api import limits
+from torchberry.api.checks import (
+    check_count,
+    check_phrases,
+    check_range,
+    check_sequences,
+    refuse_with,
+)
+from torchberry.api.errors import bad_input
+from torchberry.api.formats import ResponseFormat
 
 FLOAT32_LEAST, FLOAT32_MOST = 1.2e-38, 3.4e38
 

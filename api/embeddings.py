@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import msgspec
 
-from api import limits
-from api.checks import check_range
-from api.errors import bad_input
+from torchberry.api import limits
+from torchberry.api.checks import check_range
+from torchberry.api.errors import bad_input
 
 
 class SoftPrompt(msgspec.Struct, frozen=True, omit_defaults=True):

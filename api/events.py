@@ -4,7 +4,7 @@ import enum
 
 import msgspec
 
-from api.errors import Failure
+from torchberry.api.errors import Failure
 
 
 class FinishReason(enum.Enum):

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from api.errors import ErrorCode, RequestError, bad_input, error
-from api.events import Event
-from api.requests import Request
+from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
+from torchberry.api.events import Event
+from torchberry.api.requests import Request
 
 VERSION = 2
 """Of the messages, the requests and the events. Raise it when any of them changes."""

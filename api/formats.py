@@ -4,9 +4,9 @@ import json
 
 import msgspec
 
-from api import limits
-from api.checks import check_count, check_texts
-from api.errors import bad_input
+from torchberry.api import limits
+from torchberry.api.checks import check_count, check_texts
+from torchberry.api.errors import bad_input
 
 FIELD = "response_format"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from api.errors import ModelLoadError
+from torchberry.api.errors import ModelLoadError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

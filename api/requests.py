@@ -4,12 +4,12 @@ import enum
 
 import msgspec
 
-from api import limits
-from api.checks import check_count, check_one_of, check_range, check_texts, refuse_with
-from api.controls import Controls
-from api.embeddings import Replacement, SoftPrompt, check_embeddings
-from api.errors import bad_input
-from api.tools import Tool, ToolCall, ToolChoice, check_tools
+from torchberry.api import limits
+from torchberry.api.checks import check_count, check_one_of, check_range, check_texts, refuse_with
+from torchberry.api.controls import Controls
+from torchberry.api.embeddings import Replacement, SoftPrompt, check_embeddings
+from torchberry.api.errors import bad_input
+from torchberry.api.tools import Tool, ToolCall, ToolChoice, check_tools
 
 
 class Role(enum.Enum):

@@ -5,9 +5,9 @@ import re
 
 import msgspec
 
-from api import limits
-from api.checks import check_count, check_texts
-from api.errors import bad_input
+from torchberry.api import limits
+from torchberry.api.checks import check_count, check_texts
+from torchberry.api.errors import bad_input
 
 NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 

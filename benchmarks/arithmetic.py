@@ -5,8 +5,8 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from benchmarks.workloads import Workload
-from engine.runners.native.architecture import read_architecture
-from engine.scheduling.batch import PAGE_SIZE, pages_for
+from torchberry.engine.runners.native.architecture import read_architecture
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 
 
 class Arithmetic:

@@ -2,14 +2,14 @@
 
 import torch
 
-from api.archive import EngineSettings
-from api.controls import Controls
-from api.errors import Failure
-from api.events import Event, Sampled
-from api.requests import Completion
 from benchmarks.stepped import Reader, Stepped
-from engine.batcher import Batcher, prepare
-from engine.model import load_model
+from torchberry.api.archive import EngineSettings
+from torchberry.api.controls import Controls
+from torchberry.api.errors import Failure
+from torchberry.api.events import Event, Sampled
+from torchberry.api.requests import Completion
+from torchberry.engine.batcher import Batcher, prepare
+from torchberry.engine.model import load_model
 
 
 class _Outlet:

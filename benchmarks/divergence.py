@@ -7,14 +7,14 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from api.machine import usable_cores
-from engine.runners.checkpoint import open_checkpoint
-from engine.runners.native import binding
-from engine.runners.native.architecture import read_architecture
-from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.weights import WeightLoader
-from engine.scheduling.batch import Segment, pages_for
-from torchberry.sources import Source, fetch
+from torchberry.api.machine import usable_cores
+from torchberry.cli.models.sources import Source, fetch
+from torchberry.engine.runners.checkpoint import open_checkpoint
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.architecture import read_architecture
+from torchberry.engine.runners.native.cpu import CpuRunner
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.scheduling.batch import Segment, pages_for
 
 PASSAGES, LENGTH = 4, 500
 TOPICS = ("objects", "execmodel", "types", "debugger")

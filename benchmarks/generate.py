@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from torchberry.sources import Source, fetch
+from torchberry.cli.models.sources import Source, fetch
 
 
 class Generate:

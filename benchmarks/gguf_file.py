@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 from safetensors.torch import load_file
 
-from api.model_files import weight_files
+from torchberry.api.model_files import weight_files
 
 
 def write_gguf(folder: Path, out: Path, matrices: str) -> None:

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from api.controls import Controls
-from api.requests import Completion, Request
 from benchmarks.gpu_models import SHAPES, config_of, write_model
 from benchmarks.gpu_worker import CALL_SECONDS, Worker
+from torchberry.api.controls import Controls
+from torchberry.api.requests import Completion, Request
 
 GREEDY: dict[str, Any] = {"temperature": 0}
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from api.model_files import WEIGHTS_INDEX
+from torchberry.api.model_files import WEIGHTS_INDEX
 
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": {

@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from api import archive, exchange
-from api.errors import Failure, RequestError
-from api.events import Ended, Sampled, Token
-from api.exchange import Call, Reply, Want, Work
-from api.requests import Request
-from handlers.handler import Handler
+from torchberry.api import archive, exchange
+from torchberry.api.errors import Failure, RequestError
+from torchberry.api.events import Ended, Sampled, Token
+from torchberry.api.exchange import Call, Reply, Want, Work
+from torchberry.api.requests import Request
+from torchberry.handlers.handler import Handler
 
 CALL_SECONDS = 0.04
 """A gateway's pace, while it awaits no first token."""

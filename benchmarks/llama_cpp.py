@@ -10,10 +10,10 @@ from pathlib import Path
 
 import httpx
 
-from api.machine import usable_cores
 from benchmarks.llama_cpp_build import built_server
 from benchmarks.processes import ServerProcess
-from torchberry.ports import LOOPBACK, free_ports
+from torchberry.api.machine import usable_cores
+from torchberry.cli.ports import LOOPBACK, free_ports
 
 SLOTS, SLOT_TOKENS = 16, 1024
 

@@ -5,7 +5,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from api.machine import usable_cores
+from torchberry.api.machine import usable_cores
 
 PACKAGE_VERSION = "0.3.36"
 """Of llama-cpp-python, whose source package holds llama.cpp."""

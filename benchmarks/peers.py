@@ -10,13 +10,13 @@ from typing import Annotated, Literal, Protocol
 
 import typer
 
-from api.archive import EngineSettings
 from benchmarks.bare import BareEngine
 from benchmarks.gguf_file import write_gguf
 from benchmarks.llama_cpp import start_llama_cpp
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.ours import start_torchberry
 from benchmarks.workloads import WORKLOADS, Round, Server, run_round, warm_up
+from torchberry.api.archive import EngineSettings
 
 IDLE_SECONDS = 5
 FAR_BEHIND = 2.5

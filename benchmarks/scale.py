@@ -7,11 +7,11 @@ from typing import Literal
 
 import typer
 
-from api.archive import EngineSettings
 from benchmarks.arithmetic import Arithmetic
 from benchmarks.ours import Torchberry, start_torchberry
 from benchmarks.workloads import WORKLOADS, Workload, run_round, warm_up
-from torchberry.sources import Source, fetch
+from torchberry.api.archive import EngineSettings
+from torchberry.cli.models.sources import Source, fetch
 
 CROWD, LONE = WORKLOADS["CROWD"], Workload(clients=1, prompt_tokens=800, output_tokens=32)
 # In order of the memory that they need, since a process's peak only rises.

@@ -13,14 +13,14 @@ from typing import Any
 import psutil
 import typer
 
-from api.machine import usable_cores
 from benchmarks.arithmetic import Arithmetic
-from engine.runners.checkpoint import open_checkpoint
-from engine.runners.native import binding
-from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.weights import WeightLoader
-from engine.scheduling.batch import Segment
-from torchberry.sources import Source, fetch
+from torchberry.api.machine import usable_cores
+from torchberry.cli.models.sources import Source, fetch
+from torchberry.engine.runners.checkpoint import open_checkpoint
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.cpu import CpuRunner
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.scheduling.batch import Segment
 
 SECONDS = 0.3
 

@@ -24,8 +24,8 @@ from websockets.asyncio.client import ClientConnection
 
 from benchmarks.processes import start_server
 from benchmarks.soak_clients import KEY, Clients
-from gateway.keyed import RETENTION_SECONDS
-from torchberry.ports import free_ports
+from torchberry.cli.ports import free_ports
+from torchberry.gateway.keyed import RETENTION_SECONDS
 
 RUNNING, QUEUED = 32, 32
 CLIENTS = 24

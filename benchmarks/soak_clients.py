@@ -12,8 +12,8 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.typing import Subprotocol
 
-from api.stubs.orca_pb2 import V1CompletionsRequest
-from api.stubs.orca_pb2_grpc import TextGenerationServiceStub
+from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest
+from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 
 Json = dict[str, Any]
 KEY = "the-soak"

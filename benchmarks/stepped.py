@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 from transformers import AutoTokenizer
 
-from torchberry.sources import Source, fetch
+from torchberry.cli.models.sources import Source, fetch
 
 Reader = Callable[[], list[int]]
 """Returns a request's tokens that have not been read yet."""

@@ -28,11 +28,11 @@ import yaml
 from websockets.asyncio.client import connect
 from websockets.typing import Subprotocol
 
-from api.archive import EngineSettings
 from benchmarks.ours import SUBSCRIPTION
 from benchmarks.processes import start_server
 from benchmarks.subscriptions_engine import TOKENS_PER_SECOND
-from torchberry.packaging import config_for
+from torchberry.api.archive import EngineSettings
+from torchberry.cli.models.packaging import config_for
 
 PROMPT_IDS = 290_000
 Arrivals = list[tuple[float, str | bytes]]

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from api import exchange
-from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
-from api.exchange import Load, ModelFacts
-from engine.generation import Outlet
-from handlers.desk import Desk
+from torchberry.api import exchange
+from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.exchange import Load, ModelFacts
+from torchberry.engine.generation import Outlet
+from torchberry.handlers.desk import Desk
 
 TOKENS_PER_SECOND = 50
 

@@ -12,8 +12,8 @@ from typing import Protocol
 
 from tokenizers import Tokenizer
 
-from api.model_files import TOKENIZER
-from torchberry.sources import Source, fetch
+from torchberry.api.model_files import TOKENIZER
+from torchberry.cli.models.sources import Source, fetch
 
 WARMING_TOKENS = range(1000, 1300)
 

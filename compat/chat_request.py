@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-from api.formats import schema_text
-from api.requests import Chat, Message, Role
-from api.tools import Tool, ToolCall, ToolChoice
-from compat.controls import Body, ControlsBody, Int
-from compat.refusals import Spelling
+from torchberry.api.formats import schema_text
+from torchberry.api.requests import Chat, Message, Role
+from torchberry.api.tools import Tool, ToolCall, ToolChoice
+from torchberry.compat.controls import Body, ControlsBody, Int
+from torchberry.compat.refusals import Spelling
 
 
 class TextPart(Body):

@@ -2,13 +2,13 @@
 
 from typing import Any, Literal
 
-from api.checks import check_count, refuse_with
-from api.embeddings import Replacement, SoftPrompt, pack
-from api.errors import bad_input
-from api.requests import Completion
-from compat.controls import Body, ControlsBody, Int
-from compat.reading import MOST_OBJECTS
-from compat.refusals import Spelling
+from torchberry.api.checks import check_count, refuse_with
+from torchberry.api.embeddings import Replacement, SoftPrompt, pack
+from torchberry.api.errors import bad_input
+from torchberry.api.requests import Completion
+from torchberry.compat.controls import Body, ControlsBody, Int
+from torchberry.compat.reading import MOST_OBJECTS
+from torchberry.compat.refusals import Spelling
 
 
 class SoftPromptBody(Body):

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from api.checks import refuse_with
-from api.controls import Beams, BeamSearchType, Controls
-from api.errors import bad_input
-from api.formats import ResponseFormat, schema_text
-from compat.refusals import Spelling
+from torchberry.api.checks import refuse_with
+from torchberry.api.controls import Beams, BeamSearchType, Controls
+from torchberry.api.errors import bad_input
+from torchberry.api.formats import ResponseFormat, schema_text
+from torchberry.compat.refusals import Spelling
 
 Int = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 Microseconds = Annotated[int, msgspec.Meta(ge=0, le=2**53)]

@@ -9,14 +9,14 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from api.errors import RequestError
-from api.limits import BODY_BYTES
-from api.stubs import orca_pb2, verbaflow_pb2, vertex_pb2
-from compat import orca, verbaflow, vertex
-from compat.reading import parse_message
-from compat.refusals import refusal_of
-from compat.rpc import Rpc
-from gateway.gateway import Gateway
+from torchberry.api.errors import RequestError
+from torchberry.api.limits import BODY_BYTES
+from torchberry.api.stubs import orca_pb2, verbaflow_pb2, vertex_pb2
+from torchberry.compat import orca, verbaflow, vertex
+from torchberry.compat.reading import parse_message
+from torchberry.compat.refusals import refusal_of
+from torchberry.compat.rpc import Rpc
+from torchberry.gateway.gateway import Gateway
 
 Answer = Callable[[Rpc, Any], Awaitable[Any]]
 

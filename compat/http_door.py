@@ -10,18 +10,18 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
-from api.errors import ErrorCode, RequestError, bad_input, error
-from api.requests import CountTokens, Detokenize
-from api.stubs import orca_pb2
-from compat.chat_request import ChatBody
-from compat.completion_request import CompletionBody
-from compat.controls import Body, Int
-from compat.reading import convert, fields_of, parse_json, parse_message
-from compat.refusals import TIMEOUT, Refusal, Spelling, refusal_of
-from compat.replies import ChatReply, CompletionReply, Json, Reply, encode, event
-from compat.steps import finish, steps_of
-from gateway.asgi import body_type, while_connected
-from gateway.gateway import Gateway
+from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
+from torchberry.api.requests import CountTokens, Detokenize
+from torchberry.api.stubs import orca_pb2
+from torchberry.compat.chat_request import ChatBody
+from torchberry.compat.completion_request import CompletionBody
+from torchberry.compat.controls import Body, Int
+from torchberry.compat.reading import convert, fields_of, parse_json, parse_message
+from torchberry.compat.refusals import TIMEOUT, Refusal, Spelling, refusal_of
+from torchberry.compat.replies import ChatReply, CompletionReply, Json, Reply, encode, event
+from torchberry.compat.steps import finish, steps_of
+from torchberry.gateway.asgi import body_type, while_connected
+from torchberry.gateway.gateway import Gateway
 
 T = TypeVar("T", bound=Body)
 JSON, PROTOBUF = "application/json", "application/protobuf"

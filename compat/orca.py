@@ -3,11 +3,11 @@
 from array import array
 from collections import defaultdict, deque
 
-from api.stubs.orca_pb2 import V1CompletionsRequest, V1CompletionsResponse
-from compat.completion_request import CompletionBody
-from compat.reading import convert, fields_of
-from compat.rpc import Rpc
-from compat.steps import Step, reason_name, steps_of
+from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest, V1CompletionsResponse
+from torchberry.compat.completion_request import CompletionBody
+from torchberry.compat.reading import convert, fields_of
+from torchberry.compat.rpc import Rpc
+from torchberry.compat.steps import Step, reason_name, steps_of
 
 
 async def generate(rpc: Rpc, request: V1CompletionsRequest) -> None:

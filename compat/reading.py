@@ -11,8 +11,8 @@ from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from api.errors import TooLarge, bad_input
-from compat.unsupported import refuse_unsupported
+from torchberry.api.errors import TooLarge, bad_input
+from torchberry.compat.unsupported import refuse_unsupported
 
 T = TypeVar("T", bound=msgspec.Struct)
 MOST_OBJECTS = 50_000

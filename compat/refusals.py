@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from grpc import StatusCode
 
-from api.errors import ErrorCode, TooLarge, as_failure
+from torchberry.api.errors import ErrorCode, TooLarge, as_failure
 
 MESSAGE_CHARACTERS = 600
 """gRPC sends the message as a header, and clients limit those."""

@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from api.events import Token
-from compat.steps import Step, reason_name
-from gateway.generation import Choice, Generation
+from torchberry.api.events import Token
+from torchberry.compat.steps import Step, reason_name
+from torchberry.gateway.generation import Choice, Generation
 
 Json = dict[str, Any]
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")

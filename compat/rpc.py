@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from compat.refusals import Spelling
-from gateway.gateway import Gateway
+from torchberry.compat.refusals import Spelling
+from torchberry.gateway.gateway import Gateway
 
 
 @dataclass

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from api.events import CallPart, FinishReason, Token
-from compat.refusals import TimedOut
-from gateway.generation import Choice, Generation
+from torchberry.api.events import CallPart, FinishReason, Token
+from torchberry.compat.refusals import TimedOut
+from torchberry.gateway.generation import Choice, Generation
 
 
 @dataclass(frozen=True)

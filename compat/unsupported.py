@@ -7,7 +7,7 @@ too, unless its value asks for nothing.
 from collections.abc import Container, Mapping
 from typing import Any
 
-from api.errors import bad_input
+from torchberry.api.errors import bad_input
 
 HARMLESS = frozenset(
     {

@@ -1,12 +1,16 @@
 """verbaflow's `api.LanguageModel`."""
 
-from api.controls import Controls
-from api.events import FinishReason
-from api.requests import Completion
-from api.stubs.verbaflow_pb2 import DecodingParameters, GeneratedToken, TokenGenerationRequest
-from compat.reading import decimal
-from compat.rpc import Rpc
-from compat.steps import steps_of
+from torchberry.api.controls import Controls
+from torchberry.api.events import FinishReason
+from torchberry.api.requests import Completion
+from torchberry.api.stubs.verbaflow_pb2 import (
+    DecodingParameters,
+    GeneratedToken,
+    TokenGenerationRequest,
+)
+from torchberry.compat.reading import decimal
+from torchberry.compat.rpc import Rpc
+from torchberry.compat.steps import steps_of
 
 LEAST_TEMPERATURE = 0.01
 """What verbaflow makes of 0."""

@@ -4,10 +4,10 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from api.errors import bad_input
-from api.events import Token
-from api.requests import CountTokens
-from api.stubs.vertex_pb2 import (
+from torchberry.api.errors import bad_input
+from torchberry.api.events import Token
+from torchberry.api.requests import CountTokens
+from torchberry.api.stubs.vertex_pb2 import (
     TEXT,
     ComputeTokensRequest,
     ComputeTokensResponse,
@@ -17,7 +17,7 @@ from api.stubs.vertex_pb2 import (
     ModalityTokenCount,
     TokensInfo,
 )
-from compat.rpc import Rpc
+from torchberry.compat.rpc import Rpc
 
 Request = ComputeTokensRequest | CountTokensRequest
 

@@ -3,18 +3,18 @@
 import math
 from collections import Counter, deque
 
-from api.events import Accepted
-from api.requests import Generate
-from engine.beam_generation import BeamGeneration
-from engine.choices import Choices
-from engine.generation import Generation, Outlet
-from engine.model import Model
-from engine.plan import plan_generation
-from engine.runners.interface import Traits
-from engine.scheduling.pages import PagePool
-from engine.scheduling.scheduler import Scheduler
-from engine.steps.device import DeviceSteps
-from engine.steps.host import HostSteps
+from torchberry.api.events import Accepted
+from torchberry.api.requests import Generate
+from torchberry.engine.beam_generation import BeamGeneration
+from torchberry.engine.choices import Choices
+from torchberry.engine.generation import Generation, Outlet
+from torchberry.engine.model import Model
+from torchberry.engine.plan import plan_generation
+from torchberry.engine.runners.interface import Traits
+from torchberry.engine.scheduling.pages import PagePool
+from torchberry.engine.scheduling.scheduler import Scheduler
+from torchberry.engine.steps.device import DeviceSteps
+from torchberry.engine.steps.host import HostSteps
 
 
 def picks_on_device(traits: Traits) -> bool:

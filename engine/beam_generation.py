@@ -1,14 +1,14 @@
 """A generation by beam search. Each live beam is a sequence, forked from its parent's pages."""
 
-from api.controls import Beams
-from engine.decoding.beams import Beam, BeamSearch
-from engine.decoding.draws import Outcome, nothing_allowed
-from engine.decoding.report import Report
-from engine.generation import Generation, Outlet, history_of
-from engine.model import Model
-from engine.plan import Plan
-from engine.scheduling.sequence import Sequence
-from engine.writer import Writer
+from torchberry.api.controls import Beams
+from torchberry.engine.decoding.beams import Beam, BeamSearch
+from torchberry.engine.decoding.draws import Outcome, nothing_allowed
+from torchberry.engine.decoding.report import Report
+from torchberry.engine.generation import Generation, Outlet, history_of
+from torchberry.engine.model import Model
+from torchberry.engine.plan import Plan
+from torchberry.engine.scheduling.sequence import Sequence
+from torchberry.engine.writer import Writer
 
 
 class BeamGeneration(Generation):

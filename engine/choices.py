@@ -3,15 +3,15 @@
 import math
 from collections import defaultdict, deque
 
-from api.events import Token
-from engine.decoding.draws import Draw, Outcome
-from engine.decoding.guesses import Guesser
-from engine.generation import Generation, Outlet, history_of
-from engine.model import Model
-from engine.plan import Plan
-from engine.scheduling.batch import PAGE_SIZE, pages_for
-from engine.scheduling.sequence import Sequence
-from engine.writer import Writer
+from torchberry.api.events import Token
+from torchberry.engine.decoding.draws import Draw, Outcome
+from torchberry.engine.decoding.guesses import Guesser
+from torchberry.engine.generation import Generation, Outlet, history_of
+from torchberry.engine.model import Model
+from torchberry.engine.plan import Plan
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
+from torchberry.engine.scheduling.sequence import Sequence
+from torchberry.engine.writer import Writer
 
 MOST_AT_ONCE = 32
 """Choices of one request in the batch. More would slow everyone's steps for little gain."""

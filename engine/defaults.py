@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from api.controls import Controls
-from api.errors import ModelLoadError, RequestError
-from api.model_files import GENERATION_CONFIG
-from engine.decoding.params import RECOMMENDABLE, SamplingParams
+from torchberry.api.controls import Controls
+from torchberry.api.errors import ModelLoadError, RequestError
+from torchberry.api.model_files import GENERATION_CONFIG
+from torchberry.engine.decoding.params import RECOMMENDABLE, SamplingParams
 
 log = logging.getLogger("torchberry")
 

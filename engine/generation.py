@@ -4,13 +4,13 @@ import abc
 import math
 from typing import Protocol
 
-from api.errors import as_failure
-from api.events import Ended, Event, Started
-from engine.decoding.draws import Draw, Outcome
-from engine.model import Model
-from engine.plan import Plan
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import Sequence
+from torchberry.api.errors import as_failure
+from torchberry.api.events import Ended, Event, Started
+from torchberry.engine.decoding.draws import Draw, Outcome
+from torchberry.engine.model import Model
+from torchberry.engine.plan import Plan
+from torchberry.engine.scheduling.scheduler import Scheduler
+from torchberry.engine.scheduling.sequence import Sequence
 
 
 class Outlet(Protocol):

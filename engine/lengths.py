@@ -1,11 +1,11 @@
 """How short and how long a request's output may be, or why it does not fit."""
 
-from api import limits
-from api.controls import Controls
-from api.errors import ErrorCode, RequestError, bad_input, error
-from engine.model import Model
-from engine.prompts import Prompt
-from engine.scheduling.batch import PAGE_SIZE, pages_for
+from torchberry.api import limits
+from torchberry.api.controls import Controls
+from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
+from torchberry.engine.model import Model
+from torchberry.engine.prompts import Prompt
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 
 
 def output_lengths(model: Model, prompt: Prompt, controls: Controls) -> tuple[int, int]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from api.events import Counted, Decoded, Token
-from api.requests import CountTokens, Detokenize
-from engine.model import Model
-from engine.prompts import chat_prompt, check_ids
+from torchberry.api.events import Counted, Decoded, Token
+from torchberry.api.requests import CountTokens, Detokenize
+from torchberry.engine.model import Model
+from torchberry.engine.prompts import chat_prompt, check_ids
 
 TOKENS_PER_EVENT = 4096
 CHARACTERS_PER_EVENT = 65536

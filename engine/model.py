@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from api.archive import EngineSettings
-from engine.defaults import GenerationDefaults, read_defaults
-from engine.grammars.compiler import Compiler
-from engine.preflight import check_model, context_limit
-from engine.runners.checkpoint import open_checkpoint
-from engine.runners.interface import Runner
-from engine.runners.pool_size import fitting_pages
-from engine.runners.selection import load_runner
-from engine.scheduling.batch import PAGE_SIZE, pages_for
-from engine.text.chat import ChatTemplate
-from engine.text.tokenizer import Tokenizer
+from torchberry.api.archive import EngineSettings
+from torchberry.engine.defaults import GenerationDefaults, read_defaults
+from torchberry.engine.grammars.compiler import Compiler
+from torchberry.engine.preflight import check_model, context_limit
+from torchberry.engine.runners.checkpoint import open_checkpoint
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.runners.pool_size import fitting_pages
+from torchberry.engine.runners.selection import load_runner
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
+from torchberry.engine.text.chat import ChatTemplate
+from torchberry.engine.text.tokenizer import Tokenizer
 
 LEAST_PREFIX_CACHE_BYTES = 256 << 20
 

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from itertools import chain
 
-from api.checks import refuse_with
-from api.controls import BeamSearchType
-from api.requests import Chat, Generate
-from engine.decoding.chain import Chain
-from engine.decoding.endings import Endings
-from engine.decoding.params import SamplingParams, sampling_params
-from engine.decoding.sampling import Mask
-from engine.grammars.guide import Guide, Rules
-from engine.lengths import output_lengths
-from engine.model import Model
-from engine.prompts import Prompt, check_ids, read_prompt
-from engine.replies import reply_form, reply_rules
-from engine.text.output import Stops
-from engine.text.reply import ReplyForm, ReplyReader
+from torchberry.api.checks import refuse_with
+from torchberry.api.controls import BeamSearchType
+from torchberry.api.requests import Chat, Generate
+from torchberry.engine.decoding.chain import Chain
+from torchberry.engine.decoding.endings import Endings
+from torchberry.engine.decoding.params import SamplingParams, sampling_params
+from torchberry.engine.decoding.sampling import Mask
+from torchberry.engine.grammars.guide import Guide, Rules
+from torchberry.engine.lengths import output_lengths
+from torchberry.engine.model import Model
+from torchberry.engine.prompts import Prompt, check_ids, read_prompt
+from torchberry.engine.replies import reply_form, reply_rules
+from torchberry.engine.text.output import Stops
+from torchberry.engine.text.reply import ReplyForm, ReplyReader
 
 
 @dataclass(frozen=True)

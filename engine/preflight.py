@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 import torch
 
-from api.archive import EngineSettings
-from api.errors import ModelLoadError
-from api.loading import CheckRequest, CheckResult
-from engine.runners.checkpoint import Checkpoint, open_checkpoint
-from engine.runners.selection import LoadPlan, plan_loading
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.loading import CheckRequest, CheckResult
+from torchberry.engine.runners.checkpoint import Checkpoint, open_checkpoint
+from torchberry.engine.runners.selection import LoadPlan, plan_loading
 
 UNSTATED_POSITIONS = 2048
 
@@ -26,7 +26,7 @@ def check_model(
     else:
         plan = plan_loading(checkpoint, device, settings)
     if plan.foreign:
-        from engine.runners.general.network import auto_class
+        from torchberry.engine.runners.general.network import auto_class
 
         auto_class(checkpoint.config)
     return plan

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from api.checks import refuse_with
-from api.errors import bad_input
-from api.requests import Chat, Completion, Generate, Message
-from api.tools import Tool
-from engine.model import Model
-from engine.scheduling.batch import Layout
-from engine.text.chat import ChatPrompt
+from torchberry.api.checks import refuse_with
+from torchberry.api.errors import bad_input
+from torchberry.api.requests import Chat, Completion, Generate, Message
+from torchberry.api.tools import Tool
+from torchberry.engine.model import Model
+from torchberry.engine.scheduling.batch import Layout
+from torchberry.engine.text.chat import ChatPrompt
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import re
 
-from api.formats import ResponseFormat
-from api.requests import Chat, Generate
-from engine.decoding.endings import Endings
-from engine.grammars.guide import Rules
-from engine.model import Model
-from engine.prompts import Prompt
-from engine.text.reply import GAP, HEAD, TAIL, Phase, ReplyForm
+from torchberry.api.formats import ResponseFormat
+from torchberry.api.requests import Chat, Generate
+from torchberry.engine.decoding.endings import Endings
+from torchberry.engine.grammars.guide import Rules
+from torchberry.engine.model import Model
+from torchberry.engine.prompts import Prompt
+from torchberry.engine.text.reply import GAP, HEAD, TAIL, Phase, ReplyForm
 
 NO_OPENING_TAG = ResponseFormat(regex=r"\s*([^<\s](?s:.*))?")
 

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from api.archive import EngineSettings
-from api.errors import Failure, as_failure
-from api.events import Ended, Event
-from api.exchange import Load, ModelFacts
-from api.requests import Generate, Request
-from engine.batcher import Batcher, prepare
-from engine.generation import Generation, Outlet
-from engine.lookups import look_up
-from engine.model import Model
-from engine.scheduling.batch import PAGE_SIZE
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import Failure, as_failure
+from torchberry.api.events import Ended, Event
+from torchberry.api.exchange import Load, ModelFacts
+from torchberry.api.requests import Generate, Request
+from torchberry.engine.batcher import Batcher, prepare
+from torchberry.engine.generation import Generation, Outlet
+from torchberry.engine.lookups import look_up
+from torchberry.engine.model import Model
+from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 STALL_SECONDS = 120
 MOST_LOOKUPS = 256

@@ -2,13 +2,13 @@
 
 import functools
 
-from api.events import FinishReason, Sampled, Token
-from engine.decoding.sampling import Mask
-from engine.grammars.guide import Guide
-from engine.model import Model
-from engine.plan import Plan
-from engine.text.output import OutputText
-from engine.text.reply import Piece, ReplyReader
+from torchberry.api.events import FinishReason, Sampled, Token
+from torchberry.engine.decoding.sampling import Mask
+from torchberry.engine.grammars.guide import Guide
+from torchberry.engine.model import Model
+from torchberry.engine.plan import Plan
+from torchberry.engine.text.output import OutputText
+from torchberry.engine.text.reply import Piece, ReplyReader
 
 
 class Writer:

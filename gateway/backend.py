@@ -11,10 +11,10 @@ import grpc
 import httpx
 from google.protobuf.empty_pb2 import Empty
 
-from api import exchange
-from api.stubs.inference_pb2 import PredictionsRequest
-from api.stubs.inference_pb2_grpc import InferenceAPIsServiceStub
-from gateway.keys import Keys, read_keys
+from torchberry.api import exchange
+from torchberry.api.stubs.inference_pb2 import PredictionsRequest
+from torchberry.api.stubs.inference_pb2_grpc import InferenceAPIsServiceStub
+from torchberry.gateway.keys import Keys, read_keys
 
 T = TypeVar("T")
 CALL_SECONDS = 6.0

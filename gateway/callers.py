@@ -7,8 +7,8 @@ from typing import Any
 
 import jwt
 
-from api.errors import ErrorCode, RequestError, error
-from gateway.jwks import KeySet
+from torchberry.api.errors import ErrorCode, RequestError, error
+from torchberry.gateway.jwks import KeySet
 
 ANYONE = ""
 """The one caller of a server that checks none."""

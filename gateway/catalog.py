@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.backend import Backend, BackendError, ModelGone
-from gateway.ledger import Item
-from gateway.link import Link
+from torchberry.gateway.backend import Backend, BackendError, ModelGone
+from torchberry.gateway.ledger import Item
+from torchberry.gateway.link import Link
 
 FRESH_SECONDS = 0.75
 """An older answer is read again."""

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from api import limits
-from api.errors import ErrorCode, Failure, RequestError
-from api.events import Counted, Decoded, FinishReason, Token
-from api.exchange import Load
-from api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
-from gateway.backend import Backend
-from gateway.callers import Callers, Credentials
-from gateway.generation import Generation
-from gateway.ledger import Item, Listener
-from gateway.link import Link
-from gateway.lookup import Lookup
-from gateway.metrics import Metrics
-from gateway.quotas import Limits, Quotas
-from gateway.router import Router
-from gateway.soft_prompts import SoftPrompts
-from gateway.survey import ServedModel as ServedModel
-from gateway.survey import Survey
-from gateway.visits import Visit, Visits
+from torchberry.api import limits
+from torchberry.api.errors import ErrorCode, Failure, RequestError
+from torchberry.api.events import Counted, Decoded, FinishReason, Token
+from torchberry.api.exchange import Load
+from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
+from torchberry.gateway.backend import Backend
+from torchberry.gateway.callers import Callers, Credentials
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.ledger import Item, Listener
+from torchberry.gateway.link import Link
+from torchberry.gateway.lookup import Lookup
+from torchberry.gateway.metrics import Metrics
+from torchberry.gateway.quotas import Limits, Quotas
+from torchberry.gateway.router import Router
+from torchberry.gateway.soft_prompts import SoftPrompts
+from torchberry.gateway.survey import ServedModel as ServedModel
+from torchberry.gateway.survey import Survey
+from torchberry.gateway.visits import Visit, Visits
 
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 

@@ -9,10 +9,19 @@ import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from api.errors import Failure, RequestError
-from api.events import Accepted, CallPart, Ended, Event, FinishReason, Sampled, Started, Token
-from api.requests import Completion, Generate
-from api.tools import ToolCall
+from torchberry.api.errors import Failure, RequestError
+from torchberry.api.events import (
+    Accepted,
+    CallPart,
+    Ended,
+    Event,
+    FinishReason,
+    Sampled,
+    Started,
+    Token,
+)
+from torchberry.api.requests import Completion, Generate
+from torchberry.api.tools import ToolCall
 
 QUEUED_NOTICE_SECONDS = 0.25
 

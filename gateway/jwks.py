@@ -7,7 +7,7 @@ import time
 import httpx
 import jwt
 
-from api.errors import ErrorCode, error
+from torchberry.api.errors import ErrorCode, error
 
 FRESH_SECONDS = 300
 LEAST_GAP_SECONDS = 5

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from api.checks import check_texts
-from api.errors import ErrorCode, Failure, RequestError, as_failure, bad_input, error
-from api.events import FinishReason
-from api.requests import Generate
-from gateway.gateway import Gateway
-from gateway.generation import Generation
+from torchberry.api.checks import check_texts
+from torchberry.api.errors import ErrorCode, Failure, RequestError, as_failure, bad_input, error
+from torchberry.api.events import FinishReason
+from torchberry.api.requests import Generate
+from torchberry.gateway.gateway import Gateway
+from torchberry.gateway.generation import Generation
 
 KEY_CHARACTERS = range(16, 129)
 GRACE_SECONDS = 30.0

@@ -8,11 +8,20 @@ from typing import Protocol
 
 import msgspec
 
-from api import exchange
-from api.errors import ErrorCode, Failure, as_failure, overloaded
-from api.events import Accepted, Ended, Event, Started
-from api.exchange import WORKER_SILENCE_SECONDS, Call, Load, ModelFacts, News, Reply, Want, Work
-from api.requests import Request
+from torchberry.api import exchange
+from torchberry.api.errors import ErrorCode, Failure, as_failure, overloaded
+from torchberry.api.events import Accepted, Ended, Event, Started
+from torchberry.api.exchange import (
+    WORKER_SILENCE_SECONDS,
+    Call,
+    Load,
+    ModelFacts,
+    News,
+    Reply,
+    Want,
+    Work,
+)
+from torchberry.api.requests import Request
 
 PACE_SECONDS = 0.04
 """A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from api.errors import ErrorCode, Failure, as_failure
-from api.exchange import Call
-from api.requests import Request
-from gateway.backend import Backend, BackendError, ModelGone, WorkerDied
-from gateway.ledger import Item, Ledger, Listener
+from torchberry.api.errors import ErrorCode, Failure, as_failure
+from torchberry.api.exchange import Call
+from torchberry.api.requests import Request
+from torchberry.gateway.backend import Backend, BackendError, ModelGone, WorkerDied
+from torchberry.gateway.ledger import Item, Ledger, Listener
 
 PROBE_SECONDS, SHORT_PROBE_SECONDS = 1.0, 0.25
 TOUCH_SECONDS = 2.0

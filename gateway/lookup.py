@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from api.errors import Failure, RequestError
-from api.events import Ended, Event
+from torchberry.api.errors import Failure, RequestError
+from torchberry.api.events import Ended, Event
 
 
 class Lookup:

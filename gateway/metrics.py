@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import prometheus_client as prometheus
 
-from gateway.survey import Findings
+from torchberry.gateway.survey import Findings
 
 FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_GAP_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterator
 from typing import Generic, TypeVar
 
-from api.requests import Chat, Completion, Request
+from torchberry.api.requests import Chat, Completion, Request
 
 T = TypeVar("T", bound=Hashable)
 BLOCK_CHARACTERS, BLOCK_TOKENS = 128, 32

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from api.errors import ErrorCode, RequestError, error
-from gateway.callers import ANYONE, TOKEN_SUBJECT
-from gateway.generation import Generation, Status
+from torchberry.api.errors import ErrorCode, RequestError, error
+from torchberry.gateway.callers import ANYONE, TOKEN_SUBJECT
+from torchberry.gateway.generation import Generation, Status
 
 BROWSER_GENERATIONS = 8
 """So that, with no limit set, one visitor cannot fill the queue."""

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from api.errors import ErrorCode, Failure, error
-from api.requests import Request
-from gateway.backend import Backend
-from gateway.catalog import Catalog
-from gateway.ledger import Item, Listener
-from gateway.link import Link
-from gateway.prefixes import Prefixes, marks_of
+from torchberry.api.errors import ErrorCode, Failure, error
+from torchberry.api.requests import Request
+from torchberry.gateway.backend import Backend
+from torchberry.gateway.catalog import Catalog
+from torchberry.gateway.ledger import Item, Listener
+from torchberry.gateway.link import Link
+from torchberry.gateway.prefixes import Prefixes, marks_of
 
 # The holder of a prefix is passed over when it is this much busier than the least busy.
 BUSIER_FACTOR, BUSIER_MARGIN = 1.25, 2

@@ -3,9 +3,9 @@
 from collections import Counter, OrderedDict
 from hashlib import blake2b
 
-from api.embeddings import SoftPrompt
-from api.errors import ErrorCode, error
-from api.exchange import check_size
+from torchberry.api.embeddings import SoftPrompt
+from torchberry.api.errors import ErrorCode, error
+from torchberry.api.exchange import check_size
 
 MOST_BYTES = 256 << 20
 ENTRY_BYTES = 256

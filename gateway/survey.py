@@ -5,8 +5,8 @@ import math
 import time
 from dataclasses import dataclass
 
-from api.exchange import Load, ModelFacts
-from gateway.router import Router
+from torchberry.api.exchange import Load, ModelFacts
+from torchberry.gateway.router import Router
 
 GAP_SECONDS = 0.05
 PING_SECONDS = 2.0

@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from api.errors import ErrorCode, RequestError
-from gateway.generation import Generation, Status, Usage
-from gateway.ledger import Item
-from gateway.link import Link
-from gateway.metrics import Metrics
+from torchberry.api.errors import ErrorCode, RequestError
+from torchberry.gateway.generation import Generation, Status, Usage
+from torchberry.gateway.ledger import Item
+from torchberry.gateway.link import Link
+from torchberry.gateway.metrics import Metrics
 
 REQUEST_LOG = logging.getLogger("torchberry.requests")
 NO_USAGE = Usage(0, 0, 0)

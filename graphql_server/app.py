@@ -11,14 +11,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 
-from api.errors import ErrorCode, Failure, TooLarge
-from gateway.gateway import Gateway
-from gateway.keyed import KeyedGenerations
-from graphql_server.guard import Guard
-from graphql_server.operations import Context
-from graphql_server.over_http import OverHTTP, refusal
-from graphql_server.over_websocket import OverWebSocket
-from graphql_server.pages import playground_routes
+from torchberry.api.errors import ErrorCode, Failure, TooLarge
+from torchberry.gateway.gateway import Gateway
+from torchberry.gateway.keyed import KeyedGenerations
+from torchberry.graphql_server.guard import Guard
+from torchberry.graphql_server.operations import Context
+from torchberry.graphql_server.over_http import OverHTTP, refusal
+from torchberry.graphql_server.over_websocket import OverWebSocket
+from torchberry.graphql_server.pages import playground_routes
 
 
 def create_app(

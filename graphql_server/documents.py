@@ -18,8 +18,8 @@ from graphql import (
     validate,
 )
 
-from graphql_server.errors import Refused
-from graphql_server.schema import executable
+from torchberry.graphql_server.errors import Refused
+from torchberry.graphql_server.schema import executable
 
 MOST_LEXICAL_TOKENS = 10_000
 MOST_ALIASES = 15

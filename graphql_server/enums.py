@@ -4,12 +4,12 @@ import enum
 
 import strawberry
 
-from api.controls import BeamSearchType
-from api.errors import ErrorCode
-from api.events import FinishReason
-from api.requests import Role
-from api.tools import ToolChoice
-from gateway.generation import Status
+from torchberry.api.controls import BeamSearchType
+from torchberry.api.errors import ErrorCode
+from torchberry.api.events import FinishReason
+from torchberry.api.requests import Role
+from torchberry.api.tools import ToolChoice
+from torchberry.gateway.generation import Status
 
 __all__ = ["BeamSearchType", "ErrorCode", "FinishReason", "Role", "Status", "ToolChoice"]
 

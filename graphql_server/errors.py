@@ -7,7 +7,7 @@ from typing import Any
 from graphql import GraphQLError
 from strawberry.utils.str_converters import to_camel_case
 
-from api.errors import ErrorCode, Failure, as_failure
+from torchberry.api.errors import ErrorCode, Failure, as_failure
 
 MESSAGE_CHARACTERS = 600
 VARIABLE_PATH = re.compile(r"Variable '\$\w+' has invalid value at \.?(\w+)")

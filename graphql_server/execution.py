@@ -25,13 +25,13 @@ from graphql.execution.collect_fields import collect_fields
 from strawberry.execution import optimized_is_awaitable
 from strawberry.utils.await_maybe import await_maybe
 
-from api.errors import TooLarge, bad_input
-from graphql_server.documents import checked_document
-from graphql_server.errors import Refused, format_field_error, format_problem
-from graphql_server.number_lists import build_executor
-from graphql_server.operations import Context
-from graphql_server.schema import executable
-from graphql_server.shortcut import SUBSCRIPTION, ShortcutExecutor
+from torchberry.api.errors import TooLarge, bad_input
+from torchberry.graphql_server.documents import checked_document
+from torchberry.graphql_server.errors import Refused, format_field_error, format_problem
+from torchberry.graphql_server.number_lists import build_executor
+from torchberry.graphql_server.operations import Context
+from torchberry.graphql_server.schema import executable
+from torchberry.graphql_server.shortcut import SUBSCRIPTION, ShortcutExecutor
 
 MOST_JSON_VALUES = 300_000
 INLINE_JSON_VALUES = 1000

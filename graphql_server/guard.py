@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from api.errors import ErrorCode, Failure, TooLarge
-from api.limits import BODY_BYTES
-from graphql_server.over_http import refusal
+from torchberry.api.errors import ErrorCode, Failure, TooLarge
+from torchberry.api.limits import BODY_BYTES
+from torchberry.graphql_server.over_http import refusal
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 

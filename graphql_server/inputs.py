@@ -5,13 +5,13 @@ from typing import Any
 import strawberry
 from strawberry.scalars import JSON
 
-from api import requests
-from api.controls import Beams, Controls
-from api.embeddings import Replacement, SoftPrompt, pack
-from api.formats import ResponseFormat, schema_text
-from api.tools import Tool, ToolCall
-from graphql_server.enums import BeamSearchType, Role, ToolChoice
-from graphql_server.scalars import UInt64
+from torchberry.api import requests
+from torchberry.api.controls import Beams, Controls
+from torchberry.api.embeddings import Replacement, SoftPrompt, pack
+from torchberry.api.formats import ResponseFormat, schema_text
+from torchberry.api.tools import Tool, ToolCall
+from torchberry.graphql_server.enums import BeamSearchType, Role, ToolChoice
+from torchberry.graphql_server.scalars import UInt64
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
 MODELS_OWN = "Default: what the model recommends, or else"

@@ -22,7 +22,7 @@ from graphql import (
 )
 from graphql.execution import Executor
 
-from graphql_server.schema import executable
+from torchberry.graphql_server.schema import executable
 
 LEAST_LENGTH = 16
 _RIGHT = {

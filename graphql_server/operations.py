@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import strawberry
 
-from api.errors import RequestError, bad_input
-from api.requests import Detokenize
-from gateway.gateway import Gateway
-from gateway.generation import Generation
-from gateway.keyed import KeyedGenerations
-from graphql_server import results
-from graphql_server.errors import Refused
-from graphql_server.inputs import MODEL, ChatInput, CompletionInput, TokenCountInput
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.requests import Detokenize
+from torchberry.gateway.gateway import Gateway
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.keyed import KeyedGenerations
+from torchberry.graphql_server import results
+from torchberry.graphql_server.errors import Refused
+from torchberry.graphql_server.inputs import MODEL, ChatInput, CompletionInput, TokenCountInput
 
 
 @dataclass(frozen=True)

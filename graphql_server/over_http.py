@@ -11,10 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from api.errors import ErrorCode, Failure, RequestError, TooLarge, bad_input
-from gateway.asgi import body_type, while_connected
-from graphql_server.errors import Refused, format_failure, format_problem
-from graphql_server.execution import (
+from torchberry.api.errors import ErrorCode, Failure, RequestError, TooLarge, bad_input
+from torchberry.gateway.asgi import body_type, while_connected
+from torchberry.graphql_server.errors import Refused, format_failure, format_problem
+from torchberry.graphql_server.execution import (
     Operation,
     Result,
     Run,
@@ -23,7 +23,7 @@ from graphql_server.execution import (
     prepare,
     read_operation,
 )
-from graphql_server.operations import Context
+from torchberry.graphql_server.operations import Context
 
 HEARTBEAT_SECONDS = 5.0
 JSON, GRAPHQL_JSON = "application/json", "application/graphql-response+json"

@@ -8,16 +8,16 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from api.errors import ErrorCode, RequestError, error
-from graphql_server.errors import format_problem
-from graphql_server.execution import (
+from torchberry.api.errors import ErrorCode, RequestError, error
+from torchberry.graphql_server.errors import format_problem
+from torchberry.graphql_server.execution import (
     Operation,
     decode_json,
     encode_json,
     prepare,
     read_operation,
 )
-from graphql_server.operations import Context
+from torchberry.graphql_server.operations import Context
 
 PROTOCOL = "graphql-transport-ws"
 INIT_SECONDS = 30.0

@@ -6,12 +6,12 @@ from typing import Any
 
 import strawberry
 
-from api import events
-from api.errors import Failure
-from gateway import gateway
-from graphql_server.enums import ErrorCode, FinishReason, Status
-from graphql_server.errors import message_of
-from graphql_server.scalars import Base64, UInt64
+from torchberry.api import events
+from torchberry.api.errors import Failure
+from torchberry.gateway import gateway
+from torchberry.graphql_server.enums import ErrorCode, FinishReason, Status
+from torchberry.graphql_server.errors import message_of
+from torchberry.graphql_server.scalars import Base64, UInt64
 
 TOKENS_PER_TURN = 256
 

@@ -1,4 +1,4 @@
-"""The schema. `python -m graphql_server.schema` prints it."""
+"""The schema. `python -m torchberry.graphql_server.schema` prints it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import strawberry
 from graphql import GraphQLInputObjectType, GraphQLSchema
 from strawberry.schema.config import StrawberryConfig
 
-from graphql_server.operations import Mutation, Query, Subscription
-from graphql_server.scalars import SCALARS
+from torchberry.graphql_server.operations import Mutation, Query, Subscription
+from torchberry.graphql_server.scalars import SCALARS
 
 
 def definition_of(part: Any) -> Any:

@@ -23,7 +23,7 @@ from graphql import (
 from graphql.execution import Executor
 from graphql.pyutils import Path
 
-from graphql_server.schema import definition_of, executable
+from torchberry.graphql_server.schema import definition_of, executable
 
 Writer = Callable[[Any], Any]
 SUBSCRIPTION: Any = executable.subscription_type

@@ -9,12 +9,12 @@ from typing import Protocol
 
 import msgspec
 
-from api import exchange
-from api.errors import RequestError, as_failure
-from api.events import Event
-from api.exchange import Call, Load, ModelFacts, News, Reply, Work
-from api.requests import Request
-from engine.generation import Outlet
+from torchberry.api import exchange
+from torchberry.api.errors import RequestError, as_failure
+from torchberry.api.events import Event
+from torchberry.api.exchange import Call, Load, ModelFacts, News, Reply, Work
+from torchberry.api.requests import Request
+from torchberry.engine.generation import Outlet
 
 # While another gateway has called this recently, waiting for news would keep it waiting too.
 SHARED_SECONDS = 0.2

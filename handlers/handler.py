@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from api import archive, exchange
-from api.errors import ModelLoadError
-from api.loading import FAILURE_MARK
-from engine.model import load_model
-from engine.service import Engine
-from handlers.desk import Desk
+from torchberry.api import archive, exchange
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.loading import FAILURE_MARK
+from torchberry.engine.model import load_model
+from torchberry.engine.service import Engine
+from torchberry.handlers.desk import Desk
 
 log = logging.getLogger("torchberry")
 

@@ -1,3 +1,3 @@
-"""The command: it packages models, and starts and watches TorchServe."""
+"""The language-model server for web frontends. Each subpackage is a link to a top-level folder."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

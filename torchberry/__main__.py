@@ -1,5 +1,5 @@
 """`python -m torchberry`."""
 
-from torchberry.cli import app
+from torchberry.cli.main import app
 
 app(prog_name="torchberry")

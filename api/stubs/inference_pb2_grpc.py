@@ -3,8 +3,8 @@
 import grpc
 import warnings
 
-from api.stubs import inference_pb2 as api_dot_stubs_dot_inference__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from torchberry.api.stubs import inference_pb2 as torchberry_dot_api_dot_stubs_dot_inference__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -19,7 +19,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in api/stubs/inference_pb2_grpc.py depends on'
+        + ' but the generated code in torchberry/api/stubs/inference_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -38,12 +38,12 @@ class InferenceAPIsServiceStub:
         self.Ping = channel.unary_unary(
                 '/org.pytorch.serve.grpc.inference.InferenceAPIsService/Ping',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
-                response_deserializer=api_dot_stubs_dot_inference__pb2.TorchServeHealthResponse.FromString,
+                response_deserializer=torchberry_dot_api_dot_stubs_dot_inference__pb2.TorchServeHealthResponse.FromString,
                 _registered_method=True)
         self.Predictions = channel.unary_unary(
                 '/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions',
-                request_serializer=api_dot_stubs_dot_inference__pb2.PredictionsRequest.SerializeToString,
-                response_deserializer=api_dot_stubs_dot_inference__pb2.PredictionResponse.FromString,
+                request_serializer=torchberry_dot_api_dot_stubs_dot_inference__pb2.PredictionsRequest.SerializeToString,
+                response_deserializer=torchberry_dot_api_dot_stubs_dot_inference__pb2.PredictionResponse.FromString,
                 _registered_method=True)
 
 
@@ -68,12 +68,12 @@ def add_InferenceAPIsServiceServicer_to_server(servicer, server):
             'Ping': grpc.unary_unary_rpc_method_handler(
                     servicer.Ping,
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
-                    response_serializer=api_dot_stubs_dot_inference__pb2.TorchServeHealthResponse.SerializeToString,
+                    response_serializer=torchberry_dot_api_dot_stubs_dot_inference__pb2.TorchServeHealthResponse.SerializeToString,
             ),
             'Predictions': grpc.unary_unary_rpc_method_handler(
                     servicer.Predictions,
-                    request_deserializer=api_dot_stubs_dot_inference__pb2.PredictionsRequest.FromString,
-                    response_serializer=api_dot_stubs_dot_inference__pb2.PredictionResponse.SerializeToString,
+                    request_deserializer=torchberry_dot_api_dot_stubs_dot_inference__pb2.PredictionsRequest.FromString,
+                    response_serializer=torchberry_dot_api_dot_stubs_dot_inference__pb2.PredictionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -102,7 +102,7 @@ class InferenceAPIsService:
             target,
             '/org.pytorch.serve.grpc.inference.InferenceAPIsService/Ping',
             google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
-            api_dot_stubs_dot_inference__pb2.TorchServeHealthResponse.FromString,
+            torchberry_dot_api_dot_stubs_dot_inference__pb2.TorchServeHealthResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -128,8 +128,8 @@ class InferenceAPIsService:
             request,
             target,
             '/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions',
-            api_dot_stubs_dot_inference__pb2.PredictionsRequest.SerializeToString,
-            api_dot_stubs_dot_inference__pb2.PredictionResponse.FromString,
+            torchberry_dot_api_dot_stubs_dot_inference__pb2.PredictionsRequest.SerializeToString,
+            torchberry_dot_api_dot_stubs_dot_inference__pb2.PredictionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from api.stubs import orca_pb2 as api_dot_stubs_dot_orca__pb2
+from torchberry.api.stubs import orca_pb2 as torchberry_dot_api_dot_stubs_dot_orca__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in api/stubs/orca_pb2_grpc.py depends on'
+        + ' but the generated code in torchberry/api/stubs/orca_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -36,8 +36,8 @@ class TextGenerationServiceStub:
         """
         self.Generate = channel.unary_stream(
                 '/orca.TextGenerationService/Generate',
-                request_serializer=api_dot_stubs_dot_orca__pb2.V1CompletionsRequest.SerializeToString,
-                response_deserializer=api_dot_stubs_dot_orca__pb2.V1CompletionsResponse.FromString,
+                request_serializer=torchberry_dot_api_dot_stubs_dot_orca__pb2.V1CompletionsRequest.SerializeToString,
+                response_deserializer=torchberry_dot_api_dot_stubs_dot_orca__pb2.V1CompletionsResponse.FromString,
                 _registered_method=True)
 
 
@@ -55,8 +55,8 @@ def add_TextGenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
-                    request_deserializer=api_dot_stubs_dot_orca__pb2.V1CompletionsRequest.FromString,
-                    response_serializer=api_dot_stubs_dot_orca__pb2.V1CompletionsResponse.SerializeToString,
+                    request_deserializer=torchberry_dot_api_dot_stubs_dot_orca__pb2.V1CompletionsRequest.FromString,
+                    response_serializer=torchberry_dot_api_dot_stubs_dot_orca__pb2.V1CompletionsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -84,8 +84,8 @@ class TextGenerationService:
             request,
             target,
             '/orca.TextGenerationService/Generate',
-            api_dot_stubs_dot_orca__pb2.V1CompletionsRequest.SerializeToString,
-            api_dot_stubs_dot_orca__pb2.V1CompletionsResponse.FromString,
+            torchberry_dot_api_dot_stubs_dot_orca__pb2.V1CompletionsRequest.SerializeToString,
+            torchberry_dot_api_dot_stubs_dot_orca__pb2.V1CompletionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from api.stubs import verbaflow_pb2 as api_dot_stubs_dot_verbaflow__pb2
+from torchberry.api.stubs import verbaflow_pb2 as torchberry_dot_api_dot_stubs_dot_verbaflow__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in api/stubs/verbaflow_pb2_grpc.py depends on'
+        + ' but the generated code in torchberry/api/stubs/verbaflow_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -36,8 +36,8 @@ class LanguageModelStub:
         """
         self.GenerateTokens = channel.unary_stream(
                 '/api.LanguageModel/GenerateTokens',
-                request_serializer=api_dot_stubs_dot_verbaflow__pb2.TokenGenerationRequest.SerializeToString,
-                response_deserializer=api_dot_stubs_dot_verbaflow__pb2.GeneratedToken.FromString,
+                request_serializer=torchberry_dot_api_dot_stubs_dot_verbaflow__pb2.TokenGenerationRequest.SerializeToString,
+                response_deserializer=torchberry_dot_api_dot_stubs_dot_verbaflow__pb2.GeneratedToken.FromString,
                 _registered_method=True)
 
 
@@ -55,8 +55,8 @@ def add_LanguageModelServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'GenerateTokens': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateTokens,
-                    request_deserializer=api_dot_stubs_dot_verbaflow__pb2.TokenGenerationRequest.FromString,
-                    response_serializer=api_dot_stubs_dot_verbaflow__pb2.GeneratedToken.SerializeToString,
+                    request_deserializer=torchberry_dot_api_dot_stubs_dot_verbaflow__pb2.TokenGenerationRequest.FromString,
+                    response_serializer=torchberry_dot_api_dot_stubs_dot_verbaflow__pb2.GeneratedToken.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -84,8 +84,8 @@ class LanguageModel:
             request,
             target,
             '/api.LanguageModel/GenerateTokens',
-            api_dot_stubs_dot_verbaflow__pb2.TokenGenerationRequest.SerializeToString,
-            api_dot_stubs_dot_verbaflow__pb2.GeneratedToken.FromString,
+            torchberry_dot_api_dot_stubs_dot_verbaflow__pb2.TokenGenerationRequest.SerializeToString,
+            torchberry_dot_api_dot_stubs_dot_verbaflow__pb2.GeneratedToken.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from api.stubs import vertex_pb2 as api_dot_stubs_dot_vertex__pb2
+from torchberry.api.stubs import vertex_pb2 as torchberry_dot_api_dot_stubs_dot_vertex__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in api/stubs/vertex_pb2_grpc.py depends on'
+        + ' but the generated code in torchberry/api/stubs/vertex_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -36,13 +36,13 @@ class LlmUtilityServiceStub:
         """
         self.ComputeTokens = channel.unary_unary(
                 '/google.cloud.aiplatform.v1.LlmUtilityService/ComputeTokens',
-                request_serializer=api_dot_stubs_dot_vertex__pb2.ComputeTokensRequest.SerializeToString,
-                response_deserializer=api_dot_stubs_dot_vertex__pb2.ComputeTokensResponse.FromString,
+                request_serializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.ComputeTokensRequest.SerializeToString,
+                response_deserializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.ComputeTokensResponse.FromString,
                 _registered_method=True)
         self.CountTokens = channel.unary_unary(
                 '/google.cloud.aiplatform.v1.LlmUtilityService/CountTokens',
-                request_serializer=api_dot_stubs_dot_vertex__pb2.CountTokensRequest.SerializeToString,
-                response_deserializer=api_dot_stubs_dot_vertex__pb2.CountTokensResponse.FromString,
+                request_serializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.CountTokensRequest.SerializeToString,
+                response_deserializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.CountTokensResponse.FromString,
                 _registered_method=True)
 
 
@@ -66,13 +66,13 @@ def add_LlmUtilityServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'ComputeTokens': grpc.unary_unary_rpc_method_handler(
                     servicer.ComputeTokens,
-                    request_deserializer=api_dot_stubs_dot_vertex__pb2.ComputeTokensRequest.FromString,
-                    response_serializer=api_dot_stubs_dot_vertex__pb2.ComputeTokensResponse.SerializeToString,
+                    request_deserializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.ComputeTokensRequest.FromString,
+                    response_serializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.ComputeTokensResponse.SerializeToString,
             ),
             'CountTokens': grpc.unary_unary_rpc_method_handler(
                     servicer.CountTokens,
-                    request_deserializer=api_dot_stubs_dot_vertex__pb2.CountTokensRequest.FromString,
-                    response_serializer=api_dot_stubs_dot_vertex__pb2.CountTokensResponse.SerializeToString,
+                    request_deserializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.CountTokensRequest.FromString,
+                    response_serializer=torchberry_dot_api_dot_stubs_dot_vertex__pb2.CountTokensResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -100,8 +100,8 @@ class LlmUtilityService:
             request,
             target,
             '/google.cloud.aiplatform.v1.LlmUtilityService/ComputeTokens',
-            api_dot_stubs_dot_vertex__pb2.ComputeTokensRequest.SerializeToString,
-            api_dot_stubs_dot_vertex__pb2.ComputeTokensResponse.FromString,
+            torchberry_dot_api_dot_stubs_dot_vertex__pb2.ComputeTokensRequest.SerializeToString,
+            torchberry_dot_api_dot_stubs_dot_vertex__pb2.ComputeTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -127,8 +127,8 @@ class LlmUtilityService:
             request,
             target,
             '/google.cloud.aiplatform.v1.LlmUtilityService/CountTokens',
-            api_dot_stubs_dot_vertex__pb2.CountTokensRequest.SerializeToString,
-            api_dot_stubs_dot_vertex__pb2.CountTokensResponse.FromString,
+            torchberry_dot_api_dot_stubs_dot_vertex__pb2.CountTokensRequest.SerializeToString,
+            torchberry_dot_api_dot_stubs_dot_vertex__pb2.CountTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

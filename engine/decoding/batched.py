@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from engine.decoding.draws import Draw
-from engine.decoding.edits import MOST_SCORE, Edit, Stage
-from engine.decoding.odds import BLOCK
-from engine.decoding.sampling import sharpness
-from engine.runners.transfers import upload
+from torchberry.engine.decoding.draws import Draw
+from torchberry.engine.decoding.edits import MOST_SCORE, Edit, Stage
+from torchberry.engine.decoding.odds import BLOCK
+from torchberry.engine.decoding.sampling import sharpness
+from torchberry.engine.runners.transfers import upload
 
 SORTED_ROWS = 128
 """At once. A sort takes some ten times the memory of its scores."""

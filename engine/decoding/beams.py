@@ -6,15 +6,21 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from api import limits
-from api.controls import Beams, BeamSearchType
-from api.events import FinishReason, Token
-from engine.decoding.chain import Chain
-from engine.decoding.endings import Endings
-from engine.decoding.odds import Scores
-from engine.decoding.params import SamplingParams
-from engine.decoding.report import Report
-from engine.decoding.sampling import allowed, best_first, likeliest, log_softmax, sharpness
+from torchberry.api import limits
+from torchberry.api.controls import Beams, BeamSearchType
+from torchberry.api.events import FinishReason, Token
+from torchberry.engine.decoding.chain import Chain
+from torchberry.engine.decoding.endings import Endings
+from torchberry.engine.decoding.odds import Scores
+from torchberry.engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.report import Report
+from torchberry.engine.decoding.sampling import (
+    allowed,
+    best_first,
+    likeliest,
+    log_softmax,
+    sharpness,
+)
 
 
 @dataclass(eq=False)

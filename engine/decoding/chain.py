@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from engine.decoding.edits import Edit, Ids, Stage, edit
-from engine.decoding.endings import Endings
-from engine.decoding.odds import Scores
-from engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.edits import Edit, Ids, Stage, edit
+from torchberry.engine.decoding.endings import Endings
+from torchberry.engine.decoding.odds import Scores
+from torchberry.engine.decoding.params import SamplingParams
 
 NO_IDS = np.empty(0, np.int64)
 

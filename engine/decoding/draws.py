@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from api.errors import RequestError, bad_input
-from api.events import Token
-from engine.decoding.edits import Edit, edit
-from engine.decoding.odds import Scores
-from engine.decoding.params import SamplingParams
-from engine.decoding.report import Report
-from engine.decoding.sampling import Mask, ban_outside, choose, sampled_logprob
-from engine.text.tokenizer import Tokenizer
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.events import Token
+from torchberry.engine.decoding.edits import Edit, edit
+from torchberry.engine.decoding.odds import Scores
+from torchberry.engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.report import Report
+from torchberry.engine.decoding.sampling import Mask, ban_outside, choose, sampled_logprob
+from torchberry.engine.text.tokenizer import Tokenizer
 
 Outcome = list[Token] | Scores
 """Of a row of logits: a token for each of its draws or, if it has none, the row itself."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.decoding.odds import Scores
+from torchberry.engine.decoding.odds import Scores
 
 Ids = NDArray[np.int64]
 MOST_SCORE = 1e38

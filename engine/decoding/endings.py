@@ -1,6 +1,6 @@
 """When a token ends its choice. Stop texts are `engine.text.output`'s."""
 
-from api.events import FinishReason
+from torchberry.api.events import FinishReason
 
 
 class Endings:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.runners.native import binding
+from torchberry.engine.runners.native import binding
 
 Scores = NDArray[np.float32]
 BLOCK = 256

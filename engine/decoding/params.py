@@ -2,7 +2,7 @@
 
 import msgspec
 
-from api.controls import BeamSearchType, Controls
+from torchberry.api.controls import BeamSearchType, Controls
 
 RECOMMENDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from api.events import Token
-from engine.decoding import batched
-from engine.decoding.batched import Rows
-from engine.decoding.draws import Draw, Outcome, nothing_allowed
-from engine.decoding.report import LEAST_LOGPROB
-from engine.decoding.sampling import likeliest, not_finite
-from engine.runners.interface import MOST_SEQUENCES
-from engine.runners.transfers import Download, upload
-from engine.text.tokenizer import Tokenizer
+from torchberry.api.events import Token
+from torchberry.engine.decoding import batched
+from torchberry.engine.decoding.batched import Rows
+from torchberry.engine.decoding.draws import Draw, Outcome, nothing_allowed
+from torchberry.engine.decoding.report import LEAST_LOGPROB
+from torchberry.engine.decoding.sampling import likeliest, not_finite
+from torchberry.engine.runners.interface import MOST_SEQUENCES
+from torchberry.engine.runners.transfers import Download, upload
+from torchberry.engine.text.tokenizer import Tokenizer
 
 
 class Picking:

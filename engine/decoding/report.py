@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from api.controls import Controls
-from api.events import Token
-from engine.decoding.odds import Scores
-from engine.decoding.sampling import best_first, likeliest, log_softmax
-from engine.text.tokenizer import Tokenizer
+from torchberry.api.controls import Controls
+from torchberry.api.events import Token
+from torchberry.engine.decoding.odds import Scores
+from torchberry.engine.decoding.sampling import best_first, likeliest, log_softmax
+from torchberry.engine.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0
 

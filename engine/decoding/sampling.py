@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.decoding.odds import BLOCK, Odds, Scores, odds_of
-from engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.odds import BLOCK, Odds, Scores, odds_of
+from torchberry.engine.decoding.params import SamplingParams
 
 Mask = NDArray[np.uint8]
 """Bit `id % 8` of byte `id // 8` is set if that id is allowed. It covers the vocabulary."""

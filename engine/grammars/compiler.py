@@ -10,17 +10,17 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-from api.errors import RequestError, bad_input
-from api.formats import FIELD, ResponseFormat
-from api.tools import Tool
-from engine.grammars import trial
-from engine.grammars.grammar import Grammar, refusal, unspellable
-from engine.grammars.schemas import Schema
-from engine.grammars.vocabulary import Vocabulary
-from engine.text.conversation import read_parameters
-from engine.text.json_text import read_json
-from engine.text.syntax import CallSyntax
-from engine.text.tokenizer import Tokenizer
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.formats import FIELD, ResponseFormat
+from torchberry.api.tools import Tool
+from torchberry.engine.grammars import trial
+from torchberry.engine.grammars.grammar import Grammar, refusal, unspellable
+from torchberry.engine.grammars.schemas import Schema
+from torchberry.engine.grammars.vocabulary import Vocabulary
+from torchberry.engine.text.conversation import read_parameters
+from torchberry.engine.text.json_text import read_json
+from torchberry.engine.text.syntax import CallSyntax
+from torchberry.engine.text.tokenizer import Tokenizer
 
 MOST_CACHED = 64
 PLACE = re.compile(r"at (\d+)\(\d+\): ")

@@ -4,10 +4,10 @@ import re
 
 from llguidance import LLMatcher
 
-from api.errors import RequestError, bad_input
-from engine.decoding.sampling import Mask
-from engine.grammars.trial import LIMITS
-from engine.grammars.vocabulary import Vocabulary
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.engine.decoding.sampling import Mask
+from torchberry.engine.grammars.trial import LIMITS
+from torchberry.engine.grammars.vocabulary import Vocabulary
 
 NOISE = re.compile(
     r"failed to compile JSON schema: | Enable 'coerce.*|<non-verbose/>|\n +\d+ \|.*", re.S

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLMatcher
 
-from engine.decoding.sampling import Mask
-from engine.grammars.grammar import Grammar, refusal, unspellable
-from engine.grammars.vocabulary import Vocabulary
-from engine.text.reply import Phase, ReplyReader
+from torchberry.engine.decoding.sampling import Mask
+from torchberry.engine.grammars.grammar import Grammar, refusal, unspellable
+from torchberry.engine.grammars.vocabulary import Vocabulary
+from torchberry.engine.text.reply import Phase, ReplyReader
 
 
 @dataclass(frozen=True)

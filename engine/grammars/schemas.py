@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from engine.grammars.strings import further_patterns
+from torchberry.engine.grammars.strings import further_patterns
 
 Schema = dict[str, Any]
 

@@ -11,7 +11,7 @@ import sys
 
 from llguidance import LLMatcher, LLParserLimits
 
-from engine.grammars.schemas import enforceable
+from torchberry.engine.grammars.schemas import enforceable
 
 SECONDS = 0.5
 STACK_BYTES = 1 << 20

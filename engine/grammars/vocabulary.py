@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from engine.decoding.sampling import Mask
-from engine.text.tokenizer import CONTROL, Tokenizer
+from torchberry.engine.decoding.sampling import Mask
+from torchberry.engine.text.tokenizer import CONTROL, Tokenizer
 
 
 @dataclass

@@ -14,10 +14,10 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from api import model_files
-from api.errors import ModelLoadError
-from api.loading import PROGRESS_MARK
-from api.model_files import CONFIG, Tensors
+from torchberry.api import model_files
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.loading import PROGRESS_MARK
+from torchberry.api.model_files import CONFIG, Tensors
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")

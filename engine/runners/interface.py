@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from engine.scheduling.batch import Segment
+from torchberry.engine.scheduling.batch import Segment
 
 MOST_CHUNK = 2048
 """Tokens of prompts in one step."""

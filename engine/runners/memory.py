@@ -2,8 +2,8 @@
 
 import torch
 
-from api.errors import ModelLoadError
-from api.machine import available_memory
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.machine import available_memory
 
 WORKING_BYTES = 256 << 20
 

@@ -1,11 +1,11 @@
 """How many KV pages a model gets."""
 
-from api.archive import EngineSettings
-from engine.runners.interface import Runner
-from engine.runners.memory import spare_memory
-from engine.runners.parallel.leader import Leader
-from engine.runners.warm_up import warm_up
-from engine.scheduling.batch import pages_for
+from torchberry.api.archive import EngineSettings
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.runners.memory import spare_memory
+from torchberry.engine.runners.parallel.leader import Leader
+from torchberry.engine.runners.warm_up import warm_up
+from torchberry.engine.scheduling.batch import pages_for
 
 LEAST_KV_TOKENS = 256
 

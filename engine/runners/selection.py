@@ -4,23 +4,23 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from api.archive import EngineSettings
-from api.errors import ModelLoadError
-from api.machine import usable_cores
-from engine.decoding import odds
-from engine.runners.checkpoint import Checkpoint, dtype_name
-from engine.runners.cuda.settings import use_gpu
-from engine.runners.cuda.trial import fastest
-from engine.runners.interface import Runner
-from engine.runners.memory import spare_memory
-from engine.runners.native import binding, kernel_check
-from engine.runners.native.architecture import read_architecture, why_not_native
-from engine.runners.native.cpu import CpuRunner, bytes_per_weight
-from engine.runners.native.forward import TorchRunner
-from engine.runners.native.weights import WeightLoader
-from engine.runners.parallel.group import Group
-from engine.runners.parallel.leader import Leader
-from engine.runners.parallel.rank import Rank
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.machine import usable_cores
+from torchberry.engine.decoding import odds
+from torchberry.engine.runners.checkpoint import Checkpoint, dtype_name
+from torchberry.engine.runners.cuda.settings import use_gpu
+from torchberry.engine.runners.cuda.trial import fastest
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.runners.memory import spare_memory
+from torchberry.engine.runners.native import binding, kernel_check
+from torchberry.engine.runners.native.architecture import read_architecture, why_not_native
+from torchberry.engine.runners.native.cpu import CpuRunner, bytes_per_weight
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.runners.parallel.group import Group
+from torchberry.engine.runners.parallel.leader import Leader
+from torchberry.engine.runners.parallel.rank import Rank
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _load(plan: LoadPlan, threads: int) -> Runner:
     checkpoint, device, ranks = plan.checkpoint, plan.device, plan.settings.tensor_parallel
     if plan.foreign:
         # Imported only here, since transformers' model code takes seconds and much memory.
-        from engine.runners.general.probe import load_runner
+        from torchberry.engine.runners.general.probe import load_runner
 
         return load_runner(checkpoint, device, plan.dtype, next(iter(plan.kernels), None))
     shape = read_architecture(checkpoint.config)

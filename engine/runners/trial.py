@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from engine.runners.interface import Runner
-from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ENDS = ((1, 2, 3), (2, 16, 17), (33, 34, 35), (70, 149, 150))
 """How far each sequence has come after each step: prompts, both kinds of rows, single tokens."""

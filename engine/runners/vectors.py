@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from engine.runners.transfers import upload
-from engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.transfers import upload
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
 
 
 def batch_embeddings(batch: list[Segment]) -> dict[int, bytes]:

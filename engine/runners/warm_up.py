@@ -2,12 +2,12 @@
 
 import torch
 
-from api import limits
-from engine.decoding.draws import Draw
-from engine.decoding.params import SamplingParams
-from engine.decoding.picking import Picking
-from engine.runners.interface import MOST_CHUNK, MOST_SEQUENCES, Runner
-from engine.scheduling.batch import Segment, pages_for
+from torchberry.api import limits
+from torchberry.engine.decoding.draws import Draw
+from torchberry.engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.picking import Picking
+from torchberry.engine.runners.interface import MOST_CHUNK, MOST_SEQUENCES, Runner
+from torchberry.engine.scheduling.batch import Segment, pages_for
 
 COSTLIEST = SamplingParams(top_p=0.5, min_p=0.1, logprobs=True, top_logprobs=limits.TOP_LOGPROBS)
 

@@ -4,9 +4,9 @@ import sys
 from collections import deque
 from collections.abc import Container
 
-from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
-from engine.scheduling.pages import PagePool
-from engine.scheduling.sequence import Sequence
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
+from torchberry.engine.scheduling.pages import PagePool
+from torchberry.engine.scheduling.sequence import Sequence
 
 Batch = dict[Sequence, Segment]
 Copies = list[tuple[int, int]]

@@ -5,7 +5,7 @@ import marshal
 from hashlib import blake2b
 from typing import Any
 
-from engine.scheduling.batch import PAGE_SIZE, PLAIN, Layout, Segment, pages_for
+from torchberry.engine.scheduling.batch import PAGE_SIZE, PLAIN, Layout, Segment, pages_for
 
 
 class Sequence:

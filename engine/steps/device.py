@@ -15,13 +15,13 @@ from typing import cast
 
 import torch
 
-from engine.decoding.draws import Draw
-from engine.decoding.picking import Picking
-from engine.model import Model
-from engine.runners.interface import MOST_SEQUENCES, AheadRunner
-from engine.scheduling.scheduler import Batch, Copies, Scheduler
-from engine.scheduling.sequence import Sequence
-from engine.steps.pace import Pace
+from torchberry.engine.decoding.draws import Draw
+from torchberry.engine.decoding.picking import Picking
+from torchberry.engine.model import Model
+from torchberry.engine.runners.interface import MOST_SEQUENCES, AheadRunner
+from torchberry.engine.scheduling.scheduler import Batch, Copies, Scheduler
+from torchberry.engine.scheduling.sequence import Sequence
+from torchberry.engine.steps.pace import Pace
 
 
 @dataclass

@@ -4,13 +4,13 @@ import sys
 import time
 from collections.abc import Container
 
-from engine.decoding.draws import outcome_of
-from engine.decoding.odds import Scores
-from engine.model import Model
-from engine.scheduling.batch import PAGE_SIZE, Segment
-from engine.scheduling.scheduler import Batch, Scheduler
-from engine.scheduling.sequence import Sequence
-from engine.steps.pace import Pace
+from torchberry.engine.decoding.draws import outcome_of
+from torchberry.engine.decoding.odds import Scores
+from torchberry.engine.model import Model
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.scheduling.scheduler import Batch, Scheduler
+from torchberry.engine.scheduling.sequence import Sequence
+from torchberry.engine.steps.pace import Pace
 
 GUESSING_ROWS = 16
 """Up to so many rows, a step's time goes mostly on reading the weights, and guesses ride along."""

@@ -3,10 +3,10 @@
 import logging
 import time
 
-from api.errors import ErrorCode, error
-from engine.runners.interface import MOST_CHUNK
-from engine.scheduling.batch import PAGE_SIZE
-from engine.scheduling.scheduler import Batch, Scheduler
+from torchberry.api.errors import ErrorCode, error
+from torchberry.engine.runners.interface import MOST_CHUNK
+from torchberry.engine.scheduling.batch import PAGE_SIZE
+from torchberry.engine.scheduling.scheduler import Batch, Scheduler
 
 # Prompts are read in chunks of about this long, since streams and cancellations wait for a step.
 CHUNK_SECONDS = 0.25

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from api.errors import RequestError, bad_input
-from api.requests import Message, Role
-from api.tools import Tool, ToolCall
-from engine.text.control_tokens import ControlTokens
-from engine.text.conversation import (
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.requests import Message, Role
+from torchberry.api.tools import Tool, ToolCall
+from torchberry.engine.text.control_tokens import ControlTokens
+from torchberry.engine.text.conversation import (
     INSTRUCTIONS,
     Turn,
     read_tools,
@@ -16,7 +16,7 @@ from engine.text.conversation import (
     with_calls_as_text,
     with_tools_as_text,
 )
-from engine.text.syntax import HERMES, LLAMA, MARKERS, MISTRAL, THINKING, CallSyntax
+from torchberry.engine.text.syntax import HERMES, LLAMA, MARKERS, MISTRAL, THINKING, CallSyntax
 
 # What a template does with these tells what it can do.
 TRIAL_TOOL = Tool("trial", "TRIAL_TOOL", '{"type":"object","properties":{"a":{"type":"string"}}}')

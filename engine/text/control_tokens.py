@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
-from engine.text.tokenizer import encode
+from torchberry.engine.text.tokenizer import encode
 
 
 class ControlTokens:

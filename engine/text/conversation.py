@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any
 
-from api.errors import bad_input
-from api.requests import Message
-from api.tools import Tool, ToolCall
-from engine.text.json_text import read_json
-from engine.text.syntax import CallSyntax, as_inner_text
+from torchberry.api.errors import bad_input
+from torchberry.api.requests import Message
+from torchberry.api.tools import Tool, ToolCall
+from torchberry.engine.text.json_text import read_json
+from torchberry.engine.text.syntax import CallSyntax, as_inner_text
 
 Turn = dict[str, Any]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from api.errors import bad_input
-from api.limits import SCHEMA_DEPTH
+from torchberry.api.errors import bad_input
+from torchberry.api.limits import SCHEMA_DEPTH
 
 
 def read_json(text: str, field: str, what: str) -> Any:

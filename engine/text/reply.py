@@ -5,7 +5,7 @@ import enum
 import re
 from dataclasses import dataclass, field
 
-from api.events import CallPart
+from torchberry.api.events import CallPart
 
 GAP = b"\n\n"
 """What follows reasoning when a grammar binds the answer, which may itself open with a space."""

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
-from engine.text.syntax import MARKERS
+from torchberry.engine.text.syntax import MARKERS
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 CONTROL = b"\xff"

@@ -3,9 +3,9 @@ import re
 
 import msgspec
 
-from api import exchange
-from api.events import Event
-from api.requests import Request
+from torchberry.api import exchange
+from torchberry.api.events import Event
+from torchberry.api.requests import Request
 
 
 def test_the_version_rises_with_every_change_to_the_messages():

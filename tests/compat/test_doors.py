@@ -15,13 +15,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from api.limits import BODY_BYTES
-from api.stubs.vertex_pb2 import ComputeTokensRequest
 from tests.rigs.doors import data_lines
 from tests.rigs.models import GPT2, SMOL, T5, reference_of, tokenizer_of
 from tests.rigs.server import wait_until
-from torchberry.doors import Doors, open_doors
-from torchberry.problems import CommandError
+from torchberry.api.limits import BODY_BYTES
+from torchberry.api.stubs.vertex_pb2 import ComputeTokensRequest
+from torchberry.cli.errors import CommandError
+from torchberry.cli.serve.listeners import Doors, open_doors
 
 HI = [{"role": "user", "content": "Hi"}]
 STORY = [{"role": "user", "content": "Tell a story."}]

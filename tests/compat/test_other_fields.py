@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from grpc import StatusCode
 
-from api.formats import ResponseFormat
-from api.stubs.orca_pb2 import V1CompletionsRequest
-from api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 from tests.rigs.clients import install
+from torchberry.api.formats import ResponseFormat
+from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest
+from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 
 pytestmark = pytest.mark.anyio
 

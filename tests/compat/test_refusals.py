@@ -8,11 +8,11 @@ from grpc import StatusCode
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from api.errors import ErrorCode, error, overloaded
-from api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
-from compat.chat_request import ChatBody
-from compat.completion_request import CompletionBody
-from compat.reading import MOST_OBJECTS
+from torchberry.api.errors import ErrorCode, error, overloaded
+from torchberry.api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
+from torchberry.compat.chat_request import ChatBody
+from torchberry.compat.completion_request import CompletionBody
+from torchberry.compat.reading import MOST_OBJECTS
 
 pytestmark = pytest.mark.anyio
 

@@ -5,9 +5,9 @@ import json
 import pytest
 from grpc import StatusCode
 
-from api.errors import ErrorCode, Failure
-from api.events import CallPart, Ended, FinishReason, Sampled, Token
 from tests.rigs.doors import data_lines
+from torchberry.api.errors import ErrorCode, Failure
+from torchberry.api.events import CallPart, Ended, FinishReason, Sampled, Token
 
 pytestmark = pytest.mark.anyio
 

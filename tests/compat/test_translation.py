@@ -5,15 +5,15 @@ from array import array
 import pytest
 from google.protobuf.json_format import ParseDict
 
-from api.controls import BeamSearchType
-from api.embeddings import Replacement
-from api.requests import Role
-from api.stubs.orca_pb2 import V1ChatCompletionsRequest, V1CompletionsRequest
-from api.stubs.orca_pb2_grpc import TextGenerationServiceStub
-from api.stubs.verbaflow_pb2 import TokenGenerationRequest
-from api.stubs.verbaflow_pb2_grpc import LanguageModelStub
-from api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
-from api.tools import ToolChoice
+from torchberry.api.controls import BeamSearchType
+from torchberry.api.embeddings import Replacement
+from torchberry.api.requests import Role
+from torchberry.api.stubs.orca_pb2 import V1ChatCompletionsRequest, V1CompletionsRequest
+from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
+from torchberry.api.stubs.verbaflow_pb2 import TokenGenerationRequest
+from torchberry.api.stubs.verbaflow_pb2_grpc import LanguageModelStub
+from torchberry.api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
+from torchberry.api.tools import ToolChoice
 
 pytestmark = pytest.mark.anyio
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from api.controls import Beams, BeamSearchType
-from api.events import FinishReason
-from api.requests import Message, Role
 from tests.rigs.chat import chat
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import SMOL, folder_of, variant
+from torchberry.api.controls import Beams, BeamSearchType
+from torchberry.api.events import FinishReason
+from torchberry.api.requests import Message, Role
 
 CAT = [
     Message(Role.USER, "My cat is Pip."),

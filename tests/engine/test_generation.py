@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from api.errors import ErrorCode
-from api.events import Ended, FinishReason
-from gateway.generation import Status
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import SMOL, folder_of, reference_of, tokenizer_of
+from torchberry.api.errors import ErrorCode
+from torchberry.api.events import Ended, FinishReason
+from torchberry.gateway.generation import Status
 
 PROMPTS = [
     "The capital of France is",

@@ -8,17 +8,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from api.archive import EngineSettings
-from api.errors import ModelLoadError
-from api.loading import PROGRESS_MARK
-from api.model_files import StoredTensor, weight_files
-from engine.preflight import check_model
-from engine.runners import memory
-from engine.runners.checkpoint import open_checkpoint
-from engine.runners.native import binding
-from engine.runners.native.cpu import CpuRunner
 from tests.rigs.engine import Rig, ids, load
 from tests.rigs.models import save_tiny_model, variant
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.loading import PROGRESS_MARK
+from torchberry.api.model_files import StoredTensor, weight_files
+from torchberry.engine.preflight import check_model
+from torchberry.engine.runners import memory
+from torchberry.engine.runners.checkpoint import open_checkpoint
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.cpu import CpuRunner
 
 CPU = torch.device("cpu")
 PATHS = {"native": {}, "transformers": {"hidden_act": "gelu"}}

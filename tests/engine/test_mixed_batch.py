@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from api.controls import Beams, BeamSearchType
-from api.embeddings import SoftPrompt, pack
-from api.errors import ErrorCode
-from gateway.generation import Status
 from tests.rigs.engine import Rig, completion, ids
 from tests.rigs.subjects import load_as
+from torchberry.api.controls import Beams, BeamSearchType
+from torchberry.api.embeddings import SoftPrompt, pack
+from torchberry.api.errors import ErrorCode
+from torchberry.gateway.generation import Status
 
 INVALID = [
     {"max_tokens": 10**6},

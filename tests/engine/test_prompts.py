@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from api.embeddings import Replacement, SoftPrompt
-from api.errors import ErrorCode
 from tests.rigs.engine import Rig, completion, ids
+from torchberry.api.embeddings import Replacement, SoftPrompt
+from torchberry.api.errors import ErrorCode
 
 RAW = {"temperature": 0, "min_tokens": 5, "max_tokens": 5, "logits": True}
 POSITIONED = ["kernel", "torch", "gpt2"]

@@ -8,16 +8,16 @@ import jsonschema
 import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
-from api.controls import Beams
-from api.events import FinishReason, Token
-from api.formats import ResponseFormat
-from api.requests import Message, Role
-from api.tools import Tool, ToolCall, ToolChoice
-from engine.plan import plan_generation
-from engine.writer import Writer
-from gateway.generation import Choice
 from tests.rigs.chat import SCHEMAS, TOOLS, chat, chat_model
 from tests.rigs.engine import Rig, ids
+from torchberry.api.controls import Beams
+from torchberry.api.events import FinishReason, Token
+from torchberry.api.formats import ResponseFormat
+from torchberry.api.requests import Message, Role
+from torchberry.api.tools import Tool, ToolCall, ToolChoice
+from torchberry.engine.plan import plan_generation
+from torchberry.engine.writer import Writer
+from torchberry.gateway.generation import Choice
 
 CITY = '{"city": "Zü}\\"{🍓", "days": 2}'
 BOTH = [("get_weather", CITY), ("ping", "{}")]

@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from api.errors import RequestError
-from gateway import jwks
-from gateway.callers import Callers, Credentials
 from tests.rigs.tokens import SECRET, running_issuer, token
+from torchberry.api.errors import RequestError
+from torchberry.gateway import jwks
+from torchberry.gateway.callers import Callers, Credentials
 
 pytestmark = pytest.mark.anyio
 

@@ -2,12 +2,12 @@ import math
 
 import pytest
 
-from api.errors import ErrorCode
-from api.events import Decoded, Ended
-from gateway.generation import Status
-from gateway.lookup import Lookup
 from tests.rigs.engine import ids
 from tests.rigs.exchange import POISON, World, right_tokens
+from torchberry.api.errors import ErrorCode
+from torchberry.api.events import Decoded, Ended
+from torchberry.gateway.generation import Status
+from torchberry.gateway.lookup import Lookup
 
 
 @pytest.mark.parametrize("seed", range(30))

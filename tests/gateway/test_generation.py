@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from api.errors import RequestError, overloaded
-from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
-from gateway.generation import Generation, Status
 from tests.rigs.engine import completion
+from torchberry.api.errors import RequestError, overloaded
+from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.gateway.generation import Generation, Status
 
 pytestmark = pytest.mark.anyio
 

@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from api.errors import ErrorCode, Failure, RequestError, overloaded
-from api.events import FinishReason
-from api.requests import Completion
-from gateway.generation import Status
-from gateway.keyed import ENTRY_BYTES, KeyedGenerations
 from tests.rigs.scripted import ScriptedGateway, until, write
+from torchberry.api.errors import ErrorCode, Failure, RequestError, overloaded
+from torchberry.api.events import FinishReason
+from torchberry.api.requests import Completion
+from torchberry.gateway.generation import Status
+from torchberry.gateway.keyed import ENTRY_BYTES, KeyedGenerations
 
 pytestmark = pytest.mark.anyio
 

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from api.errors import ErrorCode, RequestError
-from api.events import Accepted, Ended
-from gateway.generation import Generation
-from gateway.quotas import Limits, Quotas
 from tests.rigs.exchange import request_for
+from torchberry.api.errors import ErrorCode, RequestError
+from torchberry.api.events import Accepted, Ended
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.quotas import Limits, Quotas
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from api import exchange
-from api.errors import RequestError, bad_input
-from api.requests import Chat, Message, Role
-from gateway import catalog
-from gateway.backend import Address, BackendError, ModelGone
-from gateway.gateway import Gateway
-from handlers.desk import Desk
 from tests.rigs.engine import ids
 from tests.rigs.exchange import CountingEngine, request_for, right_tokens
+from torchberry.api import exchange
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.requests import Chat, Message, Role
+from torchberry.gateway import catalog
+from torchberry.gateway.backend import Address, BackendError, ModelGone
+from torchberry.gateway.gateway import Gateway
+from torchberry.handlers.desk import Desk
 
 pytestmark = pytest.mark.anyio
 

@@ -1,8 +1,8 @@
 import pytest
 
-from api.embeddings import SoftPrompt
-from api.errors import ErrorCode, RequestError
-from gateway.soft_prompts import SoftPrompts
+from torchberry.api.embeddings import SoftPrompt
+from torchberry.api.errors import ErrorCode, RequestError
+from torchberry.gateway.soft_prompts import SoftPrompts
 
 
 def store(prompts, model, data, caller="ann"):

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.runners.cuda.inputs import TILE_FIELDS, Extent, Inputs, Layup
-from engine.scheduling.batch import Segment, pages_for
+from torchberry.engine.runners.cuda.inputs import TILE_FIELDS, Extent, Inputs, Layup
+from torchberry.engine.scheduling.batch import Segment, pages_for
 
 PARTS = 64
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from engine.runners.cuda import rowwise
-from engine.runners.cuda.attention import Attention
-from engine.runners.cuda.inputs import Inputs, Layup
-from engine.runners.native import forward
-from engine.runners.vectors import slots_of
-from engine.scheduling.batch import PAGE_SIZE
 from tests.rigs.gpu import DEVICE, DTYPES, PAGES, ragged_steps
+from torchberry.engine.runners.cuda import rowwise
+from torchberry.engine.runners.cuda.attention import Attention
+from torchberry.engine.runners.cuda.inputs import Inputs, Layup
+from torchberry.engine.runners.native import forward
+from torchberry.engine.runners.vectors import slots_of
+from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -5,15 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from api.archive import EngineSettings
-from api.embeddings import SoftPrompt, pack
-from api.errors import ModelLoadError
-from engine.model import load_model
-from engine.runners.parallel.rank import Rank
 from tests.engine.test_mixed_batch import summary
 from tests.rigs.engine import Rig, completion
 from tests.rigs.gpu import DEVICE, ON_GPU
 from tests.rigs.models import save_tiny_model
+from torchberry.api.archive import EngineSettings
+from torchberry.api.embeddings import SoftPrompt, pack
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.model import load_model
+from torchberry.engine.runners.parallel.rank import Rank
 
 CPU = torch.device("cpu")
 BIASED = {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2}
@@ -36,7 +36,7 @@ def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
     save_tiny_model(tmp_path, **BIASED, **sizes)
     one = load_model(tmp_path, EngineSettings(kv_tokens=256, threads=1), CPU)
     right = Rig(one).run(*REQUESTS)
-    monkeypatch.setattr("engine.runners.selection.tries_triton", lambda _device: triton)
+    monkeypatch.setattr("torchberry.engine.runners.selection.tries_triton", lambda _device: triton)
     device = DEVICE if triton and ON_GPU else CPU
     two = load_model(tmp_path, EngineSettings(tensor_parallel=2, threads=2), device)
     try:

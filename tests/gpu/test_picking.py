@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from api.errors import RequestError
-from engine.decoding import batched, picking
-from engine.decoding.draws import Draw, outcome_of
-from engine.decoding.edits import Edit, Stage
-from engine.decoding.params import SamplingParams
-from engine.decoding.picking import Picking
-from engine.decoding.sampling import allowed
 from tests.engine.decoding.test_sampling import random_scores, transformers_probabilities
 from tests.rigs.gpu import DEVICE
+from torchberry.api.errors import RequestError
+from torchberry.engine.decoding import batched, picking
+from torchberry.engine.decoding.draws import Draw, outcome_of
+from torchberry.engine.decoding.edits import Edit, Stage
+from torchberry.engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.picking import Picking
+from torchberry.engine.decoding.sampling import allowed
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 TOKENIZER = SimpleNamespace(data=lambda id: b"%d" % id)

@@ -6,18 +6,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from api.archive import EngineSettings
-from api.errors import ModelLoadError
-from engine.model import load_model
-from engine.runners import pool_size
-from engine.runners.cuda import rowwise
-from engine.runners.cuda.attention import Attention
-from engine.runners.native.forward import TorchRunner
-from engine.runners.warm_up import warm_up
-from handlers.handler import device_for
 from tests.rigs.engine import Rig, ids
 from tests.rigs.gpu import DEVICE, torch_runner
 from tests.rigs.models import save_tiny_model, variant
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.model import load_model
+from torchberry.engine.runners import pool_size
+from torchberry.engine.runners.cuda import rowwise
+from torchberry.engine.runners.cuda.attention import Attention
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.warm_up import warm_up
+from torchberry.handlers.handler import device_for
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ FAULTS = {
     "off by nan": lambda patch: patch.setattr(rowwise, "rotate_and_cache", lambda *_: None),
     "ZeroDivisionError": lambda patch: patch.setattr(rowwise, "gated_silu", lambda *_: 1 / 0),
     "ModuleNotFoundError": lambda patch: patch.setitem(
-        sys.modules, "engine.runners.cuda.runner", None
+        sys.modules, "torchberry.engine.runners.cuda.runner", None
     ),
 }
 

@@ -11,20 +11,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from api.archive import EngineSettings
-from api.controls import Beams
-from api.errors import ErrorCode
-from api.formats import ResponseFormat
-from engine.decoding.picking import Picking
-from engine.model import load_model
-from engine.runners.native.forward import TorchRunner
-from engine.steps import device
-from gateway.generation import Status
 from tests.engine import test_mixed_batch as mixed
 from tests.engine.decoding import test_controls as controls
 from tests.rigs import subjects
 from tests.rigs.engine import Rig, completion, ids
 from tests.rigs.gpu import DEVICE, needs_gpu
+from torchberry.api.archive import EngineSettings
+from torchberry.api.controls import Beams
+from torchberry.api.errors import ErrorCode
+from torchberry.api.formats import ResponseFormat
+from torchberry.engine.decoding.picking import Picking
+from torchberry.engine.model import load_model
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.steps import device
+from torchberry.gateway.generation import Status
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def load(folder, kv_tokens=4096):
 @pytest.fixture
 def subject(request, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(subjects, "load", load)
-    monkeypatch.setattr("engine.batcher.picks_on_device", lambda _traits: True)
+    monkeypatch.setattr("torchberry.engine.batcher.picks_on_device", lambda _traits: True)
     root = tmp_path_factory.getbasetemp() / "device"
     return subjects.subject_named(getattr(request, "param", "torch"), root)
 

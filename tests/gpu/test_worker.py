@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_models import config_of, write_model
 from benchmarks.gpu_worker import Worker
-from engine.runners.cuda.trial import TOLERANCES
 from tests.rigs.engine import completion
 from tests.rigs.gpu import DEVICE, ON_GPU, needs_gpu
 from tests.rigs.models import save_tiny_model
+from torchberry.engine.runners.cuda.trial import TOLERANCES
 
 pytestmark = pytest.mark.usefixtures("triton_anywhere")
 GPU = 0 if ON_GPU else None

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 from graphql import Executor, parse
 
-from graphql_server.number_lists import build_executor
-from graphql_server.schema import executable
+from torchberry.graphql_server.number_lists import build_executor
+from torchberry.graphql_server.schema import executable
 
 DOCUMENT = parse("query ($input: CompletionInput!, $ids: [Int!]!, $loose: [Int]) { __typename }")
 ODD = [None, True, "7", 7.0, 7.5, 2**31, -(2**31), 2**53 + 1, 10**400, float("nan"), [7], {}]

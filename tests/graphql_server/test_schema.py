@@ -4,19 +4,19 @@ from pathlib import Path
 import pytest
 from graphql import build_schema, execute, get_introspection_query, parse, specified_scalar_types
 
-from api.events import CallPart, Sampled, Token
-from api.requests import Completion
-from gateway.keyed import KeyedGenerations
-from graphql_server.execution import Operation, prepare
-from graphql_server.operations import Context
-from graphql_server.schema import executable, schema
 from tests.rigs.scripted import ScriptedGateway, write
+from torchberry.api.events import CallPart, Sampled, Token
+from torchberry.api.requests import Completion
+from torchberry.gateway.keyed import KeyedGenerations
+from torchberry.graphql_server.execution import Operation, prepare
+from torchberry.graphql_server.operations import Context
+from torchberry.graphql_server.schema import executable, schema
 
 EXPORTED = Path(__file__).parents[2] / "schema.graphql"
 
 
 def test_the_committed_schema_is_current():
-    advice = "Run: python -m graphql_server.schema > schema.graphql"
+    advice = "Run: python -m torchberry.graphql_server.schema > schema.graphql"
     assert EXPORTED.read_text() == schema.as_str() + "\n", advice
 
 

@@ -8,13 +8,13 @@ from graphql.execution.collect_fields import FieldDetails
 from graphql.pyutils import Path
 from strawberry.utils.await_maybe import await_maybe
 
-from api.controls import Controls
-from api.errors import ErrorCode, Failure
-from api.events import Accepted, CallPart, Sampled, Started, Token
-from api.requests import Completion
-from gateway.generation import Generation
-from graphql_server.schema import executable
-from graphql_server.shortcut import ShortcutExecutor
+from torchberry.api.controls import Controls
+from torchberry.api.errors import ErrorCode, Failure
+from torchberry.api.events import Accepted, CallPart, Sampled, Started, Token
+from torchberry.api.requests import Completion
+from torchberry.gateway.generation import Generation
+from torchberry.graphql_server.schema import executable
+from torchberry.graphql_server.shortcut import ShortcutExecutor
 
 CHUNK = executable.type_map["GenerationChunk"]
 

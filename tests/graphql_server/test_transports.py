@@ -12,10 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 from websockets.exceptions import ConnectionClosed
 
-from api.errors import ErrorCode, Failure
-from graphql_server import over_http, over_websocket
-from graphql_server.schema import executable
 from tests.rigs.scripted import scripted_site, subscribe, until, write
+from torchberry.api.errors import ErrorCode, Failure
+from torchberry.graphql_server import over_http, over_websocket
+from torchberry.graphql_server.schema import executable
 
 pytestmark = pytest.mark.anyio
 

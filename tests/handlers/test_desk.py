@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from api import exchange
-from api.errors import ErrorCode
-from api.events import Decoded
-from api.exchange import Call, Want, Work
-from handlers.desk import Desk
 from tests.rigs.exchange import CountingEngine, request_for
+from torchberry.api import exchange
+from torchberry.api.errors import ErrorCode
+from torchberry.api.events import Decoded
+from torchberry.api.exchange import Call, Want, Work
+from torchberry.handlers.desk import Desk
 
 REQUEST = msgspec.Raw(exchange.encode(request_for(0, 10)))
 

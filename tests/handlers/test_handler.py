@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from api import exchange
-from api.errors import ModelLoadError
-from api.exchange import Call, Want, Work
-from api.loading import FAILURE_MARK
-from engine.runners.native.cpu import CpuRunner
-from handlers.handler import Handler
 from tests.rigs.exchange import request_for
+from torchberry.api import exchange
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.exchange import Call, Want, Work
+from torchberry.api.loading import FAILURE_MARK
+from torchberry.engine.runners.native.cpu import CpuRunner
+from torchberry.handlers.handler import Handler
 
 
 def context(folder, **section):
@@ -33,7 +33,7 @@ def test_a_worker_whose_engine_dies_exits(tiny_folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("section", "told"), [({"format": 2}, "format 2"), ({"kv_tokens": 10**12}, "GB of memory")]
+    ("section", "told"), [({"format": 3}, "format 3"), ({"kv_tokens": 10**12}, "GB of memory")]
 )
 def test_the_reason_for_a_failed_load_is_logged(tiny_folder, caplog, section, told):
     with pytest.raises(ModelLoadError):

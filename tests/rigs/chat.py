@@ -5,12 +5,12 @@ import json
 
 from transformers import AutoTokenizer
 
-from api.controls import Controls
-from api.requests import Chat, Message, Role
-from api.tools import Tool
-from engine.text.syntax import MARKERS
 from tests.rigs.engine import load
 from tests.rigs.models import SMOL, folder_of, save_tiny_model
+from torchberry.api.controls import Controls
+from torchberry.api.requests import Chat, Message, Role
+from torchberry.api.tools import Tool
+from torchberry.engine.text.syntax import MARKERS
 
 PLAIN = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

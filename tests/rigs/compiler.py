@@ -18,13 +18,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu_models import config_of
-from engine.runners import trial
-from engine.runners.checkpoint import Checkpoint
-from engine.runners.cuda.runner import CudaRunner
-from engine.runners.native import weights
-from engine.runners.native.architecture import read_architecture
-from engine.runners.native.forward import TorchRunner
-from engine.scheduling.batch import Segment, pages_for
+from torchberry.engine.runners import trial
+from torchberry.engine.runners.checkpoint import Checkpoint
+from torchberry.engine.runners.cuda.runner import CudaRunner
+from torchberry.engine.runners.native import weights
+from torchberry.engine.runners.native.architecture import read_architecture
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.scheduling.batch import Segment, pages_for
 
 
 def hollow_runner(config, dtype):

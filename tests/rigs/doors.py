@@ -10,17 +10,17 @@ import msgspec
 from msgspec.structs import replace
 from starlette.applications import Starlette
 
-from api.errors import ErrorCode, Failure
-from api.events import Accepted, Started
-from api.stubs.orca_pb2 import V1CompletionsRequest
-from api.stubs.orca_pb2_grpc import TextGenerationServiceStub
-from api.stubs.verbaflow_pb2 import TokenGenerationRequest
-from api.stubs.verbaflow_pb2_grpc import LanguageModelStub
-from api.stubs.vertex_pb2_grpc import LlmUtilityServiceStub
-from compat.grpc_door import grpc_server
-from compat.http_door import http_routes
-from gateway.gateway import CountedPrompt
-from gateway.generation import Generation
+from torchberry.api.errors import ErrorCode, Failure
+from torchberry.api.events import Accepted, Started
+from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest
+from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
+from torchberry.api.stubs.verbaflow_pb2 import TokenGenerationRequest
+from torchberry.api.stubs.verbaflow_pb2_grpc import LanguageModelStub
+from torchberry.api.stubs.vertex_pb2_grpc import LlmUtilityServiceStub
+from torchberry.compat.grpc_door import grpc_server
+from torchberry.compat.http_door import http_routes
+from torchberry.gateway.gateway import CountedPrompt
+from torchberry.gateway.generation import Generation
 
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 

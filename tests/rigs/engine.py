@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import torch
 
-from api.archive import EngineSettings
-from api.controls import Controls
-from api.errors import RequestError
-from api.requests import Completion
-from engine.batcher import Batcher, prepare
-from engine.model import load_model
-from gateway.generation import Generation as Result
+from torchberry.api.archive import EngineSettings
+from torchberry.api.controls import Controls
+from torchberry.api.errors import RequestError
+from torchberry.api.requests import Completion
+from torchberry.engine.batcher import Batcher, prepare
+from torchberry.engine.model import load_model
+from torchberry.gateway.generation import Generation as Result
 
 
 @functools.cache

@@ -6,14 +6,14 @@ import math
 import random
 from types import SimpleNamespace
 
-from api import exchange
-from api.controls import Controls
-from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
-from api.exchange import Load, ModelFacts
-from api.requests import Completion
-from gateway.generation import Generation
-from gateway.ledger import Ledger
-from handlers.desk import Desk
+from torchberry.api import exchange
+from torchberry.api.controls import Controls
+from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.exchange import Load, ModelFacts
+from torchberry.api.requests import Completion
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.ledger import Ledger
+from torchberry.handlers.desk import Desk
 
 TICK = 0.01
 POISON = 666

@@ -5,10 +5,10 @@ import signal
 import threading
 from pathlib import Path
 
-from engine import service
-from engine.batcher import Batcher
-from handlers import desk
-from handlers.handler import handle  # noqa: F401
+from torchberry.engine import service
+from torchberry.engine.batcher import Batcher
+from torchberry.handlers import desk
+from torchberry.handlers.handler import handle  # noqa: F401
 
 SWITCHES = Path(os.environ["FAULT_SWITCHES"])
 POISON_SEED = 666

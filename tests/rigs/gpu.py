@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from engine.runners.checkpoint import open_checkpoint
-from engine.runners.native import forward
-from engine.runners.native.architecture import read_architecture
-from engine.runners.native.weights import WeightLoader
-from engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
+from torchberry.engine.runners.checkpoint import open_checkpoint
+from torchberry.engine.runners.native import forward
+from torchberry.engine.runners.native.architecture import read_architecture
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -29,7 +29,7 @@ def torch_runner(folder):
 
 
 def cuda_runner(folder):
-    from engine.runners.cuda.runner import CudaRunner
+    from torchberry.engine.runners.cuda.runner import CudaRunner
 
     plain = torch_runner(folder)
     runner = CudaRunner(plain)

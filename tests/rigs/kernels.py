@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from engine.runners.native import binding
+from torchberry.engine.runners.native import binding
 
 AMX, SOFTWARE_AMX = "AMX BF16", "AMX BF16 in software"
 KERNELS = binding.instruction_sets()

@@ -10,12 +10,12 @@ import uvicorn
 from msgspec.structs import replace
 from websockets.asyncio.client import connect
 
-from api.errors import ErrorCode, error
-from api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
-from api.limits import BODY_BYTES
-from gateway.gateway import Health
-from gateway.generation import Generation
-from graphql_server.app import create_app
+from torchberry.api.errors import ErrorCode, error
+from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.limits import BODY_BYTES
+from torchberry.gateway.gateway import Health
+from torchberry.gateway.generation import Generation
+from torchberry.graphql_server.app import create_app
 
 
 class ScriptedGateway:

@@ -17,7 +17,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from torchberry.ports import free_ports
+from torchberry.cli.ports import free_ports
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,9 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.runners.cuda.inputs import TILE_FIELDS, Inputs
-from engine.runners.native.architecture import Architecture
-from engine.scheduling.batch import PAGE_SIZE
+from torchberry.engine.runners.cuda.inputs import TILE_FIELDS, Inputs
+from torchberry.engine.runners.native.architecture import Architecture
+from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 NO_WINDOW = 1 << 30
 PAGE = tl.constexpr(PAGE_SIZE)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
 
 TILE_FIELDS = 8
 """A tile is some rows of one sequence, and a part of the keys that they see: its first row, its

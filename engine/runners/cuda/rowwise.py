@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.runners.native.architecture import Architecture
-from engine.runners.native.weights import Layer, Linear
+from torchberry.engine.runners.native.architecture import Architecture
+from torchberry.engine.runners.native.weights import Layer, Linear
 
 BLOCK = 1024
 """About so many values go to one program."""

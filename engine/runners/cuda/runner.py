@@ -6,16 +6,16 @@ from functools import partial
 
 import torch
 
-from engine.runners.cuda import rowwise
-from engine.runners.cuda.attention import Attention
-from engine.runners.cuda.graphs import Work, record
-from engine.runners.cuda.inputs import TILE_FIELDS, Extent, Inputs, Layup
-from engine.runners.interface import MOST_CHUNK, MOST_SEQUENCES
-from engine.runners.native.forward import TorchRunner
-from engine.runners.native.weights import Linear
-from engine.runners.transfers import staged
-from engine.runners.vectors import batch_embeddings, replace_rows
-from engine.scheduling.batch import Segment
+from torchberry.engine.runners.cuda import rowwise
+from torchberry.engine.runners.cuda.attention import Attention
+from torchberry.engine.runners.cuda.graphs import Work, record
+from torchberry.engine.runners.cuda.inputs import TILE_FIELDS, Extent, Inputs, Layup
+from torchberry.engine.runners.interface import MOST_CHUNK, MOST_SEQUENCES
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.native.weights import Linear
+from torchberry.engine.runners.transfers import staged
+from torchberry.engine.runners.vectors import batch_embeddings, replace_rows
+from torchberry.engine.scheduling.batch import Segment
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 257, 16))
 """A batch of single tokens is padded to the next of these."""

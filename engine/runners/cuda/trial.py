@@ -4,9 +4,9 @@ import logging
 
 import torch
 
-from engine.runners.interface import AheadRunner
-from engine.runners.native.forward import TorchRunner
-from engine.runners.trial import PAGES, difference, trial_logits
+from torchberry.engine.runners.interface import AheadRunner
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.trial import PAGES, difference, trial_logits
 
 log = logging.getLogger("torchberry")
 TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
@@ -19,7 +19,7 @@ def fastest(plain: TorchRunner) -> AheadRunner:
     right = trial_logits(plain)
     try:
         # Imported only here, since a machine without a GPU need not have Triton.
-        from engine.runners.cuda.runner import CudaRunner
+        from torchberry.engine.runners.cuda.runner import CudaRunner
 
         fast = CudaRunner(plain)
         fast.allocate(PAGES)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from engine.runners.memory import spare_memory
-from engine.runners.native import binding
-from engine.runners.native.panels import FORMATS, pack
+from torchberry.engine.runners.memory import spare_memory
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.panels import FORMATS, pack
 
 LEAST_SHARE = 0.9
 """Of the weights that are multiplied. torch keeps one thread, so little may be left to it."""

@@ -9,11 +9,11 @@ import torch
 import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
-from api.errors import ModelLoadError
-from engine.runners.checkpoint import Checkpoint, report_progress
-from engine.runners.interface import Traits
-from engine.runners.vectors import batch_embeddings, replace_rows
-from engine.scheduling.batch import Segment
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.runners.checkpoint import Checkpoint, report_progress
+from torchberry.engine.runners.interface import Traits
+from torchberry.engine.runners.vectors import batch_embeddings, replace_rows
+from torchberry.engine.scheduling.batch import Segment
 
 
 class Network:

@@ -11,9 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
-from engine.runners.general.network import Network
-from engine.runners.vectors import page_rows, slots_of
-from engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.general.network import Network
+from torchberry.engine.runners.vectors import page_rows, slots_of
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 GROUP_TOKENS = 32768

@@ -13,14 +13,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from api.errors import ModelLoadError
-from engine.runners.checkpoint import Checkpoint, dtype_name
-from engine.runners.general.linear import use_kernel_for_linear_layers
-from engine.runners.general.network import Network
-from engine.runners.general.paged import PagedRunner
-from engine.runners.general.stateful import StatefulRunner, run_whole
-from engine.runners.interface import Runner
-from engine.scheduling.batch import Layout, Segment
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.runners.checkpoint import Checkpoint, dtype_name
+from torchberry.engine.runners.general.linear import use_kernel_for_linear_layers
+from torchberry.engine.runners.general.network import Network
+from torchberry.engine.runners.general.paged import PagedRunner
+from torchberry.engine.runners.general.stateful import StatefulRunner, run_whole
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.scheduling.batch import Layout, Segment
 
 log = logging.getLogger("torchberry")
 LENGTHS = ((7, 12), (18, 5), (7, 12))

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from engine.runners.general.network import Network
-from engine.scheduling.batch import PAGE_SIZE, Layout, Segment
+from torchberry.engine.runners.general.network import Network
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Layout, Segment
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
 

@@ -6,12 +6,12 @@ from array import array
 import numpy as np
 import torch
 
-from engine.runners.interface import Traits
-from engine.runners.native import binding
-from engine.runners.native.binding import Format
-from engine.runners.native.panels import FORMATS, pack
-from engine.runners.native.weights import Linear, WeightLoader
-from engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.interface import Traits
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.binding import Format
+from torchberry.engine.runners.native.panels import FORMATS, pack
+from torchberry.engine.runners.native.weights import Linear, WeightLoader
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
 
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: Format.CODED_BFLOAT16}
 WARM_BYTES = 256 << 20

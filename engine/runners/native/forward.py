@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from engine.runners.interface import Traits
-from engine.runners.native.weights import Linear, WeightLoader
-from engine.runners.transfers import upload
-from engine.runners.vectors import batch_embeddings, page_rows, replace_rows, slots_of
-from engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.interface import Traits
+from torchberry.engine.runners.native.weights import Linear, WeightLoader
+from torchberry.engine.runners.transfers import upload
+from torchberry.engine.runners.vectors import batch_embeddings, page_rows, replace_rows, slots_of
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
 
 
 class TorchRunner:

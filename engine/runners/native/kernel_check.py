@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from api.errors import ModelLoadError
-from engine.decoding.odds import Odds
-from engine.runners.checkpoint import Checkpoint
-from engine.runners.native import binding
-from engine.runners.native.architecture import Architecture
-from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.forward import TorchRunner
-from engine.runners.native.weights import WeightLoader
-from engine.runners.trial import PAGES, difference, trial_logits
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.decoding.odds import Odds
+from torchberry.engine.runners.checkpoint import Checkpoint
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.architecture import Architecture
+from torchberry.engine.runners.native.cpu import CpuRunner
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.runners.trial import PAGES, difference, trial_logits
 
 NO_KERNEL = "torch"
 TOLERANCES = {torch.float32: 0.001, torch.float16: 0.01, torch.bfloat16: 0.05}

@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.runners.native.binding import Format, Matrix, Source, Workspace
+from torchberry.engine.runners.native.binding import Format, Matrix, Source, Workspace
 
 FORMATS = {
     torch.float32: Format.FLOAT32,

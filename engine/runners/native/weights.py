@@ -6,9 +6,9 @@ from typing import Generic, TypeVar
 
 import torch
 
-from engine.runners.checkpoint import Checkpoint, report_progress
-from engine.runners.native.architecture import Architecture
-from engine.runners.parallel.rank import ALONE, Rank
+from torchberry.engine.runners.checkpoint import Checkpoint, report_progress
+from torchberry.engine.runners.native.architecture import Architecture
+from torchberry.engine.runners.parallel.rank import ALONE, Rank
 
 M = TypeVar("M")
 

@@ -8,7 +8,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from api.errors import ModelLoadError
+from torchberry.api.errors import ModelLoadError
 
 
 def follow(leader: Connection) -> None:

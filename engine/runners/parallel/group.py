@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from engine.runners.checkpoint import Checkpoint
-from engine.runners.cuda.settings import use_gpu
-from engine.runners.cuda.trial import fastest
-from engine.runners.interface import AheadRunner
-from engine.runners.memory import spare_memory
-from engine.runners.native.architecture import Architecture
-from engine.runners.native.forward import TorchRunner
-from engine.runners.native.weights import WeightLoader
-from engine.runners.parallel.rank import Rank
+from torchberry.engine.runners.checkpoint import Checkpoint
+from torchberry.engine.runners.cuda.settings import use_gpu
+from torchberry.engine.runners.cuda.trial import fastest
+from torchberry.engine.runners.interface import AheadRunner
+from torchberry.engine.runners.memory import spare_memory
+from torchberry.engine.runners.native.architecture import Architecture
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.runners.parallel.rank import Rank
 
 PATIENCE = datetime.timedelta(minutes=10)
 """For another rank. One that dies is noticed at once, by other means."""

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from api.errors import ModelLoadError
-from engine.runners.parallel.group import Group
-from engine.scheduling.batch import PLAIN, Layout, Segment
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.runners.parallel.group import Group
+from torchberry.engine.scheduling.batch import PLAIN, Layout, Segment
 
 log = logging.getLogger("torchberry")
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import distributed
 
-from api.errors import ModelLoadError
+from torchberry.api.errors import ModelLoadError
 
 
 @dataclass(frozen=True)

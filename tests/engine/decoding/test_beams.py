@@ -5,10 +5,10 @@ import pytest
 import torch
 from scipy.stats import chi2_contingency
 
-from api.controls import Beams, BeamSearchType
-from api.errors import ErrorCode
 from tests.rigs.engine import Rig, completion, ids
 from tests.rigs.subjects import ALL, load_as
+from torchberry.api.controls import Beams, BeamSearchType
+from torchberry.api.errors import ErrorCode
 
 AS_TRANSFORMERS = {"compat_pre_normalization": True, "compat_no_post_normalization": True}
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from api.errors import ErrorCode
-from api.events import FinishReason
 from tests.rigs.engine import Rig, completion, ids
 from tests.rigs.models import tokenizer_of
 from tests.rigs.subjects import ALL, DECODERS, ENCODER_DECODERS
+from torchberry.api.errors import ErrorCode
+from torchberry.api.events import FinishReason
 
 
 def greedy(subject, **controls):

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.decoding import odds
-from engine.runners.native import binding
+from torchberry.engine.decoding import odds
+from torchberry.engine.runners.native import binding
 
 
 @pytest.mark.parametrize("kernel", [None, *binding.instruction_sets()])

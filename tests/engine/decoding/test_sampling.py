@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from engine.decoding.params import SamplingParams
-from engine.decoding.sampling import allowed, best_first, choose
+from torchberry.engine.decoding.params import SamplingParams
+from torchberry.engine.decoding.sampling import allowed, best_first, choose
 
 
 def random_scores(seed, size=700, spread=3):

@@ -14,13 +14,13 @@ import jsonschema
 import pytest
 from pydantic import UUID4, BaseModel, Field, IPvAnyAddress, SecretStr
 
-from api.controls import Beams
-from api.events import FinishReason
-from api.formats import ResponseFormat
-from engine.grammars.grammar import Grammar
-from engine.grammars.trial import write_out
 from tests.rigs.chat import chat_model
 from tests.rigs.engine import Rig, completion, ids, load
+from torchberry.api.controls import Beams
+from torchberry.api.events import FinishReason
+from torchberry.api.formats import ResponseFormat
+from torchberry.engine.grammars.grammar import Grammar
+from torchberry.engine.grammars.trial import write_out
 
 Short = Annotated[str, Field(max_length=5)]
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from api.archive import EngineSettings
-from api.errors import ErrorCode, ModelLoadError
-from engine.preflight import check_model
-from engine.runners.checkpoint import open_checkpoint
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model, tokenizer_of
 from tests.rigs.subjects import BART, NO_ATTENTION, Subject, load_as
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ErrorCode, ModelLoadError
+from torchberry.engine.preflight import check_model
+from torchberry.engine.runners.checkpoint import open_checkpoint
 
 BATCHED, ALONE = "batched", "a sequence at a time"
 PLAIN = {"num_key_value_heads": ..., "head_dim": ...}

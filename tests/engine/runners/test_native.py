@@ -6,18 +6,18 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from api.errors import ModelLoadError
-from engine.runners.checkpoint import open_checkpoint
-from engine.runners.native import binding
-from engine.runners.native.architecture import read_architecture, why_not_native
-from engine.runners.native.cpu import CpuRunner
-from engine.runners.native.forward import TorchRunner
-from engine.runners.native.panels import pack
-from engine.runners.native.weights import WeightLoader
-from engine.scheduling.batch import Segment, pages_for
 from tests.rigs.engine import load
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model, variant
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.runners.checkpoint import open_checkpoint
+from torchberry.engine.runners.native import binding
+from torchberry.engine.runners.native.architecture import read_architecture, why_not_native
+from torchberry.engine.runners.native.cpu import CpuRunner
+from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.native.panels import pack
+from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.scheduling.batch import Segment, pages_for
 
 CPU = torch.device("cpu")
 PAGES = 96

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from engine.scheduling.batch import PAGE_SIZE
-from engine.scheduling.pages import PagePool
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import Sequence
+from torchberry.engine.scheduling.batch import PAGE_SIZE
+from torchberry.engine.scheduling.pages import PagePool
+from torchberry.engine.scheduling.scheduler import Scheduler
+from torchberry.engine.scheduling.sequence import Sequence
 
 
 class Cache:

@@ -3,13 +3,13 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from api.errors import RequestError
-from api.requests import Message, Role
-from api.tools import Tool, ToolCall
-from engine.text import syntax
-from engine.text.chat import ChatTemplate
 from tests.rigs.chat import TEMPLATES, WEATHER
 from tests.rigs.models import SMOL, folder_of
+from torchberry.api.errors import RequestError
+from torchberry.api.requests import Message, Role
+from torchberry.api.tools import Tool, ToolCall
+from torchberry.engine.text import syntax
+from torchberry.engine.text.chat import ChatTemplate
 
 SYNTAXES = {"hermes": syntax.HERMES, "llama": syntax.LLAMA, "mistral": syntax.MISTRAL}
 TOOL = Tool("get_weather", "The weather <now>.", json.dumps(WEATHER))

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.text.output import OutputText, Stops
+from torchberry.engine.text.output import OutputText, Stops
 
 LETTERS = "ab é🍓"
 

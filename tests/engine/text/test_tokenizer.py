@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
-from api.errors import RequestError
-from api.requests import Message, Role
-from engine.text.chat import ChatTemplate
-from engine.text.tokenizer import Tokenizer
 from tests.rigs.models import SMOL, T5, tokenizer_of
+from torchberry.api.errors import RequestError
+from torchberry.api.requests import Message, Role
+from torchberry.engine.text.chat import ChatTemplate
+from torchberry.engine.text.tokenizer import Tokenizer
 
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}{{ '[INST] ' + m.content | trim + '[/INST]' }}"

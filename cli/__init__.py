@@ -1,0 +1,1 @@
+"""The command: it packages models, and starts and watches TorchServe."""

@@ -1,0 +1,1 @@
+"""Finding a model, and packaging it as an archive."""

@@ -1,0 +1,111 @@
+"""Packages a model for TorchServe, with torch-model-archiver."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from torchberry.api import archive
+from torchberry.api.errors import ModelLoadError
+from torchberry.cli.errors import CommandError
+from torchberry.cli.models.archives import VERSION
+from torchberry.cli.models.gpus import placement
+from torchberry.cli.models.sources import Files, Source, check, fetch
+from torchberry.cli.models.templates import give_template
+from torchberry.cli.terminal import blaming, step
+
+# It only imports the installed handler, so that old archives gain from new releases.
+HANDLER = "from torchberry.handlers.handler import handle\n"
+WORKER_SETTINGS = {"batchSize": 1, "responseTimeout": 5, "startupTimeout": 1800}
+
+
+def config_for(settings: archive.EngineSettings) -> dict[str, object]:
+    """An archive's model-config.yaml."""
+    ours = {"format": archive.FORMAT_VERSION, **msgspec.to_builtins(settings)}
+    return {**WORKER_SETTINGS, **placement(settings), archive.SECTION: ours}
+
+
+def write_folder(
+    name: str, files: Files, settings: archive.EngineSettings, template: str | None, work: Path
+) -> Path:
+    """The folder form of an archive, somewhere in `work`.
+
+    The weights are linked into it afterwards: the archiver would copy them twice at every start.
+    """
+    _gather(files, settings, template, work)
+    _run_archiver(name, files.version, "no-archive", work)
+    _link_weights(files, work / "out" / name)
+    return work / "out" / name
+
+
+def write_mar(
+    source: Source,
+    out: Path,
+    version: str | None,
+    settings: archive.EngineSettings,
+    template: str | None,
+    replace: bool,
+) -> Path:
+    """It appears whole or not at all."""
+    if version is not None and not VERSION.fullmatch(version):
+        raise CommandError(f"--version takes something like 2.0, not {version!r}.")
+    name = source.name
+    target = out.expanduser().absolute() / f"{name}.mar"
+    if target.exists() and not replace:
+        raise CommandError(f"{target} exists. Choose another --out, or replace it with --force.")
+    with blaming(source.given, "archive"):
+        files = fetch(source, partial(check, name, settings, None), always=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Hidden, as TorchServe would take any other folder of a model store for a model.
+        hidden = tempfile.TemporaryDirectory(prefix=".torchberry-", dir=target.parent)
+        with step(f"Packaging {name}"), hidden as folder:
+            work = Path(folder)
+            _gather(files, settings, template, work)
+            _link_weights(files, work / "files")
+            _run_archiver(
+                name, version or files.version, "zip-store", work
+            )  # weights hardly compress
+            return (work / "out" / target.name).replace(target)
+
+
+def _gather(
+    files: Files, settings: archive.EngineSettings, template: str | None, work: Path
+) -> None:
+    for part in ("files", "staging", "out"):
+        (work / part).mkdir()
+    for name in files.small:
+        (work / "files" / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(files.folder / name, work / "files" / name)
+    if template:
+        give_template(work / "files", template)
+    (work / "torchberry_handler.py").write_text(HANDLER)
+    (work / "model-config.yaml").write_text(yaml.safe_dump(config_for(settings)))
+
+
+def _link_weights(files: Files, folder: Path) -> None:
+    for name in files.weights:
+        (folder / name).symlink_to((files.folder / name).resolve())
+
+
+def _run_archiver(name: str, version: str, form: str, work: Path) -> None:
+    archiver = subprocess.run(
+        [
+            *(sys.executable, "-m", "model_archiver.model_packaging"),
+            *("--model-name", name, "--version", version, "--archive-format", form),
+            *("--handler", "torchberry_handler.py", "--config-file", "model-config.yaml"),
+            *("--extra-files", "files", "--export-path", "out"),
+        ],
+        cwd=work,
+        env=os.environ | {"TMPDIR": str(work / "staging")},  # it stages under a fixed name
+        capture_output=True,
+        text=True,
+    )
+    if archiver.returncode:
+        last_words = archiver.stderr.strip().rpartition("\n")[2]
+        raise ModelLoadError(f"torch-model-archiver says: {last_words or 'nothing'}")

@@ -1,0 +1,50 @@
+"""The chat template that an operator gives to models that have none."""
+
+import json
+import re
+from pathlib import Path
+
+import jinja2
+from jinja2.nodes import TemplateData
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from torchberry.cli.errors import CommandError
+
+FILE = "chat_template.jinja"
+WRAPPINGS = {
+    r'\{\s*".*|\[\s*\{\s*".*|"chat_template"\s*:.*': "is JSON",
+    r"""(["']).*\1,?""": "is a string in quotes, as JSON or Python writes one",
+    r"```.*": "is a Markdown code block",
+    r'[^\n]*\{[{%][^"\'}]*\\".*': "has the backslashes of a JSON string before its quotes",
+}
+"""How a template looks when it was copied with what stood round it."""
+
+
+def read_template(file: Path) -> str:
+    jinja = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+    advice = "Give a file that holds the template's text alone."
+    try:
+        source = file.expanduser().read_text("utf-8-sig")
+        for wrapping, fault in WRAPPINGS.items():
+            if re.fullmatch(wrapping, source.strip(), re.DOTALL):
+                raise CommandError(f"{file} {fault}. {advice}")
+        # transformers adds this tag to Jinja, to mark the assistant's text.
+        tree = jinja.parse(re.sub(r"(\{%[-+]?\s*(?:end)?)generation", r"\1with", source))
+    except UnicodeError:
+        raise CommandError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except jinja2.TemplateSyntaxError as problem:
+        raise CommandError(f"{file}, line {problem.lineno}: {problem.message}") from None
+    texts = (node.data for node in tree.find_all(TemplateData))
+    if "\n" not in source.strip() and any("\\n" in text for text in texts):
+        raise CommandError(f"{file} has \\n for its line ends, as a JSON string does. {advice}")
+    if "messages" not in source:
+        raise CommandError(f"{file} is not a chat template: it never reads `messages`.")
+    return source
+
+
+def give_template(folder: Path, template: str) -> None:
+    """Writes it among a model's files, unless they hold one."""
+    config = folder / "tokenizer_config.json"
+    has_own = config.exists() and json.loads(config.read_bytes()).get("chat_template")
+    if not has_own and not (folder / FILE).exists():
+        (folder / FILE).write_text(template, "utf-8")

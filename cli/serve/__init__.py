@@ -1,0 +1,1 @@
+"""`torchberry serve`: its settings, its ports and its run."""

@@ -1,0 +1,64 @@
+"""Checks the flags that say who may call, so that no mistake in them leaves a server open."""
+
+import contextlib
+import re
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from torchberry.cli.errors import CommandError
+from torchberry.cli.ports import check_host, is_loopback
+from torchberry.gateway.callers import Credentials
+
+SECRET_BYTES = 32
+
+
+def checked_credentials(given: Credentials, host: str, open_to_all: bool) -> Credentials:
+    """Without the line ends that secrets bring from their files."""
+    check_host(host, "--host")
+    credentials = replace(
+        given,
+        api_keys=[key.strip() for key in given.api_keys],
+        jwt_secret=given.jwt_secret and given.jwt_secret.strip(),
+        jwks_url=given.jwks_url and given.jwks_url.strip(),
+    )
+    if not all(re.fullmatch(r"[!-~]+", key) for key in credentials.api_keys):
+        raise CommandError("An --api-key is one word of ASCII characters, and cannot be empty.")
+    if (secret := credentials.jwt_secret) is not None:
+        if len(secret.encode()) < SECRET_BYTES:
+            hint = "Make one with `openssl rand -hex 32`."
+            raise CommandError(f"--jwt-secret needs {SECRET_BYTES} bytes or more. {hint}")
+        if secret.startswith(("-----BEGIN", "ssh-")):
+            raise CommandError("--jwt-secret is a shared secret. For public keys, use --jwks-url.")
+    if credentials.jwks_url is not None and not is_private_url(credentials.jwks_url):
+        raise CommandError("--jwks-url takes an https:// address, or an http:// one on loopback.")
+    if (credentials.jwt_audience or credentials.jwt_issuer) and not credentials.takes_jwts:
+        raise CommandError("--jwt-audience and --jwt-issuer need --jwt-secret or --jwks-url.")
+    if credentials.required and open_to_all:
+        raise CommandError("--no-authentication cannot go with API keys or JWTs.")
+    if not (credentials.required or open_to_all or is_loopback(host)):
+        raise CommandError(
+            f"Anyone who reaches {host} could use the server. Set --api-key, --jwt-secret or "
+            "--jwks-url, or else --no-authentication."
+        )
+    return credentials
+
+
+def is_private_url(url: str) -> bool:
+    """Nobody between here and there can read or change what passes."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.hostname and parts.port != 0:
+            return parts.scheme == "https" or (
+                parts.scheme == "http" and is_loopback(parts.hostname)
+            )
+    return False
+
+
+def origin(url: str) -> str:
+    """As a browser spells it, from an address as it is copied from the address bar."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url.strip().lower())
+        usual_port = {"http": 80, "https": 443}.get(parts.scheme)
+        if usual_port and parts.hostname and "*" not in parts.netloc and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc.removesuffix(f':{usual_port}')}"
+    raise CommandError(f"--allow-origin takes an address like http://localhost:5173, not {url!r}.")

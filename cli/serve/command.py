@@ -1,0 +1,212 @@
+"""`torchberry serve`, from the first download to the last process."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+from collections.abc import Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from torchberry.cli.errors import CommandError
+from torchberry.cli.models.templates import read_template
+from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
+from torchberry.cli.serve import state
+from torchberry.cli.serve.backends_file import Remote, read_backends
+from torchberry.cli.serve.listeners import Doors, open_doors
+from torchberry.cli.serve.logs import metrics_route, open_logs
+from torchberry.cli.serve.settings import OwnTorchServe, Settings
+from torchberry.cli.terminal import console
+from torchberry.cli.torchserve.model_store import Named, stock
+from torchberry.cli.torchserve.process import TorchServe
+from torchberry.cli.torchserve.snapshots import Registry
+from torchberry.cli.torchserve.supervisor import bring_up, keep_up
+from torchberry.cli.torchserve.token_renewal import keep_keys_fresh
+from torchberry.cli.torchserve.worker_watchdog import revive_workers
+from torchberry.gateway.backend import Backend
+from torchberry.gateway.gateway import Gateway
+
+DEFAULT_PORT, DEFAULT_GRPC_PORT, DEFAULT_MANAGEMENT_PORT = 8000, 50051, 8081
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+FLUSH_SECONDS = 0.1
+"""For the last words of ended answers to reach their sockets."""
+
+Job = Coroutine[Any, Any, object]
+
+
+def serve(settings: Settings) -> None:
+    packaged = any(model.revision or model.own_name for model in settings.models)
+    if settings.backends and (packaged or settings.torchserve != OwnTorchServe()):
+        raise CommandError(
+            "With --backends no TorchServe is started, so its flags and the engine's do nothing. "
+            "Give the engine's to `torchberry archive`."
+        )
+    remotes = read_backends(settings.backends) if settings.backends else None
+    _allow_many_connections()
+    for number in _stop_signals():
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
+        doors = Doors(settings.host, listener, _grpc_port(settings), settings.allowed_origins)
+        folder = settings.state_dir or state.default_state_dir(listener.getsockname()[1])
+        folder = folder.expanduser().absolute()
+        stack.enter_context(state.claim(folder))
+        open_logs(folder / "logs", settings.log_to_stdout)
+        server = _Server(settings, doors)
+        if remotes:
+            job = partial(server.use_remotes, remotes)
+        else:
+            torchserve, own = _own_torchserve(settings, folder), settings.torchserve
+            template = read_template(own.chat_template) if own.chat_template else None
+            job = partial(
+                server.use_own, torchserve, *stock(folder, settings.models, own.engine, template)
+            )
+            stack.callback(torchserve.stop)
+        # A second Ctrl-C must not cut the clean-up short.
+        for number in STOP_SIGNALS:
+            stack.callback(signal.signal, number, signal.SIG_IGN)
+        uvloop.run(server.run(job))
+
+
+def _allow_many_connections() -> None:
+    """A shell's usual limit is 1,024 open files, and each stream may hold one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def _stop_signals() -> list[signal.Signals]:
+    hangups_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as under nohup
+    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not hangups_ignored]
+
+
+def _grpc_port(settings: Settings) -> int | None:
+    """A proxy that ends TLS for `--port` does not cover this one, so it is never opened unasked."""
+    host, chosen = settings.host, settings.grpc_port
+    if chosen is None and not is_loopback(host):
+        return None
+    return _side_port(settings, host, chosen, DEFAULT_GRPC_PORT, "--grpc-port") or 0
+
+
+def _own_torchserve(settings: Settings, folder: Path) -> TorchServe:
+    own = settings.torchserve
+    host = check_host(own.host or LOOPBACK, "--backend-host")
+    if not (is_loopback(host) or own.plaintext):
+        raise CommandError(
+            f"TorchServe's management key runs code, and would travel to {host} with no TLS. "
+            "If only you can read that network, add --backend-plaintext."
+        )
+    management = _side_port(
+        settings, host, own.management_port, DEFAULT_MANAGEMENT_PORT, "--management-port"
+    )
+    if own.inference_port:
+        listen(host, own.inference_port, "--inference-port").close()
+    return TorchServe(folder, host, management, own.inference_port)
+
+
+def _side_port(
+    settings: Settings, host: str, chosen: int | None, usual: int, flag: str
+) -> int | None:
+    """Only the server on the usual port tries the other usual ports, so none race for them."""
+    try:
+        if chosen or (chosen is None and settings.port == DEFAULT_PORT):
+            listen(host, chosen or usual, flag).close()
+            return chosen or usual
+    except CommandError:
+        if chosen:
+            raise
+    return None
+
+
+class _Server:
+    def __init__(self, settings: Settings, doors: Doors) -> None:
+        self._settings, self._doors = settings, doors
+        self._drain, self._stop = asyncio.Event(), asyncio.Event()
+        self._open = False
+
+    async def run(self, job: Callable[[], Job]) -> None:
+        for number in _stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        await _until_one_ends(self._stop.wait(), job())
+
+    async def use_own(self, torchserve: TorchServe, named: list[Named], registry: Registry) -> None:
+        async def answer() -> None:
+            address = torchserve.address
+            await bring_up(torchserve, backend, registry, named)
+            console.print(
+                f"Management API: {address.management}, with the keys in {address.key_file}"
+            )
+            aliases = {model.given: model.name for model in reversed(named)}
+            aliases |= {model.name: model.name for model in named}
+            await _until_one_ends(
+                keep_up(torchserve, backend),
+                revive_workers(torchserve.state, backend),
+                self._answer([backend], [model.name for model in named], aliases),
+            )
+
+        async with contextlib.aclosing(Backend(torchserve.address)) as backend:
+            await _until_one_ends(keep_keys_fresh(backend), answer())
+
+    async def use_remotes(self, remotes: list[Remote]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            backends, renewals = [], []
+            for remote in remotes:
+                backends.append(backend := Backend(remote.address))
+                stack.push_async_callback(backend.aclose)
+                renewals += [keep_keys_fresh(backend)] if remote.renew_keys else []
+            # NAME@VERSION pins the default model to a version.
+            names = {m.given: m.given if "@" in m.given else m.name for m in self._settings.models}
+            await _until_one_ends(*renewals, self._answer(backends, list(names.values()), names))
+
+    async def _answer(
+        self, backends: list[Backend], models: list[str], aliases: dict[str, str]
+    ) -> None:
+        settings = self._settings
+        gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
+        await _announce(gateway)
+        async with open_doors(gateway, self._doors, [metrics_route(gateway)]) as lines:
+            gc.freeze()
+            gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
+            self._open = True
+            console.print("\n".join(lines), style="bold green")
+            try:
+                await self._drain.wait()
+                await _until_one_ends(gateway.drain(), asyncio.sleep(settings.drain_seconds))
+            finally:
+                gateway.close()
+                await asyncio.sleep(FLUSH_SECONDS)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        """The first SIGTERM lets running answers finish. Any other signal ends them."""
+        gently = number == signal.SIGTERM and self._open and not self._drain.is_set()
+        (self._drain if gently else self._stop).set()
+
+
+async def _announce(gateway: Gateway) -> None:
+    for address, problem in (await gateway.backend_problems()).items():
+        console.print(f"No answer yet from {address}: {problem}", style="yellow")
+    for model in await gateway.models():
+        if facts := model.facts:
+            sampling = {"temperature": 1} | facts.sampling
+            lines = (
+                f"{model.name}@{model.version}: {facts.summary}",
+                f"{facts.runner}; {facts.context_length} tokens of context",
+                f"ends at {' '.join(map(repr, facts.eos_tokens)) or 'no token'}; by default "
+                + ", ".join(f"{name} {value:g}" for name, value in sampling.items()),
+            )
+            console.print("\n  ".join(lines))
+
+
+async def _until_one_ends(*jobs: Job) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

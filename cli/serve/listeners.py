@@ -1,0 +1,92 @@
+"""Serves every door onto one gateway."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+
+import grpc
+import uvicorn
+from starlette.routing import BaseRoute
+
+from torchberry.api.limits import BODY_BYTES
+from torchberry.cli.errors import CommandError
+from torchberry.cli.ports import bracketed, is_loopback, listen
+from torchberry.compat.grpc_door import grpc_server
+from torchberry.compat.http_door import http_routes
+from torchberry.gateway.gateway import Gateway
+from torchberry.graphql_server.app import create_app
+
+GRACE_SECONDS = 2
+HEADER_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class Doors:
+    host: str
+    listener: socket.socket
+    grpc_port: int | None
+    """0 takes a free one, and None opens none."""
+    allowed_origins: list[str]
+
+
+@contextlib.asynccontextmanager
+async def open_doors(
+    gateway: Gateway, doors: Doors, routes: Sequence[BaseRoute] = ()
+) -> AsyncIterator[list[str]]:
+    """Gives the lines that say where they are. Close the gateway before leaving the block."""
+    own_name = doors.host if is_loopback(doors.host) else None
+    server = _Server(
+        uvicorn.Config(
+            create_app(gateway, own_name, doors.allowed_origins, [*http_routes(gateway), *routes]),
+            # httptools drops the body of a request that offers `Upgrade: h2c`, as Java's do.
+            http="h11",
+            h11_max_incomplete_event_size=HEADER_BYTES,
+            lifespan="off",
+            log_level=logging.ERROR,
+            access_log=False,  # a GET's address holds its query
+            server_header=False,
+            proxy_headers=False,
+            ws_max_size=BODY_BYTES,
+            ws_per_message_deflate=False,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+            timeout_keep_alive=75,  # so that clients and proxies close an idle connection first
+        )
+    )
+    rpcs = grpc_server(gateway)
+    grpc_address = _bind(rpcs, doors)
+    await rpcs.start()
+    serving = asyncio.create_task(server.serve([doors.listener]))
+    try:
+        yield [
+            f"gRPC: {grpc_address}",
+            f"Ready: http://{_address(doors.host, doors.listener.getsockname()[1])}/graphql",
+        ]
+    finally:
+        server.should_exit = True
+        await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))
+
+
+def _bind(rpcs: grpc.aio.Server, doors: Doors) -> str:
+    """Says where it listens."""
+    if doors.grpc_port is None:
+        return "off. Beyond loopback it opens only with --grpc-port, as it has no TLS."
+    # gRPC takes no socket, and fails with a log line of its own and no reason.
+    listen(doors.host, doors.grpc_port, "--grpc-port").close()
+    try:
+        port = rpcs.add_insecure_port(_address(doors.listener.getsockname()[0], doors.grpc_port))
+    except RuntimeError:
+        raise CommandError(f"Cannot listen on port {doors.grpc_port} for gRPC.") from None
+    return _address(doors.host, port)
+
+
+def _address(host: str, port: int) -> str:
+    return f"{bracketed(host)}:{port}"
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command handles them

@@ -1,0 +1,38 @@
+"""What `torchberry serve` was asked for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchberry.api.archive import EngineSettings
+from torchberry.cli.models.sources import Source
+from torchberry.gateway.callers import Credentials
+from torchberry.gateway.quotas import Limits
+
+
+@dataclass(frozen=True)
+class OwnTorchServe:
+    """For the TorchServe that the command starts. The defaults say that nothing was asked for."""
+
+    host: str | None = None
+    plaintext: bool = False
+    """The operator accepts that, beyond loopback, its keys travel with no TLS."""
+    management_port: int | None = None
+    inference_port: int | None = None
+    engine: EngineSettings = EngineSettings()  # noqa: RUF009 (it is frozen)
+    chat_template: Path | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: list[Source]
+    host: str
+    port: int
+    grpc_port: int | None
+    state_dir: Path | None
+    allowed_origins: list[str]
+    credentials: Credentials
+    limits: Limits
+    drain_seconds: float
+    log_to_stdout: bool
+    backends: Path | None
+    torchserve: OwnTorchServe

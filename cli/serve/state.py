@@ -1,0 +1,40 @@
+"""The state folder: TorchServe's key file, model store, registered models and logs."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchberry.cli.errors import CommandError
+
+FORMAT = "1"
+
+
+def default_state_dir(port: int) -> Path:
+    """One for each port, so that several servers can share a machine."""
+    home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(home, "torchberry", str(port))
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"Another torchberry is using {folder}. Choose another with --state-dir."
+            raise CommandError(message) from None
+        _check_format(folder / "format")
+        for part in ("model_store", "logs"):
+            (folder / part).mkdir(exist_ok=True)
+        yield
+
+
+def _check_format(file: Path) -> None:
+    found = file.read_text().strip() if file.exists() else ""
+    if not found:  # new, or a crash left the file empty
+        file.write_text(f"{FORMAT}\n")
+    elif found != FORMAT:
+        raise CommandError(f"{file.parent} has format {found}, which needs a newer torchberry.")

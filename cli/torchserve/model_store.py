@@ -1,0 +1,157 @@
+"""Puts the models of the command line in the model store, beside those registered earlier."""
+
+import contextlib
+import logging
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import yaml
+from msgspec.structs import replace
+
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.cli.errors import CommandError
+from torchberry.cli.models.archives import Archive, read_archive
+from torchberry.cli.models.gpus import usable_gpus, worker_count
+from torchberry.cli.models.packaging import WORKER_SETTINGS, config_for, write_folder
+from torchberry.cli.models.sources import FIRST_VERSION, Source, check, fetch
+from torchberry.cli.models.templates import give_template
+from torchberry.cli.terminal import blaming, step
+from torchberry.cli.torchserve.snapshots import Registered, Registry, read_registry, restorable
+
+MARK = "from_command_line.json"
+"""In a folder of the store that the command wrote, and so may replace or remove."""
+
+
+class _Mark(msgspec.Struct, frozen=True):
+    version: str
+    """As the command line gives it, so a hub model's new commit is no change."""
+    workers: int
+
+
+@dataclass(frozen=True)
+class Named:
+    """A model of the command line."""
+
+    given: str
+    name: str
+    version: str
+    workers: int
+
+
+def stock(
+    state: Path, sources: list[Source], engine: EngineSettings, template: str | None
+) -> tuple[list[Named], Registry]:
+    """The registry is what TorchServe is to start with. In it, the named have no workers yet."""
+    store = state / "model_store"
+    earlier = _marks(store)
+    packer = _Packer(store, engine, template)
+    marks = {name: (each, *packer.pack(each, name)) for name, each in _by_name(sources).items()}
+    for name in earlier.keys() - marks.keys():
+        packer.remove(name)
+    shutil.rmtree(packer.staging, ignore_errors=True)
+
+    before = read_registry(state)
+    ours = {*earlier, *marks}
+    others = restorable({key: e for key, e in before.items() if e.mar_name not in ours}, store)
+    named, registry = [], {}
+    for name, (source, mark, version) in marks.items():
+        key, unchanged = (name, version), earlier.get(name)
+        if rival := others.pop(key, None):
+            told = "%s is no longer served: %s has its name and version."
+            logging.getLogger("torchberry").warning(told, rival.mar_name, source.given)
+        # What was set through the management API stands until the command line changes.
+        rivals = [other for other in others if other[0] == name and others[other].default_version]
+        is_default = not (rivals and unchanged and unchanged.version == mark.version)
+        if is_default:
+            others |= {other: replace(others[other], default_version=False) for other in rivals}
+        workers = {entry.mar_name: entry.min_workers for entry in before.values()}
+        scaled = workers.get(name) if unchanged == mark else 0
+        named.append(Named(source.given, name, version, scaled or mark.workers))
+        entry = {"marName": name, "defaultVersion": is_default, "minWorkers": 0, "maxWorkers": 0}
+        registry[key] = msgspec.convert(entry | {"maxBatchDelay": 1} | WORKER_SETTINGS, Registered)
+    return named, registry | others
+
+
+def _by_name(sources: list[Source]) -> dict[str, Source]:
+    named: dict[str, Source] = {}
+    for source in sources:
+        with blaming(source.given):
+            name = read_archive(source.archive).name if source.archive else source.name
+        name = source.own_name or name
+        if name in named:
+            raise CommandError(f"Two models would be served under the name {name}.")
+        named[name] = source
+    return named
+
+
+def _marks(store: Path) -> dict[str, _Mark]:
+    marks = {}
+    for file in store.glob(f"*/{MARK}"):
+        marks[file.parent.name] = _Mark("", 0)  # a power cut may have left the file empty
+        with contextlib.suppress(msgspec.DecodeError):
+            marks[file.parent.name] = msgspec.json.decode(file.read_bytes(), type=_Mark)
+    return marks
+
+
+class _Packer:
+    """Folders enter and leave the store by renaming, so that a crash leaves none half there."""
+
+    def __init__(self, store: Path, engine: EngineSettings, template: str | None) -> None:
+        self.staging = store / ".staging"
+        self._store, self._engine, self._template = store, engine, template
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir(exist_ok=True)
+
+    def pack(self, source: Source, name: str) -> tuple[_Mark, str]:
+        """And the version that it has there."""
+        target = self._store / name
+        with blaming(source.given):
+            if target.exists() and not (target / MARK).exists():
+                raise ModelLoadError(f"{target} is in the way. Move it, or remove it")
+            if source.archive:
+                folder, mark = self._unpack(read_archive(source.archive))
+                version = mark.version
+            else:
+                folder, mark, version = self._package(source)
+        (folder / MARK).write_bytes(msgspec.json.encode(mark))
+        if target.exists():
+            self.remove(name)
+        folder.rename(target)
+        return mark, version
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree((self._store / name).rename(self._work() / name))
+
+    def _package(self, source: Source) -> tuple[Path, _Mark, str]:
+        device = "cuda:0" if usable_gpus() else "cpu"
+        files = fetch(source, partial(check, source.name, self._engine, device))
+        with step(f"Packaging {source.name}"):
+            folder = write_folder(source.name, files, self._engine, self._template, self._work())
+        return (
+            folder,
+            _Mark(source.revision or FIRST_VERSION, worker_count(self._engine)),
+            files.version,
+        )
+
+    def _unpack(self, archive: Archive) -> tuple[Path, _Mark]:
+        """Flags that were given win over the archive's own settings."""
+        folder, engine = (
+            self._work(),
+            replace(archive.settings, **msgspec.to_builtins(self._engine)),
+        )
+        with step(f"Unpacking {archive.file.name}"):
+            archive.unpack(folder)
+        fetch(Source(str(folder)))  # which names any file that is missing
+        if self._template:
+            give_template(folder, self._template)
+        config = archive.config | config_for(engine)
+        (folder / archive.config_file).write_text(yaml.safe_dump(config))
+        return folder, _Mark(archive.version, worker_count(engine))
+
+    def _work(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.staging))

@@ -1,0 +1,97 @@
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from torchberry.cli.errors import CommandError
+from torchberry.cli.main import app
+from torchberry.cli.serve.access import checked_credentials
+from torchberry.cli.serve.backends_file import read_backends
+from torchberry.gateway.callers import Credentials
+from torchberry.gateway.metrics import Metrics
+from torchberry.gateway.survey import Findings
+
+DOCS = Path(__file__).parents[2] / "docs"
+TABLE = """[[backend]]
+inference = "127.0.0.1:7070"
+management = "http://127.0.0.1:8081"
+key_file = "keys/a.json"
+"""
+REMOTE = TABLE.replace("127.0.0.1", "gpu.example")
+
+
+@pytest.mark.parametrize(
+    ("credentials", "open_to_all", "told"),
+    [
+        (Credentials(), False, "Anyone who reaches"),
+        (Credentials([""]), False, "cannot be empty"),
+        (Credentials(jwt_secret=""), False, "32 bytes"),
+        (Credentials(jwt_secret="-----BEGIN PUBLIC KEY-----" * 2), False, "use --jwks-url"),
+        (Credentials(jwks_url="http://issuer.example/keys"), False, "https://"),
+        (Credentials(["key"], jwt_audience="llm"), False, "need --jwt-secret"),
+        (Credentials(["key"]), True, "cannot go with"),
+    ],
+)
+def test_a_mistake_in_the_credentials_is_refused(credentials, open_to_all, told):
+    with pytest.raises(CommandError, match=told):
+        checked_credentials(credentials, "0.0.0.0", open_to_all)
+
+
+def test_beyond_loopback_it_takes_credentials_or_the_word():
+    assert checked_credentials(Credentials(["key\n"]), "::", False).api_keys == ["key"]
+    assert not checked_credentials(Credentials(), "0.0.0.0", True).required
+
+
+def backends(folder, text, encoding="utf-8"):
+    (folder / "backends.toml").write_bytes(text.encode(encoding))
+    return [remote.address for remote in read_backends(folder / "backends.toml")]
+
+
+def test_a_backends_file_as_windows_saves_it_with_paths_beside_it(tmp_path):
+    [address] = backends(tmp_path, TABLE.replace("\n", "\r\n"), "utf-8-sig")
+    assert (address.key_file, address.tls) == (tmp_path / "keys" / "a.json", False)
+
+
+def test_a_remote_backend_has_tls_unless_that_is_declined(tmp_path):
+    assert backends(tmp_path, REMOTE.replace("http", "https"))[0].tls
+    assert not backends(tmp_path, REMOTE + "tls = false")[0].tls
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        (REMOTE, "in the clear"),
+        ("backend = []", "has no"),
+        (TABLE * 2, "twice"),
+        (TABLE.replace("keys/a.json", ""), "key_file takes"),
+        (TABLE + "tsl = true", "unknown field `tsl`"),
+        (TABLE + 'ca_file = "backends.toml"', "not a file of PEM certificates"),
+        (TABLE.replace('"127.0.0.1:7070', '"http://127.0.0.1:7070'), "HOST:PORT"),
+        (TABLE.replace("http://", ""), "an address like"),
+        (TABLE.replace('json"', "json"), "line 4"),
+    ],
+)
+def test_a_wrong_backends_file_is_refused_with_its_fault(tmp_path, text, told):
+    with pytest.raises(CommandError, match=f"backends.toml.*{told}"):
+        backends(tmp_path, text)
+
+
+def test_the_manual_has_every_flag():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {name for command in commands for each in command.params for name in each.opts}
+    documented = set(re.findall(r"--[a-z-]+", (DOCS / "command.md").read_text()))
+    assert {flag for flag in flags if flag.startswith("--")} <= documented
+
+
+def test_deploy_names_only_variables_and_metrics_that_exist():
+    files = [file for file in (DOCS.parent / "deploy").rglob("*") if file.is_file()]
+    text = "".join(file.read_text() for file in files)
+    variables = {each.envvar for each in typer.main.get_command(app).commands["serve"].params}
+    assert set(re.findall(r"TORCHBERRY_[A-Z_]+", text)) <= variables
+    metrics = set(
+        re.findall(r"# TYPE (torchberry_\w+)", Metrics().render(Findings({}, [])).decode())
+    )
+    assert set(re.findall(r"torchberry_[a-z_]+", text)) <= metrics
+    manual = (DOCS / "operations.md").read_text()
+    assert all(f"`{name.removeprefix('torchberry_')}`" in manual for name in metrics)

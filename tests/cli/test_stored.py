@@ -1,0 +1,77 @@
+"""What a release stored opens whole. The files in tests/stored/format-1 are never written again.
+
+Release ffa15bb wrote them, from two tiny random models. chat.mar is version 1.5, with a template
+and some flags. The state folder served it, and its management API was used to register version 2.0,
+to make that the default, and to give it two workers. Only the logs were left out.
+"""
+
+import dataclasses
+import shutil
+import zipfile
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from transformers import AutoModelForCausalLM
+
+from tests.rigs.server import serve, wait_until
+from torchberry.api.archive import EngineSettings
+from torchberry.cli.models.sources import Source, fetch
+from torchberry.cli.torchserve import model_store, snapshots
+
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
+PROMPT = [3, 9, 27]
+
+
+def right_tokens(archive, folder):
+    with zipfile.ZipFile(archive) as zipped:
+        zipped.extractall(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return model.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, len(PROMPT) :].tolist()
+
+
+def served_tokens(server, model):
+    input = {"model": model, "tokens": PROMPT, "temperature": 0, "maxTokens": 8}
+    return [each["tokenId"] for each in server.query("completion", input)["choices"][0]["tokens"]]
+
+
+def test_an_archive_and_a_state_folder_of_format_1_open_whole(tmp_path):
+    shutil.unpack_archive(STORED / "state.tar.gz", tmp_path, filter="data")
+    models = tmp_path / "state" / "model_store"
+    older = right_tokens(STORED / "chat.mar", tmp_path / "older")
+    newer = right_tokens(models / "chat-2.mar", tmp_path / "newer")
+    with serve(tmp_path, STORED / "chat.mar") as server:
+        assert (served_tokens(server, "chat@1.5"), served_tokens(server, "chat")) == (older, newer)
+        listed = server.ask("{ models { version isDefault contextLength supportsChat } }")
+        assert sorted(tuple(each.values()) for each in listed) == [
+            ("1.5", False, 256, True),
+            ("2.0", True, 128, False),
+        ]
+        wait_until(lambda: len(server.workers()) == 3)
+
+        shutil.copy(STORED / "chat.mar", models / "again.mar")
+        options = {"model_name": "again", "initial_workers": 1, "synchronous": "true"}
+        server.manage("POST", "/models", url="again.mar", **options).raise_for_status()
+        assert served_tokens(server, "again") == older
+
+
+def test_an_archive_can_be_served_under_another_name(tmp_path):
+    with serve(tmp_path, STORED / "chat.mar", "--name", "other") as server:
+        assert served_tokens(server, "other") == right_tokens(STORED / "chat.mar", tmp_path / "m")
+
+
+def test_a_hub_models_new_version_keeps_what_the_operator_set(tiny_folder, tmp_path, monkeypatch):
+    """It was 1.0 in the first release, and it changes with each commit."""
+    shutil.copytree(tiny_folder, tmp_path / "model_store" / "own")
+    _, registry = model_store.stock(tmp_path, [Source(str(tiny_folder))], EngineSettings(), None)
+    ours = registry["tiny", "1.0"]
+    registry["tiny", "7"] = replace(ours, mar_name="own")
+    registry["tiny", "1.0"] = replace(ours, default_version=False, min_workers=3)
+    (config := tmp_path / "registered" / "config").mkdir(parents=True)
+    (config / "1.cfg").write_text(f"model_snapshot={snapshots.as_property(registry)}\n")
+
+    files = dataclasses.replace(fetch(Source(str(tiny_folder))), version="0123456789ab")
+    monkeypatch.setattr(model_store, "fetch", lambda *_: files)
+    [named], registry = model_store.stock(tmp_path, [Source("org/tiny")], EngineSettings(), None)
+    defaults = {version: entry.default_version for (_, version), entry in registry.items()}
+    assert (named.workers, defaults) == (3, {"0123456789ab": False, "7": True})

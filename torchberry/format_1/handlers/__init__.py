@@ -1,0 +1,1 @@
+"""Only workers have this on their path."""
