@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL = @echo "Installing torchberry into $(VENV). The first time takes a few minutes."; \
 	$(BIN)/pip install --constraint constraints.txt --editable $(1) > $(VENV)/install.log 2>&1 \
 	|| { tail -n 40 $(VENV)/install.log; echo "All of it is in $(VENV)/install.log."; exit 1; }
-SETUP := pyproject.toml setup.py constraints.txt $(wildcard engine/runners/native/kernel/*)
+SETUP := pyproject.toml setup.py constraints.txt $(wildcard engine/kernel/src/*)
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Itorchberry/api/stubs=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto
 

@@ -4,12 +4,12 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-KERNEL = "engine/runners/native/kernel"
+KERNEL = "engine/kernel/src"
 
 setup(
     ext_modules=[
         Extension(
-            "torchberry.engine.runners.native._kernel",
+            "torchberry.engine.kernel._native",
             sources=sorted(glob(f"{KERNEL}/*.cpp")),
             depends=sorted(glob(f"{KERNEL}/*.h")),
             # Contraction is off, so that the compiler cannot round one tile unlike another.

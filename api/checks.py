@@ -21,23 +21,23 @@ def check_count(field: str, items: Sized, low: int, high: int) -> None:
         raise bad_input(field, f"`{field}` takes {low} to {high} entries, not {len(items)}.")
 
 
-def check_texts(field: str, texts: Iterable[str], most_characters: int) -> None:
+def check_texts(field: str, texts: Iterable[str], max_characters: int) -> None:
     """The limit is for the texts together."""
     whole = "".join(texts)
-    if len(whole) > most_characters:
-        message = f"`{field}` has {len(whole):,} characters, and the limit is {most_characters:,}."
+    if len(whole) > max_characters:
+        message = f"`{field}` has {len(whole):,} characters, and the limit is {max_characters:,}."
         raise bad_input(field, message)
     if HALF_CHARACTER.search(whole):
         message = f"`{field}` holds half of a character (a lone surrogate), as a cut emoji does."
         raise bad_input(field, message)
 
 
-def check_phrases(field: str, phrases: list[str], most: int, most_characters: int) -> None:
+def check_phrases(field: str, phrases: list[str], most: int, max_characters: int) -> None:
     check_count(field, phrases, 0, most)
     for phrase in phrases:
         if not phrase:
             raise bad_input(field, f"`{field}` cannot hold an empty text.")
-        check_texts(field, [phrase], most_characters)
+        check_texts(field, [phrase], max_characters)
 
 
 def check_one_of(**given: object) -> None:

@@ -15,7 +15,7 @@ from torchberry.api.checks import (
 from torchberry.api.errors import bad_input
 from torchberry.api.formats import ResponseFormat
 
-FLOAT32_LEAST, FLOAT32_MOST = 1.2e-38, 3.4e38
+FLOAT32_MIN, FLOAT32_MAX = 1.2e-38, 3.4e38
 
 
 class BeamSearchType(enum.Enum):
@@ -34,7 +34,7 @@ class Beams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def check(self) -> None:
         check_range("beams.width", self.width, 1, limits.BEAMS)
-        check_range("beams.length_penalty", self.length_penalty, -FLOAT32_MOST, FLOAT32_MOST)
+        check_range("beams.length_penalty", self.length_penalty, -FLOAT32_MAX, FLOAT32_MAX)
         unnormalized = {"beams.compat_no_post_normalization": self.compat_no_post_normalization}
         if not self.compat_pre_normalization:
             refuse_with("`beams.compat_pre_normalization` off", unnormalized)
@@ -83,7 +83,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_logprobs: int = 0
     logits: bool = False
 
-    # Only the doors for other APIs set these.
+    # Only the compatible APIs set these.
     ignore_eos: bool = False
     """The model's end tokens, and `eos_tokens`, end nothing."""
     extra_eos_tokens: list[int] = []
@@ -149,8 +149,8 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         check_range("min_p", self.min_p, 0, 1)
 
     def _check_penalties(self) -> None:
-        check_range("repetition_penalty", self.repetition_penalty, FLOAT32_LEAST, FLOAT32_MOST)
-        check_range("encoder_repetition_penalty", self.encoder_repetition_penalty, 1, FLOAT32_MOST)
+        check_range("repetition_penalty", self.repetition_penalty, FLOAT32_MIN, FLOAT32_MAX)
+        check_range("encoder_repetition_penalty", self.encoder_repetition_penalty, 1, FLOAT32_MAX)
         check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         check_range("presence_penalty", self.presence_penalty, -2, 2)
         check_range("no_repeat_ngram", self.no_repeat_ngram, 0)

@@ -29,7 +29,7 @@ class Failure(msgspec.Struct, frozen=True, array_like=True, tag=True):
     code: ErrorCode
     message: str
     field: str | None = None
-    """As `api` spells it. Other fields stand in the message in backticks, for a door to respell."""
+    """As `api` spells it. Other fields stand in the message in backticks, for an API to respell."""
     details: dict[str, int] = {}
 
     def respelled(self, spell: Callable[[str], str]) -> str:

@@ -24,7 +24,7 @@ GATEWAY_SILENCE_SECONDS = 10.0
 WORKER_SILENCE_SECONDS = 2.0
 
 
-class Work(msgspec.Struct, array_like=True):
+class Submit(msgspec.Struct, array_like=True):
     id: int
     attempt: int
     request: msgspec.Raw
@@ -33,7 +33,7 @@ class Work(msgspec.Struct, array_like=True):
     """For each choice, the tokens of earlier attempts. The worker carries on after them."""
 
 
-class Want(msgspec.Struct, array_like=True):
+class Ack(msgspec.Struct, array_like=True):
     id: int
     attempt: int
     worker: str | None
@@ -46,13 +46,13 @@ class Call(msgspec.Struct):
 
     gateway: str
     number: int
-    new: list[Work] = []
-    wanted: list[Want] = []
+    new: list[Submit] = []
+    wanted: list[Ack] = []
     version: int = 1
     """The first version's messages do not state it."""
 
 
-class News(msgspec.Struct, array_like=True):
+class EventBatch(msgspec.Struct, array_like=True):
     """With no events, it confirms that the work was taken."""
 
     id: int
@@ -90,7 +90,7 @@ class Reply(msgspec.Struct):
     worker: str
     model: ModelFacts
     load: Load
-    news: list[News] = []
+    news: list[EventBatch] = []
     declined: list[tuple[int, int]] = []
     """Ids and attempts for which the worker has no room."""
     gone: list[tuple[int, int]] = []

@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from benchmarks.workloads import Workload
-from torchberry.engine.runners.native.architecture import read_architecture
+from torchberry.engine.network.config import read_architecture
 from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 
 
@@ -32,6 +32,6 @@ class Arithmetic:
         end = workload.prompt_tokens + workload.output_tokens - 1
         return workload.clients * self.operations(0, end, workload.output_tokens)
 
-    def cache_bytes_of(self, workload: Workload, most_running: int) -> int:
+    def cache_bytes_of(self, workload: Workload, max_running: int) -> int:
         tokens = PAGE_SIZE * pages_for(workload.prompt_tokens + workload.output_tokens)
-        return min(workload.clients, most_running) * tokens * self.cache_bytes
+        return min(workload.clients, max_running) * tokens * self.cache_bytes

@@ -8,8 +8,8 @@ from torchberry.api.controls import Controls
 from torchberry.api.errors import Failure
 from torchberry.api.events import Event, Sampled
 from torchberry.api.requests import Completion
-from torchberry.engine.batcher import Batcher, prepare
-from torchberry.engine.model import load_model
+from torchberry.engine.core.batcher import Batcher, prepare
+from torchberry.engine.loading.model import load_model
 
 
 class _Outlet:

@@ -12,7 +12,7 @@ import msgspec
 from torchberry.api import archive, exchange
 from torchberry.api.errors import Failure, RequestError
 from torchberry.api.events import Ended, Sampled, Token
-from torchberry.api.exchange import Call, Reply, Want, Work
+from torchberry.api.exchange import Ack, Call, Reply, Submit
 from torchberry.api.requests import Request
 from torchberry.handlers.handler import Handler
 
@@ -43,11 +43,11 @@ class Worker:
         """All at once. Each has one choice."""
         streams = {next(self._numbers): Stream() for _ in requests}
         encoded = (msgspec.Raw(exchange.encode(request)) for request in requests)
-        new = [Work(id, 0, request, []) for id, request in zip(streams, encoded, strict=True)]
+        new = [Submit(id, 0, request, []) for id, request in zip(streams, encoded, strict=True)]
         unfinished = dict(streams)
         while unfinished:
             began = time.perf_counter()
-            reply = self._call(new, [Want(id, 0, None, s.received) for id, s in unfinished.items()])
+            reply = self._call(new, [Ack(id, 0, None, s.received) for id, s in unfinished.items()])
             new, now = [], time.perf_counter()
             if reply.declined:
                 raise RuntimeError("the worker has no room for so many requests")
@@ -66,7 +66,7 @@ class Worker:
                 time.sleep(max(0, began + call_seconds - time.perf_counter()))
         return list(streams.values())
 
-    def _call(self, new: list[Work], wanted: list[Want]) -> Reply:
+    def _call(self, new: list[Submit], wanted: list[Ack]) -> Reply:
         call = Call("gateway", next(self._numbers), new, wanted, exchange.VERSION)
         (reply,) = self._handler.handle(
             [{exchange.INPUT_KEY: exchange.encode(call)}], self._context

@@ -12,10 +12,10 @@ import typer
 from benchmarks.arithmetic import Arithmetic
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
-from torchberry.engine.runners.checkpoint import open_checkpoint
-from torchberry.engine.runners.native import binding
-from torchberry.engine.runners.native.cpu import CpuRunner
-from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.kernel import binding
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.network.weights import WeightLoader
+from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.scheduling.batch import Segment
 
 TOKENS = list(range(1000, 1128))
@@ -23,8 +23,8 @@ PAGES_EACH = 8
 WEIGHT_BYTES = {None: 1.5, "int8": 1}
 STEPS = {  # sequences, and each one's tokens before and after the step, and rows of logits
     "1 stream": (1, 96, 97, 1),
-    "1 stream, 3 guesses": (1, 96, 100, 4),
-    "1 stream, 7 guesses": (1, 96, 104, 8),
+    "1 stream, 3 drafted": (1, 96, 100, 4),
+    "1 stream, 7 drafted": (1, 96, 104, 8),
     "16 streams": (16, 96, 97, 1),
     "6 prompts of 64 tokens": (6, 0, 64, 1),
 }

@@ -39,14 +39,12 @@ def main(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # llama.cpp is fastest with bfloat16 where the processor multiplies it. OpenVINO reads none.
         usual = "Q8_0" if quantize else "F16"
-        native = (
-            "BF16" if not quantize and "BF16" in bare.model.runner.traits.description else usual
-        )
+        native = "BF16" if not quantize and "BF16" in bare.model.runner.info.description else usual
         for kind in {usual, native}:
             write_gguf(bare.folder, folder / f"{kind}.gguf", kind)
         ours = stack.enter_context(start_torchberry(model, *flags))
         llama = stack.enter_context(start_llama_cpp(folder / f"{native}.gguf"))
-        print(f"\n{model}, {bare.model.runner.traits.description}\n")
+        print(f"\n{model}, {bare.model.runner.info.description}\n")
         peers: list[Contender] = [llama, OpenVino(model, folder / f"{usual}.gguf")]
         asyncio.run(_compare(model, ours, bare, peers, workload or list(WORKLOADS), rounds))
         for server in (ours, llama):

@@ -25,14 +25,14 @@ from websockets.asyncio.client import ClientConnection
 from benchmarks.processes import start_server
 from benchmarks.soak_clients import KEY, Clients
 from torchberry.cli.ports import free_ports
-from torchberry.gateway.keyed import RETENTION_SECONDS
+from torchberry.gateway.resumable import RETENTION_SECONDS
 
 RUNNING, QUEUED = 32, 32
 CLIENTS = 24
 BURST, BURST_SECONDS = 200, 5
 WARM_UP = BURST * round(RETENTION_SECONDS / BURST_SECONDS)
 HANG_SECONDS = 60
-MOST_GROWTH = 0.1
+MAX_GROWTH = 0.1
 SOCKET_OPERATIONS = 100
 TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 FLOOD_TOKENS = 2000
@@ -133,7 +133,7 @@ async def soak(url: str, grpc_address: str, count: int, warm_up: int) -> bool:
         }
         for (role, _), old, new in zip(before, before.values(), after.values(), strict=True):
             growth = f"{role}: {old >> 20} to {new >> 20} MiB, {new / old - 1:+.1%}"
-            passed[growth] = new <= old * (1 + MOST_GROWTH)
+            passed[growth] = new <= old * (1 + MAX_GROWTH)
 
         times = await flood(clients, RUNNING + 10 * QUEUED)
         for outcome, each in times.items():

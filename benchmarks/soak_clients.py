@@ -1,4 +1,4 @@
-"""The requests of the soak, through every door. Each asserts the outcome that it must have."""
+"""The requests of the soak, through every API. Each asserts the outcome that it must have."""
 
 import contextlib
 import json

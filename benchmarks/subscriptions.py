@@ -41,8 +41,8 @@ Reader = Callable[[str, str, asyncio.Barrier], Awaitable[Arrivals]]
 
 
 def main(counts: str = "300,3000", seconds: int = 10) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     gc.disable()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torchberry", "serve", str(_archive(Path(folder)))]

@@ -1,4 +1,4 @@
-"""A TorchServe handler whose engine only keeps time, behind the real desk.
+"""A TorchServe handler whose engine only keeps time, behind the real exchange_server.
 
 A token's text is its number and the millisecond at which it was due, on the machine's clock.
 """
@@ -11,8 +11,8 @@ from typing import Any
 from torchberry.api import exchange
 from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
 from torchberry.api.exchange import Load, ModelFacts
-from torchberry.engine.generation import Outlet
-from torchberry.handlers.desk import Desk
+from torchberry.engine.tasks.task import Outlet
+from torchberry.handlers.exchange_server import ExchangeServer
 
 TOKENS_PER_SECOND = 50
 
@@ -57,12 +57,12 @@ class StandInEngine:
             self.news.set()
 
 
-_desks: list[Desk] = []
+_exchange_servers: list[ExchangeServer] = []
 
 
 def handle(requests: list[dict[str, bytes]] | None, _context: Any) -> list[bytes] | None:
     if requests is None:
-        _desks.append(Desk(StandInEngine()))
+        _exchange_servers.append(ExchangeServer(StandInEngine()))
         return None
     calls = (exchange.decode_call(request[exchange.INPUT_KEY]) for request in requests)
-    return [exchange.encode(_desks[0].answer(call)) for call in calls]
+    return [exchange.encode(_exchange_servers[0].answer(call)) for call in calls]

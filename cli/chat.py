@@ -18,17 +18,17 @@ SUBSCRIPTION = "subscription ($input: ChatInput!) { chat(input: $input) { delta 
 TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Refused(CommandError):
+class ChatRefused(CommandError):
     """The server answered with an error, and the conversation can go on."""
 
 
 @dataclass(frozen=True)
-class Server:
+class ChatServer:
     url: str
     api_key: str | None
 
 
-def chat(server: Server, system: str | None, controls: dict[str, Any]) -> None:
+def chat(server: ChatServer, system: str | None, controls: dict[str, Any]) -> None:
     opening = [{"role": "SYSTEM", "content": system}] if system else []
     messages = list(opening)
     _ask_nothing(server)
@@ -47,10 +47,10 @@ def chat(server: Server, system: str | None, controls: dict[str, Any]) -> None:
             for delta in _stream(server, {**controls, "messages": asked}):
                 answer += delta
                 print(TERMINAL_CONTROLS.sub("", delta), end="", flush=True)
-        except (KeyboardInterrupt, Refused) as problem:
+        except (KeyboardInterrupt, ChatRefused) as problem:
             if not interactive:
                 raise
-            if isinstance(problem, Refused):
+            if isinstance(problem, ChatRefused):
                 print(problem, file=sys.stderr)
                 continue
         print("\n" * interactive)
@@ -66,17 +66,17 @@ def _lines(prompt: str) -> Iterator[str]:
             return
 
 
-def _ask_nothing(server: Server) -> None:
+def _ask_nothing(server: ChatServer) -> None:
     """Finds out that there is no server before the user has typed a question."""
     list(_results(server, {"query": "{ __typename }"}))
 
 
-def _stream(server: Server, input: dict[str, Any]) -> Iterator[str]:
+def _stream(server: ChatServer, input: dict[str, Any]) -> Iterator[str]:
     for data in _results(server, {"query": SUBSCRIPTION, "variables": {"input": input}}):
         yield data["chat"]["delta"]
 
 
-def _results(server: Server, operation: dict[str, Any]) -> Iterator[Any]:
+def _results(server: ChatServer, operation: dict[str, Any]) -> Iterator[Any]:
     url = server.url
     greeting = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
     try:
@@ -87,7 +87,7 @@ def _results(server: Server, operation: dict[str, Any]) -> Iterator[Any]:
             while (message := json.loads(socket.recv()))["type"] != "complete":
                 payload = message["payload"]
                 if errors := payload if message["type"] == "error" else payload.get("errors"):
-                    raise Refused(errors[0]["message"])
+                    raise ChatRefused(errors[0]["message"])
                 yield payload["data"]
     except BrokenPipeError:
         raise

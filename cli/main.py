@@ -56,7 +56,7 @@ Quantize = Annotated[
     flag("quantize", "Round the weights on loading, for speed on a CPU.", **MODELS),
 ]
 NoSpeculation = Annotated[
-    bool, flag("no-speculation", "Never guess tokens ahead from the prompt.", **MODELS)
+    bool, flag("no-speculation", "Draft no tokens from the prompt.", **MODELS)
 ]
 WeightDtype = Annotated[
     Literal["auto", Dtype], flag("dtype", "What the weights are kept in.", **MODELS)
@@ -212,7 +212,7 @@ def serve(
         from torchberry.cli.serve import access
         from torchberry.cli.serve import command as server
         from torchberry.cli.serve.settings import OwnTorchServe, Settings
-        from torchberry.gateway.callers import Credentials
+        from torchberry.gateway.auth import Credentials
         from torchberry.gateway.quotas import Limits
 
         models = models or ([] if backends else [DEFAULT_MODEL])
@@ -301,7 +301,7 @@ def chat(
     with _one_line_failures():
         from torchberry.cli import chat as client
 
-        server = client.Server(
+        server = client.ChatServer(
             f"ws://{bracketed(host)}:{port}/graphql", next(iter(api_key or []), None)
         )
         controls = {"model": model, "temperature": temperature, "maxTokens": max_tokens}

@@ -1,1 +1,1 @@
-"""Doors for the clients of other APIs."""
+"""The APIs of OpenAI, Friendli, verbaflow and Vertex AI."""

@@ -7,7 +7,7 @@ from torchberry.api.embeddings import Replacement, SoftPrompt, pack
 from torchberry.api.errors import bad_input
 from torchberry.api.requests import Completion
 from torchberry.compat.controls import Body, ControlsBody, Int
-from torchberry.compat.reading import MOST_OBJECTS
+from torchberry.compat.reading import MAX_OBJECTS
 from torchberry.compat.refusals import Spelling
 
 
@@ -79,7 +79,7 @@ class CompletionBody(ControlsBody):
 
     def _replacements(self) -> list[Replacement]:
         positions, values = self.token_index_to_replace or [], self.embedding_to_replace or []
-        check_count("token_index_to_replace", positions, 0, MOST_OBJECTS)
+        check_count("token_index_to_replace", positions, 0, MAX_OBJECTS)
         width = len(values) // len(positions) if positions else 0
         if width * len(positions) != len(values) or (positions and not width):
             raise bad_input(

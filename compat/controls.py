@@ -49,7 +49,7 @@ class NamedSchema(Body):
     schema: dict[str, Any] | None = None
 
 
-class Format(Body):
+class FormatBody(Body):
     type: Literal["text", "json_object", "json_schema", "regex"] = "text"
     schema: str | dict[str, Any] | None = None
     json_schema: NamedSchema | None = None
@@ -133,7 +133,7 @@ class ControlsBody(Body):
     bad_words: list[str] | None = None
     bad_word_tokens: list[TokenSequence] | None = None
     forced_output_tokens: list[Int] | None = None
-    response_format: Format | None = None
+    response_format: FormatBody | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None

@@ -7,7 +7,7 @@ from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest, V1CompletionsRes
 from torchberry.compat.completion_request import CompletionBody
 from torchberry.compat.reading import convert, fields_of
 from torchberry.compat.rpc import Rpc
-from torchberry.compat.steps import Step, reason_name, steps_of
+from torchberry.compat.token_stream import StreamedToken, reason_name, tokens_of
 
 
 async def generate(rpc: Rpc, request: V1CompletionsRequest) -> None:
@@ -15,10 +15,10 @@ async def generate(rpc: Rpc, request: V1CompletionsRequest) -> None:
     body.model, rpc.spelling = body.model or rpc.model, body.spelling
     async with rpc.gateway.generate(body.to_request(), rpc.caller) as generation:
         # Friendli's client shows no index, so each choice goes out whole before the next.
-        waiting: dict[int, deque[Step]] = defaultdict(deque)
+        waiting: dict[int, deque[StreamedToken]] = defaultdict(deque)
         turn = 0
-        async for step in steps_of(generation):
-            waiting[step.choice.index].append(step)
+        async for streamed in tokens_of(generation):
+            waiting[streamed.choice.index].append(streamed)
             while waiting[turn]:
                 due = waiting[turn].popleft()
                 await rpc.write(_sampled(due))
@@ -33,15 +33,15 @@ async def generate(rpc: Rpc, request: V1CompletionsRequest) -> None:
     )
 
 
-def _sampled(step: Step) -> V1CompletionsResponse:
+def _sampled(streamed: StreamedToken) -> V1CompletionsResponse:
     return V1CompletionsResponse(
         event=V1CompletionsResponse.TOKEN_SAMPLED,
-        index=step.choice.index,
-        token=[step.token.id],
-        text=step.text,
-        logprob=step.token.logprob,
-        logits=array("f", step.token.logits or b""),
-        finish_reason=reason_name(step.finish_reason),
-        seed=step.choice.seed if step.finish_reason else None,
-        score=step.choice.score if step.finish_reason else None,
+        index=streamed.choice.index,
+        token=[streamed.token.id],
+        text=streamed.text,
+        logprob=streamed.token.logprob,
+        logits=array("f", streamed.token.logits or b""),
+        finish_reason=reason_name(streamed.finish_reason),
+        seed=streamed.choice.seed if streamed.finish_reason else None,
+        score=streamed.choice.score if streamed.finish_reason else None,
     )

@@ -15,7 +15,7 @@ from torchberry.api.errors import TooLarge, bad_input
 from torchberry.compat.unsupported import refuse_unsupported
 
 T = TypeVar("T", bound=msgspec.Struct)
-MOST_OBJECTS = 50_000
+MAX_OBJECTS = 50_000
 """Translating one costs microseconds, in which no other client is served."""
 FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
 MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -40,7 +40,7 @@ def parse_message(kind: Any, data: bytes) -> Any:
     except DecodeError:
         raise bad_input(None, f"The request is not a {kind.DESCRIPTOR.full_name}.") from None
     for message in messages:
-        messages.extend(itertools.islice(_inner_messages(message), MOST_OBJECTS))
+        messages.extend(itertools.islice(_inner_messages(message), MAX_OBJECTS))
         _check_objects(len(messages))
     return messages[0]
 
@@ -76,8 +76,8 @@ def convert(fields: Any, kind: type[T]) -> T:
 
 
 def _check_objects(count: int) -> None:
-    if count > MOST_OBJECTS:
-        raise TooLarge(f"The request has over {MOST_OBJECTS:,} objects.")
+    if count > MAX_OBJECTS:
+        raise TooLarge(f"The request has over {MAX_OBJECTS:,} objects.")
 
 
 def _inner_messages(message: Any) -> Iterator[Any]:

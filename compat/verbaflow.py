@@ -10,9 +10,9 @@ from torchberry.api.stubs.verbaflow_pb2 import (
 )
 from torchberry.compat.reading import decimal
 from torchberry.compat.rpc import Rpc
-from torchberry.compat.steps import steps_of
+from torchberry.compat.token_stream import tokens_of
 
-LEAST_TEMPERATURE = 0.01
+MIN_TEMPERATURE = 0.01
 """What verbaflow makes of 0."""
 SPELLING = {
     "max_tokens": "max_len",
@@ -27,12 +27,12 @@ async def generate_tokens(rpc: Rpc, request: TokenGenerationRequest) -> None:
     completion = Completion(model=rpc.model, prompt=request.prompt, controls=_controls(parameters))
     score = 0.0
     async with rpc.gateway.generate(completion, rpc.caller) as generation:
-        async for step in steps_of(generation):
-            score -= step.token.logprob or 0.0
-            is_end_token = step.finish_reason is FinishReason.STOP and not step.token.data
+        async for streamed in tokens_of(generation):
+            score -= streamed.token.logprob or 0.0
+            is_end_token = streamed.finish_reason is FinishReason.STOP and not streamed.token.data
             # An end token lets out text only if it cuts a character short.
-            if step.text or not (is_end_token and parameters.skip_end_token_id):
-                await rpc.write(GeneratedToken(token=step.text, score=score))
+            if streamed.text or not (is_end_token and parameters.skip_end_token_id):
+                await rpc.write(GeneratedToken(token=streamed.text, score=score))
 
 
 def _controls(parameters: DecodingParameters) -> Controls:
@@ -41,7 +41,7 @@ def _controls(parameters: DecodingParameters) -> Controls:
         clamp_max_tokens=True,
         min_tokens=parameters.min_len,
         greedy=not parameters.use_sampling,
-        temperature=decimal(parameters.temperature) or LEAST_TEMPERATURE,
+        temperature=decimal(parameters.temperature) or MIN_TEMPERATURE,
         top_k=parameters.top_k,
         top_p=decimal(parameters.top_p),
         eos_tokens=[parameters.end_token_id] if parameters.end_token_id else [],

@@ -23,7 +23,7 @@ Request = ComputeTokensRequest | CountTokensRequest
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Instance:
     """An instance or a `Content`."""
 
     texts: list[str]
@@ -52,7 +52,7 @@ async def count_tokens(rpc: Rpc, request: CountTokensRequest) -> CountTokensResp
     )
 
 
-async def _tokenize(rpc: Rpc, request: Request, entries: list[_Entry]) -> list[list[Token]]:
+async def _tokenize(rpc: Rpc, request: Request, entries: list[_Instance]) -> list[list[Token]]:
     rpc.spelling = {
         "model": "endpoint" if request.endpoint and not request.model else "model",
         "prompts": "instances" if request.instances and not request.contents else "contents",
@@ -65,22 +65,22 @@ async def _tokenize(rpc: Rpc, request: Request, entries: list[_Entry]) -> list[l
     return [prompt.tokens async for prompt in rpc.gateway.count_tokens(count, rpc.caller)]
 
 
-def _entries(request: Request) -> list[_Entry]:
+def _entries(request: Request) -> list[_Instance]:
     return [
         *(_instance(f"instances[{i}]", each) for i, each in enumerate(request.instances)),
         *(_content(f"contents[{i}]", each) for i, each in enumerate(request.contents)),
     ]
 
 
-def _instance(field: str, instance: Any) -> _Entry:
+def _instance(field: str, instance: Any) -> _Instance:
     keys = instance.struct_value.fields
     for value in (instance, keys.get("prompt"), keys.get("content")):
         if value is not None and value.HasField("string_value"):
-            return _Entry([value.string_value])
+            return _Instance([value.string_value])
     raise bad_input(field, f"`{field}` must be a string, or have a string `prompt` or `content`.")
 
 
-def _content(field: str, content: Content) -> _Entry:
+def _content(field: str, content: Content) -> _Instance:
     if not all(part.HasField("text") for part in content.parts):
         raise bad_input(field, f"All `parts` of `{field}` must be `text`.")
-    return _Entry([part.text for part in content.parts], content.role)
+    return _Instance([part.text for part in content.parts], content.role)

@@ -1,4 +1,4 @@
-"""What every door over HTTP needs of its connection."""
+"""What every API over HTTP needs of its connection."""
 
 import asyncio
 from collections.abc import Awaitable

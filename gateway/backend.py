@@ -14,7 +14,7 @@ from google.protobuf.empty_pb2 import Empty
 from torchberry.api import exchange
 from torchberry.api.stubs.inference_pb2 import PredictionsRequest
 from torchberry.api.stubs.inference_pb2_grpc import InferenceAPIsServiceStub
-from torchberry.gateway.keys import Keys, read_keys
+from torchberry.gateway.torchserve_tokens import AccessTokens, read_tokens
 
 T = TypeVar("T")
 CALL_SECONDS = 6.0
@@ -46,14 +46,14 @@ class ModelGone(BackendError):
     pass
 
 
-class KeyRefused(BackendError):
+class TokenRefused(BackendError):
     pass
 
 
 class Backend:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._keys: Keys | None = None
+        self._tokens: AccessTokens | None = None
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
         options += [("grpc.max_receive_message_length", 4 * exchange.REPLY_BYTES)]
         if address.tls:
@@ -96,8 +96,8 @@ class Backend:
     async def manage(
         self, method: str, path: str, seconds: float | None = CALL_SECONDS, **query: str | int
     ) -> Any:
-        async def send(keys: Keys) -> Any:
-            key = keys.api if path == "/token" else keys.management
+        async def send(tokens: AccessTokens) -> Any:
+            key = tokens.api if path == "/token" else tokens.management
             try:
                 response = await self._http.request(
                     method,
@@ -115,19 +115,19 @@ class Backend:
                     raise BackendError("It is not TorchServe's management API") from None
             if response.status_code == 404:
                 raise ModelGone(response.text)
-            raise (KeyRefused if "Token" in response.text else BackendError)(response.text)
+            raise (TokenRefused if "Token" in response.text else BackendError)(response.text)
 
-        return await self._with_keys(send)
+        return await self._with_tokens(send)
 
     async def _rpc(self, method: Any, request: Any, seconds: float = CALL_SECONDS) -> Any:
-        async def send(keys: Keys) -> Any:
-            metadata = [("authorization", keys.inference.header)]
+        async def send(tokens: AccessTokens) -> Any:
+            metadata = [("authorization", tokens.inference.header)]
             try:
                 return await method(request, metadata=metadata, timeout=seconds)
             except grpc.aio.AioRpcError as problem:
                 details = problem.details() or ""
                 if problem.code() == grpc.StatusCode.PERMISSION_DENIED:
-                    raise KeyRefused(details) from None
+                    raise TokenRefused(details) from None
                 # TorchServe tells these apart by their words alone.
                 if "Worker died" in details:
                     raise WorkerDied(details) from None
@@ -135,15 +135,15 @@ class Backend:
                     raise ModelGone(details) from None
                 raise BackendError(details) from None
 
-        return await self._with_keys(send)
+        return await self._with_tokens(send)
 
-    async def _with_keys(self, send: Callable[[Keys], Awaitable[T]]) -> T:
+    async def _with_tokens(self, send: Callable[[AccessTokens], Awaitable[T]]) -> T:
         """A renewal voids the old key, and reaches the file a moment later."""
         for pause in (0.0, 0.02, 0.1):
-            if self._keys:
+            if self._tokens:
                 try:
-                    return await send(self._keys)
-                except KeyRefused:
+                    return await send(self._tokens)
+                except TokenRefused:
                     await asyncio.sleep(pause)
-            self._keys = read_keys(self.address.key_file) or self._keys
-        raise KeyRefused(f"TorchServe takes no key of {self.address.key_file}")
+            self._tokens = read_tokens(self.address.key_file) or self._tokens
+        raise TokenRefused(f"TorchServe takes no key of {self.address.key_file}")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchberry.gateway.backend import Backend, BackendError, ModelGone
-from torchberry.gateway.ledger import Item
+from torchberry.gateway.exchange_client import InFlight
 from torchberry.gateway.link import Link
 
 FRESH_SECONDS = 0.75
@@ -26,7 +26,7 @@ DOUBT_SECONDS, DESCRIPTION_SECONDS = 3.0, 60.0
 
 
 @dataclass
-class _Model:
+class _Versions:
     links: dict[str, Link]
     """By the name of the version's archive."""
     default: str
@@ -37,19 +37,19 @@ class _Model:
         if any(link.gone for link in self.links.values()):
             return True
         age = time.monotonic() - self.described
-        miscounted = any(link.ledger.miscounts_workers for link in self.links.values())
+        miscounted = any(link.exchange_client.miscounts_workers for link in self.links.values())
         return age > (DOUBT_SECONDS if miscounted else DESCRIPTION_SECONDS)
 
 
 class Catalog:
     """While TorchServe cannot be asked, its last answer stands."""
 
-    def __init__(self, backend: Backend, hand_on: Callable[[Link, Item], bool]) -> None:
+    def __init__(self, backend: Backend, failover: Callable[[Link, InFlight], bool]) -> None:
         self.backend = backend
         self.problem: str | None = None
         """Why the last reading failed."""
-        self._hand_on = hand_on
-        self._models: dict[str, _Model] = {}
+        self._failover = failover
+        self._models: dict[str, _Versions] = {}
         self._listed = self._described = self._began = -math.inf
         self._reading: asyncio.Task[None] | None = None
 
@@ -94,7 +94,7 @@ class Catalog:
                 with contextlib.suppress(ModelGone):
                     versions = await self.backend.manage("GET", f"/models/{name}/all")
                     links = {each["modelUrl"]: self._link(each) for each in versions}
-                    models[name] = _Model(links, default, time.monotonic())
+                    models[name] = _Versions(links, default, time.monotonic())
             self._models, self.problem = models, None
         except BackendError as problem:
             self.problem = str(problem)
@@ -106,7 +106,9 @@ class Catalog:
 
     def _link(self, description: dict[str, Any]) -> Link:
         name, version = description["modelName"], description["modelVersion"]
-        link = self.find(name, version) or Link(self.backend, name, version, self._hand_on)
+        link = self.find(name, version) or Link(self.backend, name, version, self._failover)
         link.gone = False
-        link.ledger.expect(sum(worker["status"] == "READY" for worker in description["workers"]))
+        link.exchange_client.expect(
+            sum(worker["status"] == "READY" for worker in description["workers"])
+        )
         return link

@@ -1,4 +1,4 @@
-"""What every door calls."""
+"""What every API calls."""
 
 import asyncio
 import contextlib
@@ -13,19 +13,19 @@ from torchberry.api.errors import ErrorCode, Failure, RequestError
 from torchberry.api.events import Counted, Decoded, FinishReason, Token
 from torchberry.api.exchange import Load
 from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
+from torchberry.gateway.auth import Authenticator, Credentials
 from torchberry.gateway.backend import Backend
-from torchberry.gateway.callers import Callers, Credentials
+from torchberry.gateway.exchange_client import InFlight, Listener
 from torchberry.gateway.generation import Generation
-from torchberry.gateway.ledger import Item, Listener
+from torchberry.gateway.health import HealthChecker
+from torchberry.gateway.health import ServedModel as ServedModel
 from torchberry.gateway.link import Link
 from torchberry.gateway.lookup import Lookup
 from torchberry.gateway.metrics import Metrics
 from torchberry.gateway.quotas import Limits, Quotas
+from torchberry.gateway.request_log import RequestLog, RequestRecord
 from torchberry.gateway.router import Router
 from torchberry.gateway.soft_prompts import SoftPrompts
-from torchberry.gateway.survey import ServedModel as ServedModel
-from torchberry.gateway.survey import Survey
-from torchberry.gateway.visits import Visit, Visits
 
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 
@@ -57,26 +57,26 @@ class Gateway:
     ) -> None:
         """The first of `models` is the default. It is not healthy until each has answered."""
         self._router = Router(backends, next(iter(models), None), aliases)
-        self._survey = Survey(self._router)
+        self._health = HealthChecker(self._router)
         self._awaited = list(models)
-        self._callers = Callers(credentials or Credentials())
+        self._authenticator = Authenticator(credentials or Credentials())
         self._quotas = Quotas(caller_limits or Limits())
         self._soft_prompts = SoftPrompts()
         self._metrics = Metrics()
-        self._visits = Visits(self._metrics)
+        self._request_log = RequestLog(self._metrics)
         self._closing = False
 
     async def authenticate(self, authorization: str | None) -> str:
-        """The caller behind an `Authorization` value. Doors ask once for each operation."""
+        """The caller behind an `Authorization` value. APIs ask once for each operation."""
         try:
-            return await self._callers.identify(authorization)
+            return await self._authenticator.identify(authorization)
         except RequestError:
-            with self._visits.visit("authenticate", None):
+            with self._request_log.record("authenticate", None):
                 raise
 
     def note_refusal(self, problem: RequestError, caller: str | None) -> None:
-        """Counts and logs a refusal of a door's own. One that came from here is passed over."""
-        self._visits.note_refusal(problem, caller)
+        """Counts and logs a refusal of an API's own. One that came from here is passed over."""
+        self._request_log.note_refusal(problem, caller)
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Generate, caller: str) -> AsyncIterator[Generation]:
@@ -86,13 +86,13 @@ class Gateway:
         request = replace(request, caller=caller)
         with contextlib.ExitStack() as stack:
             kind = "chat" if isinstance(request, Chat) else "completion"
-            visit = stack.enter_context(self._visits.visit(kind, caller))
-            link = await self._admit(visit, request)
+            record = stack.enter_context(self._request_log.record(kind, caller))
+            link = await self._admit(record, request)
             request = self._completed(request, link)
             generation = Generation(link.name, request)
             stack.enter_context(self._quotas.generating(caller, generation))
-            item = stack.enter_context(self._running(visit, link, request, generation))
-            visit.generation = generation
+            item = stack.enter_context(self._running(record, link, request, generation))
+            record.generation = generation
 
             def time_out() -> None:
                 self._router.home_of(item).cancel(item)
@@ -120,10 +120,10 @@ class Gateway:
 
     async def models(self) -> list[ServedModel]:
         await self._router.refresh(every_version=True)
-        return await self._survey.models()
+        return await self._health.models()
 
     async def health(self) -> Health:
-        found = await self._survey.findings()
+        found = await self._health.report()
         ready = {(model.name, model.version) for model in found.models if model.ready}
 
         def answers(model: str | None) -> bool:
@@ -136,8 +136,8 @@ class Gateway:
 
     async def metrics(self) -> bytes:
         """In Prometheus's text format."""
-        found = await self._survey.findings()
-        self._visits.count_running_tokens()
+        found = await self._health.report()
+        self._request_log.count_running_tokens()
         return self._metrics.render(found)
 
     async def backend_problems(self) -> dict[str, str]:
@@ -154,15 +154,15 @@ class Gateway:
     async def drain(self) -> None:
         """Refuses new requests, and returns when the others have ended."""
         self._closing = True
-        await self._visits.all_ended()
+        await self._request_log.all_ended()
 
     def close(self) -> None:
         self._closing = True
         self._router.close(SHUTTING_DOWN)
 
-    async def _admit(self, visit: Visit, request: Request) -> Link:
+    async def _admit(self, record: RequestRecord, request: Request) -> Link:
         request.check()
-        link = visit.link = await self._router.choose(request)
+        link = record.link = await self._router.choose(request)
         if self._closing:
             raise RequestError(SHUTTING_DOWN)
         return link
@@ -170,22 +170,22 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def _looking_up(
         self, kind: str, request: Request, caller: str
-    ) -> AsyncIterator[tuple[Lookup, Item]]:
-        with self._visits.visit(kind, caller) as visit, self._quotas.looking_up(caller):
-            link, lookup = await self._admit(visit, request), Lookup()
-            with self._running(visit, link, request, lookup) as item:
+    ) -> AsyncIterator[tuple[Lookup, InFlight]]:
+        with self._request_log.record(kind, caller) as record, self._quotas.looking_up(caller):
+            link, lookup = await self._admit(record, request), Lookup()
+            with self._running(record, link, request, lookup) as item:
                 yield lookup, item
 
     @contextlib.contextmanager
     def _running(
-        self, visit: Visit, link: Link, request: Request, listener: Listener
-    ) -> Iterator[Item]:
+        self, record: RequestRecord, link: Link, request: Request, listener: Listener
+    ) -> Iterator[InFlight]:
         with self._router.running(link, request, listener) as item:
-            visit.item = item
+            record.item = item
             try:
                 yield item
             finally:
-                visit.link = self._router.home_of(item)
+                record.link = self._router.home_of(item)
 
     def _completed(self, request: Generate, link: Link) -> Generate:
         """With all that any worker needs to run it, or to carry it on."""

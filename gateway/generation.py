@@ -161,7 +161,7 @@ class Generation:
         # A search starts again on another worker, so its results count only once all have come.
         self._searched: list[Sampled] | None = [] if controls.beams else None
         # A row of logits is some hundred kilobytes, and clients limit a message's size.
-        self._most_merged = 1 if controls.logits else sys.maxsize
+        self._max_merged = 1 if controls.logits else sys.maxsize
         self._changed = asyncio.Event()
         self._over = asyncio.Event()
 
@@ -250,7 +250,7 @@ class Generation:
     def _update(self, choice: Choice, cursor: _Cursor, is_last: bool) -> Update:
         start, end = (
             cursor.token_count,
-            min(len(choice.tokens), cursor.token_count + self._most_merged),
+            min(len(choice.tokens), cursor.token_count + self._max_merged),
         )
         finish_reason = choice.finish_reason if end == len(choice.tokens) else None
         is_last &= finish_reason is not None

@@ -10,7 +10,7 @@ import jwt
 from torchberry.api.errors import ErrorCode, error
 
 FRESH_SECONDS = 300
-LEAST_GAP_SECONDS = 5
+MIN_GAP_SECONDS = 5
 """Anyone can send a token with an unknown key id, so that fetches the set only this often."""
 FETCH_SECONDS = 5
 
@@ -29,7 +29,7 @@ class KeySet:
         age = now - self._fetched
         idle = not self._fetching or self._fetching.done()
         wanted = age > FRESH_SECONDS or not self._known(id)
-        if wanted and idle and now - self._asked >= LEAST_GAP_SECONDS:
+        if wanted and idle and now - self._asked >= MIN_GAP_SECONDS:
             # An issuer that has just failed holds up no token whose key is known.
             failing = self._asked > self._fetched
             self._asked, self._fetching = now, asyncio.create_task(self._fetch())

@@ -1,4 +1,4 @@
-"""The loop of calls that carries one model version's ledger to TorchServe and back."""
+"""The loop of calls that carries one model version's exchange to TorchServe and back."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ from torchberry.api.errors import ErrorCode, Failure, as_failure
 from torchberry.api.exchange import Call
 from torchberry.api.requests import Request
 from torchberry.gateway.backend import Backend, BackendError, ModelGone, WorkerDied
-from torchberry.gateway.ledger import Item, Ledger, Listener
+from torchberry.gateway.exchange_client import ExchangeClient, InFlight, Listener
 
 PROBE_SECONDS, SHORT_PROBE_SECONDS = 1.0, 0.25
 TOUCH_SECONDS = 2.0
@@ -19,13 +19,17 @@ TOUCH_SECONDS = 2.0
 
 class Link:
     def __init__(
-        self, backend: Backend, name: str, version: str, hand_on: Callable[["Link", Item], bool]
+        self,
+        backend: Backend,
+        name: str,
+        version: str,
+        failover: Callable[["Link", InFlight], bool],
     ) -> None:
-        """`hand_on` moves an item to another backend's link, if there is one to take it."""
+        """`failover` moves an item to another backend's link, if there is one to take it."""
         self.backend = backend
         self.name = name
         self.version = version
-        self.ledger = Ledger(partial(hand_on, self))
+        self.exchange_client = ExchangeClient(partial(failover, self))
         self.gone = False
         """TorchServe has said that it has no such version."""
         self.refusal: Failure | None = None
@@ -37,65 +41,67 @@ class Link:
 
     @property
     def usable(self) -> bool:
-        return not self.ledger.failing and not self.ledger.is_silent(time.monotonic())
+        return not self.exchange_client.failing and not self.exchange_client.is_silent(
+            time.monotonic()
+        )
 
     @property
     def busyness(self) -> float:
         """Requests for each worker, other gateways' too."""
-        ledger = self.ledger
-        recent = time.monotonic() - ledger.last_answered < 2 * TOUCH_SECONDS
-        told = ledger.load.running + ledger.load.queued if recent else 0
-        untold = sum(item.worker is None for item in ledger.items.values())
-        return max(len(ledger.items), told + untold) / ledger.worker_count
+        client = self.exchange_client
+        recent = time.monotonic() - client.last_answered < 2 * TOUCH_SECONDS
+        told = client.load.running + client.load.queued if recent else 0
+        untold = sum(item.worker is None for item in client.items.values())
+        return max(len(client.items), told + untold) / client.worker_count
 
-    def add(self, request: Request, listener: Listener) -> Item:
-        item = self.ledger.add(request, listener, time.monotonic())
+    def add(self, request: Request, listener: Listener) -> InFlight:
+        item = self.exchange_client.add(request, listener, time.monotonic())
         self._plan_next_call()
         return item
 
-    def adopt(self, item: Item) -> None:
-        self.ledger.adopt(item, time.monotonic())
+    def adopt(self, item: InFlight) -> None:
+        self.exchange_client.adopt(item, time.monotonic())
         self._plan_next_call()
 
-    def cancel(self, item: Item) -> None:
-        self.ledger.cancel(item, time.monotonic())
+    def cancel(self, item: InFlight) -> None:
+        self.exchange_client.cancel(item, time.monotonic())
         self._plan_next_call()
 
     def keep_in_touch(self) -> None:
         now = time.monotonic()
-        if now - max(self._touched, self.ledger.last_answered) > TOUCH_SECONDS:
+        if now - max(self._touched, self.exchange_client.last_answered) > TOUCH_SECONDS:
             self._touched = now
-            self.ledger.call_every_worker(now)
+            self.exchange_client.call_every_worker(now)
             self._plan_next_call()
 
     async def probe(self) -> bool:
         """Asks the workers for their facts and load. False if none answers in time."""
         began = time.monotonic()
-        self.ledger.call_every_worker(began)
+        self.exchange_client.call_every_worker(began)
         self._plan_next_call()
         try:
             async with asyncio.timeout(PROBE_SECONDS if self.usable else SHORT_PROBE_SECONDS):
-                while self.ledger.owes_calls(began):
+                while self.exchange_client.owes_calls(began):
                     self._replied.clear()
                     await self._replied.wait()
         except TimeoutError:
             pass
-        return self.ledger.last_answered >= began
+        return self.exchange_client.last_answered >= began
 
     def close(self, failure: Failure) -> None:
-        self.ledger.fail_all(failure)
+        self.exchange_client.fail_all(failure)
         self._plan_next_call()
 
     def _plan_next_call(self) -> None:
         # Even a call that is due now goes by the timer, so that work arriving together shares it.
         if self._timer:
             self._timer.cancel()
-        seconds = self.ledger.seconds_to_next_call(time.monotonic())
+        seconds = self.exchange_client.seconds_to_next_call(time.monotonic())
         loop = asyncio.get_running_loop()
         self._timer = None if seconds is None else loop.call_later(seconds, self._open_call)
 
     def _open_call(self) -> None:
-        task = asyncio.create_task(self._call(self.ledger.open_call(time.monotonic())))
+        task = asyncio.create_task(self._call(self.exchange_client.open_call(time.monotonic())))
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
         self._plan_next_call()
@@ -104,18 +110,18 @@ class Link:
         try:
             reply = await self.backend.exchange(self.name, self.version, call)
         except Exception as problem:
-            self.ledger.on_failure(call, time.monotonic(), isinstance(problem, WorkerDied))
+            self.exchange_client.on_failure(call, time.monotonic(), isinstance(problem, WorkerDied))
             if isinstance(problem, ModelGone):
                 self.gone = True
-                self.ledger.leave()
+                self.exchange_client.leave()
                 message = f"The model {self.name} is no longer served."
                 self.close(Failure(ErrorCode.MODEL_NOT_FOUND, message, "model"))
             elif not isinstance(problem, BackendError):  # the worker does not speak this exchange
                 self.refusal = as_failure(problem)
-                self.ledger.leave()
+                self.exchange_client.leave()
                 self.close(self.refusal)
         else:
             self.refusal = None
-            self.ledger.on_reply(call, reply, time.monotonic())
+            self.exchange_client.on_reply(call, reply, time.monotonic())
         self._replied.set()
         self._plan_next_call()

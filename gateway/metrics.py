@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import prometheus_client as prometheus
 
-from torchberry.gateway.survey import Findings
+from torchberry.gateway.health import HealthReport
 
 FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_GAP_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -39,7 +39,7 @@ class Metrics:
         self._ready = self._gauge("model_ready", "1 if a worker answers.", *VERSION)
         self._backend_up = self._gauge("backend_up", "1 if TorchServe answers Ping.", "backend")
 
-    def render(self, found: Findings) -> bytes:
+    def render(self, found: HealthReport) -> bytes:
         gauges = self._ready, self._running, self._queued, self._kv_used, self._kv_size
         for gauge in gauges:
             gauge.clear()

@@ -11,7 +11,7 @@ T = TypeVar("T", bound=Hashable)
 BLOCK_CHARACTERS, BLOCK_TOKENS = 128, 32
 BLOCKS = 256
 """Of one prompt."""
-MOST_MARKS = 1 << 16
+MAX_MARKS = 1 << 16
 
 
 class Prefixes(Generic[T]):
@@ -27,7 +27,7 @@ class Prefixes(Generic[T]):
         for mark in marks:
             self._holders[mark] = holder
             self._holders.move_to_end(mark)
-        while len(self._holders) > MOST_MARKS:
+        while len(self._holders) > MAX_MARKS:
             self._holders.popitem(last=False)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torchberry.api.errors import ErrorCode, RequestError, error
-from torchberry.gateway.callers import ANYONE, TOKEN_SUBJECT
+from torchberry.gateway.auth import ANYONE, TOKEN_SUBJECT
 from torchberry.gateway.generation import Generation, Status
 
 BROWSER_GENERATIONS = 8

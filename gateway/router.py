@@ -10,7 +10,7 @@ from torchberry.api.errors import ErrorCode, Failure, error
 from torchberry.api.requests import Request
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.catalog import Catalog
-from torchberry.gateway.ledger import Item, Listener
+from torchberry.gateway.exchange_client import InFlight, Listener
 from torchberry.gateway.link import Link
 from torchberry.gateway.prefixes import Prefixes, marks_of
 
@@ -23,10 +23,10 @@ class Router:
         self, backends: Sequence[Backend], default_model: str | None, aliases: dict[str, str]
     ) -> None:
         """`aliases` gives further names, such as a full hub id, to served models."""
-        self.catalogs = [Catalog(backend, self._hand_on) for backend in backends]
+        self.catalogs = [Catalog(backend, self._failover) for backend in backends]
         self._default_model = default_model
         self._aliases = aliases
-        self._homes: dict[Item, Link] = {}
+        self._homes: dict[InFlight, Link] = {}
         self._prefixes = Prefixes[Backend]()
 
     @property
@@ -64,7 +64,7 @@ class Router:
         return chosen
 
     @contextlib.contextmanager
-    def running(self, link: Link, request: Request, listener: Listener) -> Iterator[Item]:
+    def running(self, link: Link, request: Request, listener: Listener) -> Iterator[InFlight]:
         # The name has done its job, and may hold anything. Cancelling awaits nothing, because a
         # task whose client has left may not get to await again.
         item = link.add(replace(request, model=None), listener)
@@ -74,7 +74,7 @@ class Router:
         finally:
             self._homes.pop(item).cancel(item)
 
-    def home_of(self, item: Item) -> Link:
+    def home_of(self, item: InFlight) -> Link:
         return self._homes[item]
 
     def close(self, failure: Failure) -> None:
@@ -92,12 +92,12 @@ class Router:
         message = f"That model is not served. These are: {served or 'none'}."
         raise error(ErrorCode.MODEL_NOT_FOUND, message, "model")
 
-    def _hand_on(self, link: Link, item: Item) -> bool:
+    def _failover(self, link: Link, item: InFlight) -> bool:
         """A generation stays on the model version on which it began."""
         others = [catalog for catalog in self.catalogs if catalog.backend is not link.backend]
         found = [catalog.find(link.name, link.version) for catalog in others]
         usable = _usable([other for other in found if other])
-        willing = [other for other in usable if other.ledger.name not in item.declined_by]
+        willing = [other for other in usable if other.exchange_client.name not in item.declined_by]
         if not willing:
             for catalog in others:
                 catalog.look()

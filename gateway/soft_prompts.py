@@ -7,17 +7,17 @@ from torchberry.api.embeddings import SoftPrompt
 from torchberry.api.errors import ErrorCode, error
 from torchberry.api.exchange import check_size
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 ENTRY_BYTES = 256
 
 
 class SoftPrompts:
     """Each is its caller's. The caller who holds most loses its least recently used first."""
 
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._stored: dict[str, OrderedDict[tuple[str, int], bytes]] = {}
         self._held: Counter[str] = Counter()
-        self._room = most_bytes
+        self._room = max_bytes
 
     def resolve(self, caller: str, model: str, prompts: list[SoftPrompt]) -> list[SoftPrompt]:
         """Returns each with both its vectors and its id. `model` names the version too."""

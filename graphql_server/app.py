@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from torchberry.api.errors import ErrorCode, Failure, TooLarge
 from torchberry.gateway.gateway import Gateway
-from torchberry.gateway.keyed import KeyedGenerations
+from torchberry.gateway.resumable import ResumableGenerations
 from torchberry.graphql_server.guard import Guard
 from torchberry.graphql_server.operations import Context
 from torchberry.graphql_server.over_http import OverHTTP, refusal
@@ -31,7 +31,7 @@ def create_app(
         ready = (await gateway.health()).ready
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
-    context = Context(gateway, KeyedGenerations(gateway))
+    context = Context(gateway, ResumableGenerations(gateway))
     routes = [
         Route("/graphql", OverHTTP(context), methods=["GET", "POST"]),
         WebSocketRoute("/graphql", OverWebSocket(context)),

@@ -21,12 +21,12 @@ from graphql import (
 from torchberry.graphql_server.errors import Refused
 from torchberry.graphql_server.schema import executable
 
-MOST_LEXICAL_TOKENS = 10_000
-MOST_ALIASES = 15
-MOST_DEPTH = 20
+MAX_LEXICAL_TOKENS = 10_000
+MAX_ALIASES = 15
+MAX_DEPTH = 20
 """The usual introspection query has 15 levels."""
-MOST_USES_OF_A_VARIABLE = 16
-MOST_REMEMBERED, REMEMBERED_CHARACTERS = 256, 8192
+MAX_USES_OF_A_VARIABLE = 16
+MAX_REMEMBERED, REMEMBERED_CHARACTERS = 256, 8192
 
 
 class _Limits(ValidationRule):
@@ -37,9 +37,9 @@ class _Limits(ValidationRule):
         usages = self.context.get_recursive_variable_usages(node)
         uses = Counter(usage.node.name.value for usage in usages)
         for count, most, what in (
-            (depth, MOST_DEPTH, "levels of fields"),
-            (aliases, MOST_ALIASES, "aliases"),
-            (max(uses.values(), default=0), MOST_USES_OF_A_VARIABLE, "uses of one variable"),
+            (depth, MAX_DEPTH, "levels of fields"),
+            (aliases, MAX_ALIASES, "aliases"),
+            (max(uses.values(), default=0), MAX_USES_OF_A_VARIABLE, "uses of one variable"),
         ):
             if count > most:
                 message = f"The operation has {count} {what}, and the limit is {most}."
@@ -68,7 +68,7 @@ class _Limits(ValidationRule):
 
 def _check(query: str) -> DocumentNode:
     try:
-        document = parse(query, max_tokens=MOST_LEXICAL_TOKENS)
+        document = parse(query, max_tokens=MAX_LEXICAL_TOKENS)
         errors = validate(executable, document, specified_rules, max_errors=10)
         errors = errors or validate(executable, document, [_Limits], max_errors=10)
     except GraphQLError as error:
@@ -88,6 +88,6 @@ async def checked_document(query: str) -> DocumentNode:
     document = _remembered.pop(query, None) or await asyncio.to_thread(_check, query)
     if len(query) <= REMEMBERED_CHARACTERS:
         _remembered[query] = document
-    if len(_remembered) > MOST_REMEMBERED:
+    if len(_remembered) > MAX_REMEMBERED:
         del _remembered[next(iter(_remembered))]
     return document

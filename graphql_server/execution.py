@@ -26,14 +26,14 @@ from strawberry.execution import optimized_is_awaitable
 from strawberry.utils.await_maybe import await_maybe
 
 from torchberry.api.errors import TooLarge, bad_input
+from torchberry.graphql_server.compiled_executor import SUBSCRIPTION, CompiledExecutor
 from torchberry.graphql_server.documents import checked_document
 from torchberry.graphql_server.errors import Refused, format_field_error, format_problem
 from torchberry.graphql_server.number_lists import build_executor
 from torchberry.graphql_server.operations import Context
 from torchberry.graphql_server.schema import executable
-from torchberry.graphql_server.shortcut import SUBSCRIPTION, ShortcutExecutor
 
-MOST_JSON_VALUES = 300_000
+MAX_JSON_VALUES = 300_000
 INLINE_JSON_VALUES = 1000
 """More take over ten milliseconds to coerce, so they go to a thread."""
 CROWDED_SECONDS = 0.1
@@ -72,13 +72,13 @@ async def prepare(operation: Operation, context: Context) -> "Run":
         return Run(await _build(operation, context))
 
 
-async def _build(operation: Operation, context: Context) -> ShortcutExecutor:
+async def _build(operation: Operation, context: Context) -> CompiledExecutor:
     values = _count_values(operation.variables)
-    if values > MOST_JSON_VALUES:
-        raise TooLarge(f"The variables hold over {MOST_JSON_VALUES:,} JSON values.")
+    if values > MAX_JSON_VALUES:
+        raise TooLarge(f"The variables hold over {MAX_JSON_VALUES:,} JSON values.")
     document, name = await checked_document(operation.query), operation.operation_name or None
     plain = functools.partial(
-        ShortcutExecutor.build,
+        CompiledExecutor.build,
         executable,
         document,
         context_value=context,
@@ -96,11 +96,11 @@ async def _build(operation: Operation, context: Context) -> ShortcutExecutor:
         built = await asyncio.get_running_loop().run_in_executor(_coercion, build)
     if isinstance(built, list):
         raise Refused(built)
-    return cast(ShortcutExecutor, built)
+    return cast(CompiledExecutor, built)
 
 
 class Run:
-    def __init__(self, executor: ShortcutExecutor) -> None:
+    def __init__(self, executor: CompiledExecutor) -> None:
         self.kind = executor.operation.operation
         self._executor = executor
 
@@ -161,7 +161,7 @@ def _format(result: Any) -> Result:
 def _count_values(data: object) -> int:
     """Stops soon after the limit."""
     count, level = 0, [data]
-    while level and (count := count + len(level)) <= MOST_JSON_VALUES:
+    while level and (count := count + len(level)) <= MAX_JSON_VALUES:
         containers = [each for each in level if type(each) in (list, dict)]
         level = []
         for each in containers:

@@ -24,7 +24,7 @@ from graphql.execution import Executor
 
 from torchberry.graphql_server.schema import executable
 
-LEAST_LENGTH = 16
+MIN_LENGTH = 16
 _RIGHT = {
     "Int!": list[Annotated[int, msgspec.Meta(ge=GRAPHQL_MIN_INT, le=GRAPHQL_MAX_INT)]],
     # Past 2^53, graphql-core refuses an integer that a float cannot hold.
@@ -77,6 +77,6 @@ def _right_lists(value: object, type_: Any, path: _Path) -> Iterator[_Found]:
         if (right := _RIGHT.get(str(type_.of_type))) is None:
             for index, part in enumerate(value):
                 yield from _right_lists(part, type_.of_type, (*path, index))
-        elif len(value) >= LEAST_LENGTH:
+        elif len(value) >= MIN_LENGTH:
             with contextlib.suppress(msgspec.ValidationError):
                 yield _Found(path, value, value[:], msgspec.convert(value, right))

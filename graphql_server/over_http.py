@@ -69,7 +69,7 @@ MULTIPART = _Framing(
 
 
 def refusal(status: int, failure: Failure, media_type: str = JSON) -> Response:
-    """GraphQL clients read `errors`, and those of the other doors `error`."""
+    """GraphQL clients read `errors`, and those of the other APIs `error`."""
     error = format_failure(failure)
     kind = "server_error" if status >= 500 else "invalid_request_error"
     plain = {"message": error["message"], "type": kind, "param": None, "code": failure.code.value}

@@ -21,7 +21,7 @@ from torchberry.graphql_server.operations import Context
 
 PROTOCOL = "graphql-transport-ws"
 INIT_SECONDS = 30.0
-MOST_OPERATIONS = 100
+MAX_OPERATIONS = 100
 ID_CHARACTERS = 256
 
 
@@ -127,10 +127,10 @@ class _Connection:
             operation = read_operation(message.payload)
         except RequestError as problem:
             raise _Close(4400, problem.failure.message) from None
-        if len(self._operations) < MOST_OPERATIONS:
+        if len(self._operations) < MAX_OPERATIONS:
             self._operations[message.id] = asyncio.create_task(self._run(message.id, operation))
             return
-        text = f"A connection runs {MOST_OPERATIONS} operations at most."
+        text = f"A connection runs {MAX_OPERATIONS} operations at most."
         errors = format_problem(error(ErrorCode.OVERLOADED, text, retry_after_seconds=1))
         await self._send({"id": message.id, "type": "error", "payload": errors})
 

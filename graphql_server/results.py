@@ -20,10 +20,10 @@ def field(description: str) -> Any:
     return strawberry.field(description=description)
 
 
-@strawberry.type(description="One token of a prompt or an output.")
-class Token:
+@strawberry.type(name="Token", description="One token of a prompt or an output.")
+class TokenType:
     logprob: float | None = field("By the model alone, before any control. Never below -9999.")
-    alternatives: "list[Token] | None" = field("The likeliest tokens at this step, best first.")
+    alternatives: "list[TokenType] | None" = field("The likeliest tokens at this step, best first.")
     logits: Base64 | None = field("The model's raw output at this step, as little-endian float32.")
 
     @strawberry.field(description="Its id in the model's vocabulary.")
@@ -58,31 +58,31 @@ async def _in_turns(tokens: list[events.Token], per_turn: int) -> AsyncIterator[
 
 
 def tokens_field(description: str) -> Any:
-    return strawberry.field(resolver=_tokens, graphql_type=list[Token], description=description)
+    return strawberry.field(resolver=_tokens, graphql_type=list[TokenType], description=description)
 
 
-@strawberry.type(description="What a generation has read and written.")
-class Usage:
+@strawberry.type(name="Usage", description="What a generation has read and written.")
+class UsageType:
     prompt_tokens: int = field("The prompt's length, a chat template's tokens included.")
     cached_tokens: int = field("Prompt tokens that came from the prefix cache.")
     completion_tokens: int = field("Tokens written, end tokens included.")
     total_tokens: int = field("`promptTokens` and `completionTokens` together.")
 
 
-@strawberry.type(description="A call to one of the request's tools.")
-class ToolCall:
+@strawberry.type(name="ToolCall", description="A call to one of the request's tools.")
+class ToolCallType:
     call_id: strawberry.ID = field("What its result must name as `toolCallId`.")
     name: str = field("The tool's name.")
     arguments: str = field("JSON text. It is whole once the choice ends with TOOL_CALLS.")
 
 
-@strawberry.type(description="One answer.")
-class Choice:
+@strawberry.type(name="Choice", description="One answer.")
+class ChoiceType:
     index: int = field("Which choice.")
     text: str = field("Its text.")
     reasoning: str | None = field("What a reasoning model wrote between its thinking markers.")
-    tool_calls: list[ToolCall] = field("Its calls, in order. They are no part of `text`.")
-    tokens: list[Token] = tokens_field("All its tokens, those of a stop text included.")
+    tool_calls: list[ToolCallType] = field("Its calls, in order. They are no part of `text`.")
+    tokens: list[TokenType] = tokens_field("All its tokens, those of a stop text included.")
     finish_reason: FinishReason | None = field("Null while it is being written.")
     seed: UInt64 | None = field("The seed that reproduces this choice.")
     score: float | None = field("A beam's final score.")
@@ -98,13 +98,13 @@ class GenerationError:
         return message_of(root)
 
 
-@strawberry.type(description="A completion or a chat reply.")
-class Generation:
+@strawberry.type(name="Generation", description="A completion or a chat reply.")
+class GenerationType:
     key: strawberry.ID | None = field("The `key` of its input.")
     model: str = field("The name of the model that writes it.")
     status: Status = field("How far it has come.")
-    choices: list[Choice] = field("Its answers.")
-    usage: Usage = field("Its tokens so far.")
+    choices: list[ChoiceType] = field("Its answers.")
+    usage: UsageType = field("Its tokens so far.")
     soft_prompt_ids: list[UInt64] = field("One for each of `softPrompts`, to use it again by.")
     error: GenerationError | None = field("Why it FAILED.")
 
@@ -118,21 +118,21 @@ class GenerationChunk:
     index: int = field("Which choice.")
     offset: int = field("Where `delta` starts in the choice's text, in UTF-16 code units.")
     delta: str = field("The text since the last chunk.")
-    tokens: list[Token] = tokens_field("The tokens since the last chunk.")
+    tokens: list[TokenType] = tokens_field("The tokens since the last chunk.")
     text: str = field(
         "The choice's text so far. It is sent whole each time: long answers want `delta`."
     )
     reasoning: str | None = field("The choice's reasoning so far.")
-    tool_calls: list[ToolCall] = field("The choice's tool calls so far.")
+    tool_calls: list[ToolCallType] = field("The choice's tool calls so far.")
     finish_reason: FinishReason | None = field("On a choice's last chunk.")
     status: Status = field("DONE or CANCELLED on the last chunk.")
-    usage: Usage | None = field("On the last chunk.")
-    generation: Generation = field("The whole generation so far.")
+    usage: UsageType | None = field("On the last chunk.")
+    generation: GenerationType = field("The whole generation so far.")
 
 
 @strawberry.type(description="The tokens of one prompt.")
 class TokensInfo:
-    tokens: list[Token] = tokens_field("In order.")
+    tokens: list[TokenType] = tokens_field("In order.")
 
     @strawberry.field(description="How many there are.")
     @staticmethod
@@ -163,8 +163,8 @@ class TokenCountChunk:
         return root
 
 
-@strawberry.type(description="One version of a model in TorchServe.")
-class Model:
+@strawberry.type(name="Model", description="One version of a model in TorchServe.")
+class ModelType:
     name: str = field("What `model` takes.")
     version: str = field("What may follow the name, after `@`.")
     ready: bool = field("A worker of it answers.")
@@ -181,8 +181,8 @@ class Model:
         return root.facts.supports_chat if root.facts else None
 
 
-@strawberry.type(description="Whether the server can answer, and how busy it is.")
-class Health:
+@strawberry.type(name="Health", description="Whether the server can answer, and how busy it is.")
+class HealthType:
     ready: bool = field("TorchServe answers Ping, and the default model has a ready worker.")
     running: int = field("Generations in the engines right now, across all models.")
     queued: int = field("Generations that wait for a place there.")

@@ -13,9 +13,9 @@ import torch
 from torchberry.api import archive, exchange
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.loading import FAILURE_MARK
-from torchberry.engine.model import load_model
-from torchberry.engine.service import Engine
-from torchberry.handlers.desk import Desk
+from torchberry.engine.core.engine import Engine
+from torchberry.engine.loading.model import load_model
+from torchberry.handlers.exchange_server import ExchangeServer
 
 log = logging.getLogger("torchberry")
 
@@ -30,18 +30,18 @@ class Handler:
         except Exception as problem:
             log.error("%s%s", FAILURE_MARK, ModelLoadError.reason_of(problem))
             raise
-        self._desk = Desk(self._engine)
+        self._exchange_server = ExchangeServer(self._engine)
         gc.collect()
         gc.freeze()  # a full collection of torch and transformers would pause every stream
         threading.Thread(target=self._watch, name="watch", daemon=True).start()
 
     def handle(self, requests: list[dict[str, bytes]], _context: Any) -> list[bytes]:
         calls = (exchange.decode_call(request[exchange.INPUT_KEY]) for request in requests)
-        return [exchange.encode(self._desk.answer(call)) for call in calls]
+        return [exchange.encode(self._exchange_server.answer(call)) for call in calls]
 
     def _watch(self) -> None:
         while self._engine.healthy:
-            self._desk.drop_silent_gateways()
+            self._exchange_server.drop_silent_gateways()
             time.sleep(0.5)
         log.error("The engine has died or stalled. The worker exits, for TorchServe to replace it.")
         os._exit(1)

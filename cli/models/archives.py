@@ -21,14 +21,14 @@ VERSION = re.compile(rf"(?!all$){NAME.pattern}")
 DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, yaml.YAMLError
 
 
-class _Model(msgspec.Struct, rename="camel"):
+class _ManifestModel(msgspec.Struct, rename="camel"):
     model_name: str
     model_version: str = "1.0"
     config_file: str | None = None
 
 
 class _Manifest(msgspec.Struct):
-    model: _Model
+    model: _ManifestModel
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def version_if_whole(file: Path) -> str:
         return _manifest(zipped).model_version
 
 
-def _manifest(zipped: zipfile.ZipFile) -> _Model:
+def _manifest(zipped: zipfile.ZipFile) -> _ManifestModel:
     return msgspec.json.decode(zipped.read("MAR-INF/MANIFEST.json"), type=_Manifest).model
 
 

@@ -122,7 +122,7 @@ def check(
     """Makes the check that a worker makes on loading, and says what it finds."""
     question = msgspec.json.encode(CheckRequest(str(folder), tensors, settings, device))
     with step(f"Checking {name}"):
-        command = sys.executable, "-P", "-m", "torchberry.engine.preflight"
+        command = sys.executable, "-P", "-m", "torchberry.engine.loading.preflight"
         done = subprocess.run(command, input=question, capture_output=True)
     if done.returncode:
         last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

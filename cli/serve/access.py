@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from torchberry.cli.errors import CommandError
 from torchberry.cli.ports import check_host, is_loopback
-from torchberry.gateway.callers import Credentials
+from torchberry.gateway.auth import Credentials
 
 SECRET_BYTES = 32
 

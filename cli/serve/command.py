@@ -17,7 +17,7 @@ from torchberry.cli.models.templates import read_template
 from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.cli.serve import state
 from torchberry.cli.serve.backends_file import Remote, read_backends
-from torchberry.cli.serve.listeners import Doors, open_doors
+from torchberry.cli.serve.listeners import Listeners, open_listeners
 from torchberry.cli.serve.logs import metrics_route, open_logs
 from torchberry.cli.serve.settings import OwnTorchServe, Settings
 from torchberry.cli.terminal import console
@@ -25,8 +25,8 @@ from torchberry.cli.torchserve.model_store import Named, stock
 from torchberry.cli.torchserve.process import TorchServe
 from torchberry.cli.torchserve.snapshots import Registry
 from torchberry.cli.torchserve.supervisor import bring_up, keep_up
-from torchberry.cli.torchserve.token_renewal import keep_keys_fresh
-from torchberry.cli.torchserve.worker_watchdog import revive_workers
+from torchberry.cli.torchserve.token_renewal import keep_tokens_fresh
+from torchberry.cli.torchserve.worker_watchdog import watch_workers
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.gateway import Gateway
 
@@ -51,12 +51,14 @@ def serve(settings: Settings) -> None:
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
-        doors = Doors(settings.host, listener, _grpc_port(settings), settings.allowed_origins)
+        listeners = Listeners(
+            settings.host, listener, _grpc_port(settings), settings.allowed_origins
+        )
         folder = settings.state_dir or state.default_state_dir(listener.getsockname()[1])
         folder = folder.expanduser().absolute()
         stack.enter_context(state.claim(folder))
         open_logs(folder / "logs", settings.log_to_stdout)
-        server = _Server(settings, doors)
+        server = _Service(settings, listeners)
         if remotes:
             job = partial(server.use_remotes, remotes)
         else:
@@ -122,9 +124,9 @@ def _side_port(
     return None
 
 
-class _Server:
-    def __init__(self, settings: Settings, doors: Doors) -> None:
-        self._settings, self._doors = settings, doors
+class _Service:
+    def __init__(self, settings: Settings, listeners: Listeners) -> None:
+        self._settings, self._listeners = settings, listeners
         self._drain, self._stop = asyncio.Event(), asyncio.Event()
         self._open = False
 
@@ -144,12 +146,12 @@ class _Server:
             aliases |= {model.name: model.name for model in named}
             await _until_one_ends(
                 keep_up(torchserve, backend),
-                revive_workers(torchserve.state, backend),
+                watch_workers(torchserve.state, backend),
                 self._answer([backend], [model.name for model in named], aliases),
             )
 
         async with contextlib.aclosing(Backend(torchserve.address)) as backend:
-            await _until_one_ends(keep_keys_fresh(backend), answer())
+            await _until_one_ends(keep_tokens_fresh(backend), answer())
 
     async def use_remotes(self, remotes: list[Remote]) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -157,7 +159,7 @@ class _Server:
             for remote in remotes:
                 backends.append(backend := Backend(remote.address))
                 stack.push_async_callback(backend.aclose)
-                renewals += [keep_keys_fresh(backend)] if remote.renew_keys else []
+                renewals += [keep_tokens_fresh(backend)] if remote.renew_keys else []
             # NAME@VERSION pins the default model to a version.
             names = {m.given: m.given if "@" in m.given else m.name for m in self._settings.models}
             await _until_one_ends(*renewals, self._answer(backends, list(names.values()), names))
@@ -168,7 +170,7 @@ class _Server:
         settings = self._settings
         gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
         await _announce(gateway)
-        async with open_doors(gateway, self._doors, [metrics_route(gateway)]) as lines:
+        async with open_listeners(gateway, self._listeners, [metrics_route(gateway)]) as lines:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True

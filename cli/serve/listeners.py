@@ -1,4 +1,4 @@
-"""Serves every door onto one gateway."""
+"""Opens the HTTP and gRPC ports onto one gateway."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from starlette.routing import BaseRoute
 from torchberry.api.limits import BODY_BYTES
 from torchberry.cli.errors import CommandError
 from torchberry.cli.ports import bracketed, is_loopback, listen
-from torchberry.compat.grpc_door import grpc_server
-from torchberry.compat.http_door import http_routes
+from torchberry.compat.grpc_server import grpc_server
+from torchberry.compat.openai import openai_routes
 from torchberry.gateway.gateway import Gateway
 from torchberry.graphql_server.app import create_app
 
@@ -24,7 +24,7 @@ HEADER_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
-class Doors:
+class Listeners:
     host: str
     listener: socket.socket
     grpc_port: int | None
@@ -33,14 +33,16 @@ class Doors:
 
 
 @contextlib.asynccontextmanager
-async def open_doors(
-    gateway: Gateway, doors: Doors, routes: Sequence[BaseRoute] = ()
+async def open_listeners(
+    gateway: Gateway, listeners: Listeners, routes: Sequence[BaseRoute] = ()
 ) -> AsyncIterator[list[str]]:
     """Gives the lines that say where they are. Close the gateway before leaving the block."""
-    own_name = doors.host if is_loopback(doors.host) else None
-    server = _Server(
+    own_name = listeners.host if is_loopback(listeners.host) else None
+    server = _HttpServer(
         uvicorn.Config(
-            create_app(gateway, own_name, doors.allowed_origins, [*http_routes(gateway), *routes]),
+            create_app(
+                gateway, own_name, listeners.allowed_origins, [*openai_routes(gateway), *routes]
+            ),
             # httptools drops the body of a request that offers `Upgrade: h2c`, as Java's do.
             http="h11",
             h11_max_incomplete_event_size=HEADER_BYTES,
@@ -56,37 +58,39 @@ async def open_doors(
         )
     )
     rpcs = grpc_server(gateway)
-    grpc_address = _bind(rpcs, doors)
+    grpc_address = _bind(rpcs, listeners)
     await rpcs.start()
-    serving = asyncio.create_task(server.serve([doors.listener]))
+    serving = asyncio.create_task(server.serve([listeners.listener]))
     try:
         yield [
             f"gRPC: {grpc_address}",
-            f"Ready: http://{_address(doors.host, doors.listener.getsockname()[1])}/graphql",
+            f"Ready: http://{_address(listeners.host, listeners.listener.getsockname()[1])}/graphql",
         ]
     finally:
         server.should_exit = True
         await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))
 
 
-def _bind(rpcs: grpc.aio.Server, doors: Doors) -> str:
+def _bind(rpcs: grpc.aio.Server, listeners: Listeners) -> str:
     """Says where it listens."""
-    if doors.grpc_port is None:
+    if listeners.grpc_port is None:
         return "off. Beyond loopback it opens only with --grpc-port, as it has no TLS."
     # gRPC takes no socket, and fails with a log line of its own and no reason.
-    listen(doors.host, doors.grpc_port, "--grpc-port").close()
+    listen(listeners.host, listeners.grpc_port, "--grpc-port").close()
     try:
-        port = rpcs.add_insecure_port(_address(doors.listener.getsockname()[0], doors.grpc_port))
+        port = rpcs.add_insecure_port(
+            _address(listeners.listener.getsockname()[0], listeners.grpc_port)
+        )
     except RuntimeError:
-        raise CommandError(f"Cannot listen on port {doors.grpc_port} for gRPC.") from None
-    return _address(doors.host, port)
+        raise CommandError(f"Cannot listen on port {listeners.grpc_port} for gRPC.") from None
+    return _address(listeners.host, port)
 
 
 def _address(host: str, port: int) -> str:
     return f"{bracketed(host)}:{port}"
 
 
-class _Server(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command handles them

@@ -11,9 +11,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from torchberry.api.errors import RequestError
-from torchberry.gateway.callers import TOKEN_SUBJECT
+from torchberry.gateway.auth import TOKEN_SUBJECT
 from torchberry.gateway.gateway import Gateway
-from torchberry.gateway.visits import REQUEST_LOG
+from torchberry.gateway.request_log import REQUEST_LOG
 
 LOG_BYTES, OLD_LOGS = 10 << 20, 3
 

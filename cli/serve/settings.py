@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchberry.api.archive import EngineSettings
 from torchberry.cli.models.sources import Source
-from torchberry.gateway.callers import Credentials
+from torchberry.gateway.auth import Credentials
 from torchberry.gateway.quotas import Limits
 
 

@@ -19,7 +19,7 @@ START_SECONDS = 900
 """It unpacks every registered archive first."""
 PING_GAP_SECONDS = 5
 MISSED_PINGS = 3
-MOST_FAILED_STARTS = 5
+MAX_FAILED_STARTS = 5
 
 log = logging.getLogger("torchberry")
 
@@ -40,7 +40,7 @@ async def keep_up(torchserve: TorchServe, backend: Backend) -> NoReturn:
     """Streams wait meanwhile, and carry on as they do after a worker's death."""
     while True:
         trouble: str | None = await _next_trouble(torchserve, backend)
-        for attempt in range(MOST_FAILED_STARTS):
+        for attempt in range(MAX_FAILED_STARTS):
             log.warning("%s It is being started again.", trouble)
             await asyncio.sleep(attempt)
             registry = await asyncio.to_thread(_clear_away, torchserve)

@@ -17,7 +17,7 @@ UNBORN_SECONDS = 300
 """A worker has no process id until Python has imported torch."""
 
 
-async def revive_workers(state: Path, backend: Backend) -> NoReturn:
+async def watch_workers(state: Path, backend: Backend) -> NoReturn:
     """A description runs nvidia-smi, so it is asked for only after a death or a change."""
     watch, changes = _Watch(backend), state / snapshots.FOLDER / "config"
     described = None

@@ -22,7 +22,7 @@ from torchberry.engine.text.json_text import read_json
 from torchberry.engine.text.syntax import CallSyntax
 from torchberry.engine.text.tokenizer import Tokenizer
 
-MOST_CACHED = 64
+MAX_CACHED = 64
 PLACE = re.compile(r"at (\d+)\(\d+\): ")
 """The line and column of an error, in a grammar that the client never sees."""
 
@@ -33,7 +33,7 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.vocabulary = Vocabulary(tokenizer, size)
         self._tokenizer = tokenizer
-        self._cached: Callable[[str, str], Grammar] = functools.lru_cache(MOST_CACHED)(
+        self._cached: Callable[[str, str], Grammar] = functools.lru_cache(MAX_CACHED)(
             functools.partial(_compile, self.vocabulary)
         )
 

@@ -5,9 +5,9 @@ import re
 from llguidance import LLMatcher
 
 from torchberry.api.errors import RequestError, bad_input
-from torchberry.engine.decoding.sampling import Mask
 from torchberry.engine.grammars.trial import LIMITS
 from torchberry.engine.grammars.vocabulary import Vocabulary
+from torchberry.engine.sampling.host_ops import Mask
 
 NOISE = re.compile(
     r"failed to compile JSON schema: | Enable 'coerce.*|<non-verbose/>|\n +\d+ \|.*", re.S

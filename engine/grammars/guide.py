@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLMatcher
 
-from torchberry.engine.decoding.sampling import Mask
 from torchberry.engine.grammars.grammar import Grammar, refusal, unspellable
 from torchberry.engine.grammars.vocabulary import Vocabulary
-from torchberry.engine.text.reply import Phase, ReplyReader
+from torchberry.engine.sampling.host_ops import Mask
+from torchberry.engine.text.reply import Phase, ReplyParser
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Guide:
     def complete(self) -> bool:
         return self._live is not None and all(each.is_stopped() for each in self._live.values())
 
-    def mask(self, reader: ReplyReader | None, drops_space: bool) -> Mask | None:
+    def mask(self, parser: ReplyParser | None, drops_space: bool) -> Mask | None:
         rules, vocabulary = self._rules, self._vocabulary
-        banned = self._crossing_badly(reader) if reader and not self.in_calls else []
+        banned = self._crossing_badly(parser) if parser and not self.in_calls else []
         if self._live is not None:
             mask = self._allowed(self._live, drops_space)
         elif rules.binds_answer:
@@ -52,7 +52,7 @@ class Guide:
         return mask & ~vocabulary.mask_of(banned) if banned else mask
 
     def follow(self, data: bytes, turns: list[tuple[Phase, bytes]]) -> None:
-        """Takes a token's bytes, and the phases that they took the reader through."""
+        """Takes a token's bytes, and the phases that they took the parser through."""
         free = (Phase.THINKING,) if self._rules.binds_answer else (Phase.THINKING, Phase.TEXT)
         for phase, entered in turns:
             if not self.in_calls and (phase in self._rules.phases or phase in free):
@@ -86,11 +86,11 @@ class Guide:
             raise unspellable(grammar.field)
         return mask | ends if may_end else mask & ~ends
 
-    def _crossing_badly(self, reader: ReplyReader) -> list[int]:
+    def _crossing_badly(self, parser: ReplyParser) -> list[int]:
         """The tokens that would complete a marker, and go on as no grammar after it allows."""
         banned = []
-        begun = reader.pending.lstrip()
-        for marker, phase in reader.awaited().items():
+        begun = parser.pending.lstrip()
+        for marker, phase in parser.awaited().items():
             grammars = self._rules.phases.get(phase)
             if grammars is None or not marker.startswith(begun):
                 continue

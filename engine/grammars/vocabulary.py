@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from torchberry.engine.decoding.sampling import Mask
+from torchberry.engine.sampling.host_ops import Mask
 from torchberry.engine.text.tokenizer import CONTROL, Tokenizer
 
 

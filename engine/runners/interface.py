@@ -7,14 +7,14 @@ import torch
 
 from torchberry.engine.scheduling.batch import Segment
 
-MOST_CHUNK = 2048
+MAX_PREFILL_TOKENS = 2048
 """Tokens of prompts in one step."""
-MOST_SEQUENCES = 512
+MAX_SEQUENCES = 512
 """In one step on a device. Younger ones wait."""
 
 
 @dataclass(frozen=True)
-class Traits:
+class RunnerInfo:
     description: str
     """Which path computes the model, in words."""
     device: torch.device
@@ -23,7 +23,7 @@ class Traits:
     embedding_width: int
     logit_width: int
     takes_positions: bool = True
-    checks_guesses: bool = False
+    verifies_drafts: bool = False
     """It gives the logits of a segment's last few rows cheaply, and exactly as it would singly."""
     runs_ahead: bool = False
     """It is an `AheadRunner`."""
@@ -32,7 +32,7 @@ class Traits:
 class Runner(Protocol):
     """Owns a model's weights and the tensors of its KV cache."""
 
-    traits: Traits
+    info: RunnerInfo
 
     def allocate(self, page_count: int) -> None:
         """Makes room for the pages that segments will name."""

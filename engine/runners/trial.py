@@ -17,7 +17,7 @@ def trial_logits(runner: Runner) -> torch.Tensor:
     """The runner has PAGES pages."""
     rng = random.Random(0)
     pages = rng.sample(range(PAGES), PAGES)
-    texts = [rng.choices(range(runner.traits.logit_width), k=ends[-1]) for ends in ENDS]
+    texts = [rng.choices(range(runner.info.logit_width), k=ends[-1]) for ends in ENDS]
     batches = []
     for step in range(len(ENDS[0])):
         batch = []

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from torchberry.engine.runners.transfers import upload
+from torchberry.engine.devices.transfers import upload
 from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
 
 

@@ -4,9 +4,9 @@ import sys
 from collections import deque
 from collections.abc import Container
 
+from torchberry.engine.cache.pages import PagePool
+from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
-from torchberry.engine.scheduling.pages import PagePool
-from torchberry.engine.scheduling.sequence import Sequence
 
 Batch = dict[Sequence, Segment]
 Copies = list[tuple[int, int]]

@@ -61,7 +61,7 @@ class Piece:
     """Each phase entered, with the bytes that were there for it."""
 
 
-class ReplyReader:
+class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self.phase = form.first
         self.pending = b""

@@ -6,10 +6,10 @@ import { copy, element, find, oncePerFrame, setText } from "./dom.js";
 
 const SYNTAX =
   /(?<name>"(?:\\.|[^"\\\n])*"(?=:))|(?<text>"(?:\\.|[^"\\\n])*")|(?<variable>\$\w+)|(?<number>-?\b\d[\d.e+-]*|\b(?:true|false|null)\b)|(?<keyword>\b(?:query|mutation|subscription|fragment)\b)|(?<mark>[{}()[\]:,!]+)|[^]\w*/g;
-const MOST_COLOURED = 20000;
+const MAX_COLOURED = 20000;
 
 function colour(node, source) {
-  if (source.length > MOST_COLOURED) return node.replaceChildren(source, "\n");
+  if (source.length > MAX_COLOURED) return node.replaceChildren(source, "\n");
   const pieces = Array.from(source.matchAll(SYNTAX), ({ 0: piece, groups }) => {
     const kind = Object.keys(groups).find((name) => groups[name]);
     return kind ? element(`span.${kind}`, {}, piece) : piece;

@@ -1,4 +1,4 @@
-"""Callers, as every door of a real server sees them, and what the operator sees of them."""
+"""Callers, as every API of a real server sees them, and what the operator sees of them."""
 
 import contextlib
 import json
@@ -16,10 +16,10 @@ from tests.rigs.server import Refusal, operation, run, serve_backends, wait_unti
 from tests.rigs.tokens import SECRET, running_issuer, token
 from torchberry.api.stubs import orca_pb2
 from torchberry.cli.serve import logs
-from torchberry.compat.grpc_door import SERVICES
+from torchberry.compat.grpc_server import SERVICES
 
 KEY = "the-key-of-a-server"
-MOST_GENERATIONS = RUNNING + 3
+MAX_GENERATIONS = RUNNING + 3
 GRAPHQL = [
     operation("query", "completion", seeded(1, 2), "model"),
     operation("mutation", "completion", seeded(1, 2), "model"),
@@ -44,7 +44,7 @@ def issuer():
 
 @pytest.fixture(scope="module")
 def gateway(faulty, issuer, tmp_path_factory):
-    flags = f"--jwks-url {issuer.url} --tokens-per-minute 5000 --max-generations {MOST_GENERATIONS}"
+    flags = f"--jwks-url {issuer.url} --tokens-per-minute 5000 --max-generations {MAX_GENERATIONS}"
     secrets = {"TORCHBERRY_API_KEY": f"{KEY} another", "TORCHBERRY_JWT_SECRET": SECRET}
     folder = tmp_path_factory.mktemp("callers")
     with serve_backends(folder, [faulty.table], *flags.split(), **secrets) as server:
@@ -80,7 +80,7 @@ def over_grpc(caller, method, request=b""):
         return list(channel.unary_stream(method)(request, metadata=metadata, timeout=60))
 
 
-def at_every_door(caller):
+def at_every_api(caller):
     """Whether each lets the caller in."""
     base, headers = caller.url.removesuffix("/graphql"), caller.credentials
     codes = [code_of(lambda body=body: caller.post(body)) for body in GRAPHQL]
@@ -101,9 +101,9 @@ def at_every_door(caller):
     }
 
 
-def test_keys_and_both_kinds_of_token_open_every_door(gateway, ann, bob):
+def test_keys_and_both_kinds_of_token_open_every_api(gateway, ann, bob):
     for caller in (gateway.called_with(KEY), ann, bob):
-        assert at_every_door(caller) == {True}
+        assert at_every_api(caller) == {True}
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong", "forged", "expired", "unsigned"])
@@ -114,7 +114,7 @@ def test_a_bad_token_opens_none(gateway, fault):
         "expired": token(life=-1),
         "unsigned": token(key=None, algorithm="none"),
     }
-    assert at_every_door(gateway.called_with(bad[fault]) if fault in bad else gateway) == {False}
+    assert at_every_api(gateway.called_with(bad[fault]) if fault in bad else gateway) == {False}
 
 
 def test_a_token_that_expires_on_an_open_socket_starts_nothing_more(gateway):
@@ -178,7 +178,7 @@ def start(socket, count, length=64):
 
 def test_a_newcomer_goes_before_the_queue_of_a_caller_who_is_at_its_limit(switches, ann, bob):
     with holding(switches), ann.socket() as crowd, bob.socket() as newcomer:
-        start(crowd, MOST_GENERATIONS)
+        start(crowd, MAX_GENERATIONS)
         wait_until(lambda: ann.load() == (RUNNING, 3))
         assert code_of(lambda: ann.query("completion", seeded(1))) == "RATE_LIMITED"
         start(newcomer, 1)

@@ -8,9 +8,9 @@ from torchberry.cli.errors import CommandError
 from torchberry.cli.main import app
 from torchberry.cli.serve.access import checked_credentials
 from torchberry.cli.serve.backends_file import read_backends
-from torchberry.gateway.callers import Credentials
+from torchberry.gateway.auth import Credentials
+from torchberry.gateway.health import HealthReport
 from torchberry.gateway.metrics import Metrics
-from torchberry.gateway.survey import Findings
 
 DOCS = Path(__file__).parents[2] / "docs"
 TABLE = """[[backend]]
@@ -90,7 +90,7 @@ def test_deploy_names_only_variables_and_metrics_that_exist():
     variables = {each.envvar for each in typer.main.get_command(app).commands["serve"].params}
     assert set(re.findall(r"TORCHBERRY_[A-Z_]+", text)) <= variables
     metrics = set(
-        re.findall(r"# TYPE (torchberry_\w+)", Metrics().render(Findings({}, [])).decode())
+        re.findall(r"# TYPE (torchberry_\w+)", Metrics().render(HealthReport({}, [])).decode())
     )
     assert set(re.findall(r"torchberry_[a-z_]+", text)) <= metrics
     manual = (DOCS / "operations.md").read_text()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rigs.doors import ListeningGateway, clients_of, clients_onto
+from tests.rigs.apis import ListeningGateway, clients_of, clients_onto
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def gateway():
 
 
 @pytest.fixture
-async def doors(gateway):
+async def apis(gateway):
     async with clients_onto(gateway) as clients:
         yield clients
 

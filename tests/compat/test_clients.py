@@ -12,8 +12,8 @@ import pytest
 import torch
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
+from tests.rigs.apis import grpc_address
 from tests.rigs.clients import CHECKS, install
-from tests.rigs.doors import grpc_address
 from tests.rigs.models import GPT2, SMOL, reference_of, tokenizer_of
 from torchberry.api.stubs import orca_pb2, vertex_pb2
 

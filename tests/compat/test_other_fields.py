@@ -73,16 +73,16 @@ ASKING = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-async def test_no_field_that_changes_the_answer_is_ignored(doors, gateway, route):
+async def test_no_field_that_changes_the_answer_is_ignored(apis, gateway, route):
     printed = subprocess.check_output([install("openai"), "-c", OPENAI_FIELDS])
     openais = dict(zip(ROUTES, json.loads(printed), strict=True))[route]
     assert {"temperature", "stream"} <= set(openais)
     asking = ASKING | {"add_special_tokens": route != "completions"}
-    await doors.post(route, **ROUTES[route])
+    await apis.post(route, **ROUTES[route])
     [plain], ignored = gateway.requests, set()
     for name in [*openais, *VLLM_FIELDS.split(), "grammar", "temprature"]:
         gateway.requests.clear()
-        reply = await doors.post(route, **ROUTES[route] | {name: asking.get(name, 2)})
+        reply = await apis.post(route, **ROUTES[route] | {name: asking.get(name, 2)})
         if not gateway.requests:
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
         elif gateway.requests == [plain]:
@@ -90,7 +90,7 @@ async def test_no_field_that_changes_the_answer_is_ignored(doors, gateway, route
     assert ignored <= CANNOT_CHANGE_THE_ANSWER and "user" in ignored
 
 
-async def test_fields_that_ask_for_nothing_are_taken(doors, gateway):
+async def test_fields_that_ask_for_nothing_are_taken(apis, gateway):
     nothing = {"modalities": ["text"], "echo": False, "chat_template_kwargs": {}, "audio": None}
     reply = {
         "role": "assistant",
@@ -99,7 +99,7 @@ async def test_fields_that_ask_for_nothing_are_taken(doors, gateway):
         "annotations": [],
         "audio": None,
     }
-    await doors.post("chat/completions", messages=[*HI, reply, *HI], **nothing)
+    await apis.post("chat/completions", messages=[*HI, reply, *HI], **nothing)
     assert len(gateway.requests) == 1
 
 
@@ -116,8 +116,8 @@ async def test_fields_that_ask_for_nothing_are_taken(doors, gateway):
         ),
     ],
 )
-async def test_vllms_formats_are_ours(doors, gateway, fields, right):
-    await doors.post("completions", prompt="Hi", stop_token_ids=[5], **fields)
+async def test_vllms_formats_are_ours(apis, gateway, fields, right):
+    await apis.post("completions", prompt="Hi", stop_token_ids=[5], **fields)
     controls = gateway.requests[0].controls
     assert (controls.response_format, controls.extra_eos_tokens) == (right, [5])
 
@@ -136,12 +136,12 @@ async def test_vllms_formats_are_ours(doors, gateway, fields, right):
         ({"\ud800" * 999: 1}, "character"),
     ],
 )
-async def test_what_is_not_supported_inside_a_field_is_named(doors, fields, named):
-    reply = await doors.post("chat/completions", **{"messages": HI} | fields)
+async def test_what_is_not_supported_inside_a_field_is_named(apis, fields, named):
+    reply = await apis.post("chat/completions", **{"messages": HI} | fields)
     assert reply.status_code == 400 and named in reply.json()["error"]["message"]
 
 
-async def test_a_protobuf_field_of_a_newer_client_is_refused(doors):
+async def test_a_protobuf_field_of_a_newer_client_is_refused(apis):
     newer = V1CompletionsRequest.FromString(b"\x1a\x02Hi\xd8\x05\x01")
-    call = TextGenerationServiceStub(doors.channel).Generate(newer)
+    call = TextGenerationServiceStub(apis.channel).Generate(newer)
     assert await call.code() is StatusCode.INVALID_ARGUMENT and "Field 91 " in await call.details()

@@ -12,7 +12,7 @@ from torchberry.api.errors import ErrorCode, error, overloaded
 from torchberry.api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
 from torchberry.compat.chat_request import ChatBody
 from torchberry.compat.completion_request import CompletionBody
-from torchberry.compat.reading import MOST_OBJECTS
+from torchberry.compat.reading import MAX_OBJECTS
 
 pytestmark = pytest.mark.anyio
 
@@ -49,11 +49,11 @@ NAN = float("nan")
         ({"response_format": {"schema": "{}"}}, "response_format"),
     ],
 )
-async def test_friendlis_fields_are_named_over_grpc_and_http(doors, fields, name):
-    call = doors.orca(prompt="Hi", **fields)
+async def test_friendlis_fields_are_named_over_grpc_and_http(apis, fields, name):
+    call = apis.orca(prompt="Hi", **fields)
     assert await call.code() is StatusCode.INVALID_ARGUMENT
     assert f"`{name}`" in await call.details()
-    reply = await doors.post("completions", prompt="Hi", **fields)
+    reply = await apis.post("completions", prompt="Hi", **fields)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
 
 
@@ -88,8 +88,8 @@ async def test_friendlis_fields_are_named_over_grpc_and_http(doors, fields, name
         ("detokenize", {"tokens": "abc"}, "tokens"),
     ],
 )
-async def test_http_names_the_field(doors, route, body, name):
-    reply = await doors.post(route, **body)
+async def test_http_names_the_field(apis, route, body, name):
+    reply = await apis.post(route, **body)
     problem = reply.json()["error"]
     assert (reply.status_code, problem["type"]) == (400, "invalid_request_error")
     assert problem["param"] == name and f"`{name}`" in problem["message"]
@@ -104,8 +104,8 @@ async def test_http_names_the_field(doors, route, body, name):
         ({"stop_sequences": [{}]}, "stop_sequences"),
     ],
 )
-async def test_verbaflow_names_the_field(doors, parameters, name):
-    call = doors.verbaflow("Hi", **parameters)
+async def test_verbaflow_names_the_field(apis, parameters, name):
+    call = apis.verbaflow("Hi", **parameters)
     assert await call.code() is StatusCode.INVALID_ARGUMENT
     assert f"`{name}`" in await call.details()
 
@@ -119,78 +119,78 @@ async def test_verbaflow_names_the_field(doors, parameters, name):
         ({"system_instruction": {"parts": [{}]}}, "system_instruction"),
     ],
 )
-async def test_vertex_names_the_field(doors, fields, name):
-    call = doors.vertex.CountTokens(ParseDict(fields, CountTokensRequest()))
+async def test_vertex_names_the_field(apis, fields, name):
+    call = apis.vertex.CountTokens(ParseDict(fields, CountTokensRequest()))
     assert await call.code() is StatusCode.INVALID_ARGUMENT
     assert f"`{name}`" in await call.details()
 
 
 @pytest.mark.parametrize("data", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b"9" * 5000])
-async def test_a_body_that_is_no_json_object_is_refused(doors, data):
+async def test_a_body_that_is_no_json_object_is_refused(apis, data):
     headers = {"Content-Type": "application/json"}
-    reply = await doors.http.post("/v1/completions", content=data, headers=headers)
+    reply = await apis.http.post("/v1/completions", content=data, headers=headers)
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "bad_user_input")
 
 
-async def test_a_body_saved_with_a_byte_order_mark_is_read(doors, gateway):
+async def test_a_body_saved_with_a_byte_order_mark_is_read(apis, gateway):
     headers = {"Content-Type": "Application/JSON; charset=utf-8"}
     data = '{"prompt": "é"}\r\n'.encode("utf-8-sig")
-    await doors.http.post("/v1/completions", content=data, headers=headers)
+    await apis.http.post("/v1/completions", content=data, headers=headers)
     assert gateway.requests[0].prompt == "é"
 
 
-async def test_bytes_that_are_no_message_are_refused(doors):
-    call = doors.channel.unary_stream("/api.LanguageModel/GenerateTokens")(b"\x0a\x01\xff")
+async def test_bytes_that_are_no_message_are_refused(apis):
+    call = apis.channel.unary_stream("/api.LanguageModel/GenerateTokens")(b"\x0a\x01\xff")
     assert await call.code() is StatusCode.INVALID_ARGUMENT
 
 
-async def test_a_request_of_very_many_objects_is_refused_before_it_is_translated(doors, gateway):
-    many = [{}] * MOST_OBJECTS
-    assert (await doors.post("completions", prompt="Hi", stop_tokens=many)).status_code == 413
+async def test_a_request_of_very_many_objects_is_refused_before_it_is_translated(apis, gateway):
+    many = [{}] * MAX_OBJECTS
+    assert (await apis.post("completions", prompt="Hi", stop_tokens=many)).status_code == 413
     nested = {"instances": [{"prompt": "Hi", "other": {"list": many}}]}
     for call in (
-        doors.orca(prompt="Hi", soft_prompts=many),
-        doors.verbaflow("Hi", stop_sequences=many),
-        doors.vertex.CountTokens(ParseDict(nested, CountTokensRequest())),
+        apis.orca(prompt="Hi", soft_prompts=many),
+        apis.verbaflow("Hi", stop_sequences=many),
+        apis.vertex.CountTokens(ParseDict(nested, CountTokensRequest())),
     ):
         assert "50,000 objects" in await call.details()
     assert gateway.requests == []
 
 
-async def test_the_gateway_hears_of_refusals_that_never_reach_it(doors, gateway):
-    await doors.post("completions", {"Authorization": "a"}, prompt="Hi", echo=True)
-    await doors.orca([("authorization", "b")], prompt="Hi", early_stopping=True).code()
+async def test_the_gateway_hears_of_refusals_that_never_reach_it(apis, gateway):
+    await apis.post("completions", {"Authorization": "a"}, prompt="Hi", echo=True)
+    await apis.orca([("authorization", "b")], prompt="Hi", early_stopping=True).code()
     assert gateway.noted == [("echo", "holder of a"), ("early_stopping", "holder of b")]
 
 
-async def test_what_any_page_can_send_generates_nothing(doors, gateway):
+async def test_what_any_page_can_send_generates_nothing(apis, gateway):
     body = json.dumps({"prompt": "Hi"})
     for kind in ("text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"):
-        reply = await doors.http.post(
+        reply = await apis.http.post(
             "/v1/completions", content=body, headers={"Content-Type": kind}
         )
         assert reply.status_code == 400
-    assert (await doors.http.post("/v1/completions", content=body)).status_code == 400
-    assert (await doors.http.get("/v1/completions?prompt=Hi")).status_code == 405
+    assert (await apis.http.post("/v1/completions", content=body)).status_code == 400
+    assert (await apis.http.get("/v1/completions?prompt=Hi")).status_code == 405
     assert gateway.requests == []
 
 
-def every_call(doors, authorization=None):
+def every_call(apis, authorization=None):
     headers = {"Authorization": authorization} if authorization else {}
     metadata = [("authorization", authorization)] if authorization else None
     bodies = {"completions": {"prompt": "Hi"}, "tokenize": {"prompt": "Hi"}}
     bodies |= {"chat/completions": {"messages": HI}, "detokenize": {"tokens": [1]}}
     contents = [{"parts": [{"text": "Hi"}]}]
-    return [doors.post(route, headers, **body) for route, body in bodies.items()], [
-        doors.orca(metadata, prompt="Hi"),
-        doors.verbaflow("Hi", metadata),
-        doors.vertex.ComputeTokens(ComputeTokensRequest(contents=contents), metadata=metadata),
-        doors.vertex.CountTokens(CountTokensRequest(contents=contents), metadata=metadata),
+    return [apis.post(route, headers, **body) for route, body in bodies.items()], [
+        apis.orca(metadata, prompt="Hi"),
+        apis.verbaflow("Hi", metadata),
+        apis.vertex.ComputeTokens(ComputeTokensRequest(contents=contents), metadata=metadata),
+        apis.vertex.CountTokens(CountTokensRequest(contents=contents), metadata=metadata),
     ]
 
 
-async def test_every_call_is_made_as_its_caller(doors, gateway):
-    posts, rpcs = every_call(doors, "Bearer k")
+async def test_every_call_is_made_as_its_caller(apis, gateway):
+    posts, rpcs = every_call(apis, "Bearer k")
     for answer in [*posts, *(rpc.code() for rpc in rpcs)]:
         await answer
     assert gateway.callers == ["holder of Bearer k"] * 8
@@ -211,11 +211,11 @@ async def test_every_call_is_made_as_its_caller(doors, gateway):
     ],
 )
 async def test_every_call_gets_its_protocols_status(
-    doors, gateway, refusal, http_status, grpc_status, retry_after
+    apis, gateway, refusal, http_status, grpc_status, retry_after
 ):
     gateway.refusal = refusal
-    posts, rpcs = every_call(doors)
-    for answer in [*posts, doors.http.get("/v1/models"), doors.http.get("/v1/models/m")]:
+    posts, rpcs = every_call(apis)
+    for answer in [*posts, apis.http.get("/v1/models"), apis.http.get("/v1/models/m")]:
         reply = await answer
         assert (reply.status_code, reply.headers.get("retry-after")) == (http_status, retry_after)
         assert "secret" not in reply.text
@@ -251,7 +251,7 @@ VALUES = st.recursive(
 
 @settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(fields=st.dictionaries(st.sampled_from(FIELDS), VALUES, min_size=1, max_size=2))
-async def test_no_value_in_any_field_is_a_fault_of_the_server(doors, fields):
+async def test_no_value_in_any_field_is_a_fault_of_the_server(apis, fields):
     for route, least in [("completions", {"prompt": "Hi"}), ("chat/completions", {"messages": HI})]:
-        reply = await doors.post(route, **least | fields)
+        reply = await apis.post(route, **least | fields)
         assert reply.status_code == 400 or reply.json()["error"]["message"] == "It only listens."

@@ -1,11 +1,11 @@
-"""What the doors send for a generation whose events are given."""
+"""What the apis send for a generation whose events are given."""
 
 import json
 
 import pytest
 from grpc import StatusCode
 
-from tests.rigs.doors import data_lines
+from tests.rigs.apis import data_lines
 from torchberry.api.errors import ErrorCode, Failure
 from torchberry.api.events import CallPart, Ended, FinishReason, Sampled, Token
 
@@ -23,10 +23,10 @@ def time_out(generation):
     generation.stop(FinishReason.TIMEOUT)
 
 
-async def test_orca_sends_each_choice_whole_and_then_one_complete(doors, gateway):
+async def test_orca_sends_each_choice_whole_and_then_one_complete(apis, gateway):
     later = [sampled(20, "x", index=1), sampled(21, "y", index=1), sampled(22, "", STOP, 1)]
     gateway.events = [*later, sampled(10, "a"), sampled(11, "b", LENGTH), Ended()]
-    *tokens, last = [each async for each in doors.orca(prompt="Hi", n=2)]
+    *tokens, last = [each async for each in apis.orca(prompt="Hi", n=2)]
     assert [(t.event, t.index, t.token, t.text, t.finish_reason, t.seed) for t in tokens] == [
         (0, 0, [10], "a", "", 0),
         (0, 0, [11], "b", "length", 7),
@@ -40,39 +40,39 @@ async def test_orca_sends_each_choice_whole_and_then_one_complete(doors, gateway
 @pytest.mark.parametrize(
     ("skip", "expected"), [(False, [("a", 0.5), ("", 0.75)]), (True, [("a", 0.5)])]
 )
-async def test_verbaflow_skips_the_end_token_if_asked(doors, gateway, skip, expected):
+async def test_verbaflow_skips_the_end_token_if_asked(apis, gateway, skip, expected):
     gateway.events = [sampled(1, "a", logprob=-0.5), sampled(2, "", STOP, logprob=-0.25), Ended()]
-    call = doors.verbaflow("Hi", skip_end_token_id=skip)
+    call = apis.verbaflow("Hi", skip_end_token_id=skip)
     assert [(each.token, each.score) async for each in call] == expected
 
 
-async def test_a_completion_stream_has_the_whole_result_in_a_comment(doors, gateway):
+async def test_a_completion_stream_has_the_whole_result_in_a_comment(apis, gateway):
     gateway.events = [sampled(1, "a\u2028😀"), sampled(2, "b", LENGTH), Ended()]
     options = {"include_usage": True}
-    reply = await doors.post("completions", prompt="Hi", stream=True, stream_options=options)
+    reply = await apis.post("completions", prompt="Hi", stream=True, stream_options=options)
     assert reply.headers["content-type"] == "text/event-stream" and reply.content.isascii()
     first, second, usage, done = data_lines(reply.text)
     assert (first["event"], first["text"], first["token"]) == ("token_sampled", "a\u2028😀", 1)
     assert [each["choices"][0]["finish_reason"] for each in (first, second)] == [None, "length"]
     assert "usage" not in second and (usage["choices"], done) == ([], "[DONE]")
     comment = json.loads(reply.text.split("\n\n")[2].removeprefix(":"))
-    whole = (await doors.post("completions", prompt="Hi")).json()
+    whole = (await apis.post("completions", prompt="Hi")).json()
     assert (comment["choices"], comment["usage"]) == (whole["choices"], usage["usage"])
 
 
-async def test_text_offsets_count_characters_that_span_tokens(doors, gateway):
+async def test_text_offsets_count_characters_that_span_tokens(apis, gateway):
     pieces = [(b"\xc3", ""), (b"\xa9a", "éa"), (b"b", "b")]
     gateway.events = [
         Sampled(0, Token(id, data, -1.0), text, LENGTH if id == 2 else None)
         for id, (data, text) in enumerate(pieces)
     ] + [Ended()]
-    whole = (await doors.post("completions", prompt="Hi", logprobs=0)).json()["choices"][0]
+    whole = (await apis.post("completions", prompt="Hi", logprobs=0)).json()["choices"][0]
     assert whole["logprobs"]["text_offset"] == [0, 1, 2] and whole["text"][2] == "b"
-    lines = data_lines((await doors.post("completions", prompt="Hi", logprobs=0, stream=True)).text)
+    lines = data_lines((await apis.post("completions", prompt="Hi", logprobs=0, stream=True)).text)
     assert [line["choices"][0]["logprobs"]["text_offset"] for line in lines[:3]] == [[0], [1], [2]]
 
 
-async def test_reasoning_and_calls_stay_out_of_the_content(doors, gateway):
+async def test_reasoning_and_calls_stay_out_of_the_content(apis, gateway):
     gateway.events = [
         sampled(1, "", reasoning="Hm."),
         sampled(2, "", calls=[CallPart(0, "f", "{")]),
@@ -81,12 +81,12 @@ async def test_reasoning_and_calls_stay_out_of_the_content(doors, gateway):
         ),
         Ended(),
     ]
-    message = (await doors.post("chat/completions", messages=HI)).json()["choices"][0]["message"]
+    message = (await apis.post("chat/completions", messages=HI)).json()["choices"][0]["message"]
     assert (message["content"], message["reasoning_content"]) == (None, "Hm.")
     f, g = {"name": "f", "arguments": "{}"}, {"name": "g", "arguments": ""}
     assert [call["function"] for call in message["tool_calls"]] == [f, g]
 
-    *lines, _ = data_lines((await doors.post("chat/completions", messages=HI, stream=True)).text)
+    *lines, _ = data_lines((await apis.post("chat/completions", messages=HI, stream=True)).text)
     role, thought, begun, rest, end = (line["choices"][0] for line in lines)
     assert (role["delta"]["role"], thought["delta"]) == ("assistant", {"reasoning_content": "Hm."})
     [opening], (more, other) = begun["delta"]["tool_calls"], rest["delta"]["tool_calls"]
@@ -96,19 +96,19 @@ async def test_reasoning_and_calls_stay_out_of_the_content(doors, gateway):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_timeout_before_any_token_is_a_429_not_to_be_retried(doors, gateway, stream):
+async def test_a_timeout_before_any_token_is_a_429_not_to_be_retried(apis, gateway, stream):
     gateway.events = [time_out]
-    reply = await doors.post("chat/completions", messages=HI, stream=stream)
+    reply = await apis.post("chat/completions", messages=HI, stream=stream)
     assert (reply.status_code, reply.headers["x-should-retry"]) == (429, "false")
-    assert await doors.orca(prompt="Hi").code() is StatusCode.DEADLINE_EXCEEDED
+    assert await apis.orca(prompt="Hi").code() is StatusCode.DEADLINE_EXCEEDED
 
 
 @pytest.mark.parametrize(
     ("end", "code"), [(time_out, "timeout"), (Failure(ErrorCode.UNAVAILABLE, "."), "unavailable")]
 )
-async def test_an_error_after_the_first_token_is_the_streams_last_event(doors, gateway, end, code):
+async def test_an_error_after_the_first_token_is_the_streams_last_event(apis, gateway, end, code):
     gateway.events = [sampled(1, "a"), end]
-    reply = await doors.post("completions", prompt="Hi", stream=True)
+    reply = await apis.post("completions", prompt="Hi", stream=True)
     token, last = data_lines(reply.text)
     assert (reply.status_code, token["choices"][0]["finish_reason"]) == (200, None)
     assert last["error"]["code"] == code

@@ -17,7 +17,7 @@ from torchberry.api.tools import ToolChoice
 
 pytestmark = pytest.mark.anyio
 
-# Each takes effect in the door itself, and has its own test.
+# Each takes effect in the API layer itself, and has its own test.
 OF_DELIVERY = {"stream", "decoding_parameters.skip_end_token_id", "contents.role"}
 # Each has one allowed value, or is one that Vertex gives no meaning.
 OF_FORM = {"tools.type", "messages.tool_calls.type", "system_instruction.role"}
@@ -146,17 +146,17 @@ def at(request, path):
     return request
 
 
-async def by_json(doors, route, message, body):
-    await doors.post(route, **body)
+async def by_json(apis, route, message, body):
+    await apis.post(route, **body)
 
 
-async def by_protobuf(doors, route, message, body):
+async def by_protobuf(apis, route, message, body):
     headers = {"Content-Type": "application/protobuf"}
-    await doors.http.post(f"/v1/{route}", content=message.SerializeToString(), headers=headers)
+    await apis.http.post(f"/v1/{route}", content=message.SerializeToString(), headers=headers)
 
 
-async def by_grpc(doors, method, message, body):
-    stubs = TextGenerationServiceStub(doors.channel), LanguageModelStub(doors.channel), doors.vertex
+async def by_grpc(apis, method, message, body):
+    stubs = TextGenerationServiceStub(apis.channel), LanguageModelStub(apis.channel), apis.vertex
     [call] = [getattr(stub, method) for stub in stubs if hasattr(stub, method)]
     await call(message).code()
 
@@ -174,11 +174,11 @@ async def by_grpc(doors, method, message, body):
         (by_grpc, "CountTokens", CountTokensRequest, COUNT),
     ],
 )
-async def test_no_field_is_dropped(doors, gateway, send, target, kind, cases):
+async def test_no_field_is_dropped(apis, gateway, send, target, kind, cases):
     # `model` outranks `endpoint`, so they cannot be told apart in one request.
     assert set(leaves(kind.DESCRIPTOR)) - OF_DELIVERY - OF_FORM - {"endpoint"} == set(cases)
     body = body_of(kind, cases)
-    await send(doors, target, ParseDict(body, kind()), body)
+    await send(apis, target, ParseDict(body, kind()), body)
     [request] = gateway.requests
     arrived = {path: at(request, place) for path, (_, place, _) in cases.items()}
     assert arrived == {path: expected for path, (_, _, expected) in cases.items()}
@@ -199,8 +199,8 @@ def test_the_requests_have_all_of_friendlis_fields():
         "include_output_logprobs",
     ],
 )
-async def test_one_flag_sets_no_other(doors, gateway, flag):
-    await doors.orca(prompt="Hi", num_beams=2, **{flag: True}).code()
+async def test_one_flag_sets_no_other(apis, gateway, flag):
+    await apis.orca(prompt="Hi", num_beams=2, **{flag: True}).code()
     flags = [path for path, (value, _, _) in COMPLETION.items() if value is True]
     assert [path for path in flags if at(gateway.requests[0], COMPLETION[path][1])] == [flag]
 
@@ -246,31 +246,29 @@ SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type":
         ),
     ],
 )
-async def test_openais_dialect_is_understood(doors, gateway, fields, place, expected):
-    reply = await doors.post(
-        "chat/completions" if "messages" in fields else "completions", **fields
-    )
+async def test_openais_dialect_is_understood(apis, gateway, fields, place, expected):
+    reply = await apis.post("chat/completions" if "messages" in fields else "completions", **fields)
     assert reply.json()["error"]["message"] == "It only listens."
     assert at(gateway.requests[0], place) == expected
 
 
-async def test_null_is_the_same_as_left_out(doors, gateway):
+async def test_null_is_the_same_as_left_out(apis, gateway):
     for route, kind, least in [
         ("completions", V1CompletionsRequest, {"prompt": "Hi"}),
         ("chat/completions", V1ChatCompletionsRequest, {"messages": HI}),
     ]:
-        await doors.post(route, **least)
-        await doors.post(route, **dict.fromkeys(kind.DESCRIPTOR.fields_by_name) | least)
+        await apis.post(route, **least)
+        await apis.post(route, **dict.fromkeys(kind.DESCRIPTOR.fields_by_name) | least)
     assert gateway.requests[0::2] == gateway.requests[1::2] != []
 
 
-async def test_the_model_is_the_requests_own_or_else_the_metadatas(doors, gateway):
+async def test_the_model_is_the_requests_own_or_else_the_metadatas(apis, gateway):
     metadata = [("model", "meta")]
-    await doors.orca(metadata, prompt="Hi", model="own").code()
-    await doors.orca(metadata, prompt="Hi").code()
-    await doors.verbaflow("Hi", metadata).code()
-    await doors.verbaflow("Hi").code()
+    await apis.orca(metadata, prompt="Hi", model="own").code()
+    await apis.orca(metadata, prompt="Hi").code()
+    await apis.verbaflow("Hi", metadata).code()
+    await apis.verbaflow("Hi").code()
     request = {"endpoint": "projects/p/locations/l/endpoints/e", "instances": ["Hi"]}
-    await doors.vertex.ComputeTokens(ParseDict(request, ComputeTokensRequest()))
-    await doors.vertex.CountTokens(ParseDict(request, CountTokensRequest()))
+    await apis.vertex.ComputeTokens(ParseDict(request, ComputeTokensRequest()))
+    await apis.vertex.CountTokens(ParseDict(request, CountTokensRequest()))
     assert [each.model for each in gateway.requests] == ["own", "meta", "meta", None, "e", "e"]

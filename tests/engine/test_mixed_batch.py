@@ -38,7 +38,7 @@ def random_request(rng, model, valid):
     }
     if model.has_encoder:
         extras |= {"encoder_repetition_penalty": 1.5, "encoder_no_repeat_ngram": 2}
-    elif model.runner.traits.takes_positions:
+    elif model.runner.info.takes_positions:
         extras |= {"position_ids": sorted(rng.choices(range(200), k=len(prompt)))}
     fields |= {name: value for name, value in extras.items() if rng.random() < 0.25}
     fields |= rng.choice(

@@ -15,8 +15,8 @@ from torchberry.api.events import FinishReason, Token
 from torchberry.api.formats import ResponseFormat
 from torchberry.api.requests import Message, Role
 from torchberry.api.tools import Tool, ToolCall, ToolChoice
-from torchberry.engine.plan import plan_generation
-from torchberry.engine.writer import Writer
+from torchberry.engine.inputs.plan import plan_generation
+from torchberry.engine.tasks.output_processor import OutputProcessor
 from torchberry.gateway.generation import Choice
 
 CITY = '{"city": "Zü}\\"{🍓", "days": 2}'
@@ -97,7 +97,7 @@ def test_a_reply_is_read_alike_wherever_its_tokens_end(
 
 def walk(model, request, tokens):
     """The events of these tokens, if the request's grammars allow each in turn; else None."""
-    writer, events = Writer(model, plan_generation(model, request), 0), []
+    writer, events = OutputProcessor(model, plan_generation(model, request), 0), []
     for id in tokens:
         mask = writer.mask()
         if mask is not None and not mask[id // 8] >> id % 8 & 1:

@@ -23,19 +23,19 @@ def run(model, *requests):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_guesses_change_no_token_and_no_logprob(subject, seed):
+def test_drafts_change_no_token_and_no_logprob(subject, seed):
     rng = random.Random(seed)
     requests = [random_request(rng, subject.model, valid=True) for _ in range(seed % 3)]
     # Among three likely tokens, a sample often repeats itself and often strays.
     few = [(id, 12) for id in rng.sample(range(256), 3)]
     requests.append(completion([1], logit_bias=few, logprobs=True, max_tokens=150, seed=[seed]))
-    guessed, fewer_steps = run(subject.model, *requests)
+    drafted, fewer_steps = run(subject.model, *requests)
     plain, steps = run(replace(subject.model, speculates=False), *requests)
-    assert guessed == plain
+    assert drafted == plain
     assert fewer_steps < steps
 
 
-def test_pages_filled_by_guesses_serve_the_prefix_cache(subject):
+def test_pages_filled_by_drafts_serve_the_prefix_cache(subject):
     rig, prompt = Rig(subject.model), [5, 6, 7] * 4
     first = rig.complete(prompt, logit_bias=[(5, 9), (6, 9)], max_tokens=70)
     request = completion(prompt + ids(first), logprobs=True, max_tokens=3)
@@ -58,7 +58,7 @@ def test_forced_tokens_are_scored_a_page_at_a_time(subject):
 def test_a_copied_text_takes_few_steps_and_ends_where_it_should(subject, ending):
     model = load(folder_of(SMOL))
     request = completion(SENTENCE * 3 + "The", temperature=0, **ending)
-    guessed, fewer_steps = run(model, request)
+    drafted, fewer_steps = run(model, request)
     plain, steps = run(replace(model, speculates=False), request)
-    assert guessed == plain
+    assert drafted == plain
     assert fewer_steps <= steps / 3

@@ -16,11 +16,11 @@ def test_no_token_is_lost_or_doubled_and_no_work_is_left_behind(seed):
     world.loss, world.delay = 0.1, 0.5
     rng, started, cancelled = world.rng, [], []
     for number in range(120):
-        ledger, length = rng.choice(world.ledgers), rng.randint(1, 300)
-        started.append((ledger, world.start(ledger, number, length), right_tokens(number, length)))
+        client, length = rng.choice(world.clients), rng.randint(1, 300)
+        started.append((client, world.start(client, number, length), right_tokens(number, length)))
         if rng.random() < 0.15:
-            ledger, generation, _ = rng.choice(started[-5:])
-            ledger.cancel(generation.item, world.now)
+            client, generation, _ = rng.choice(started[-5:])
+            client.cancel(generation.item, world.now)
             cancelled.append(generation)
         if number % 30 == 15:
             world.kill(rng.randrange(3))
@@ -32,17 +32,19 @@ def test_no_token_is_lost_or_doubled_and_no_work_is_left_behind(seed):
         else:
             assert (generation.status, ids(generation)) == (Status.DONE, right)
     assert any(generation.item.attempt and ids(generation) for _, generation, _ in started)
-    assert not any(ledger.items for ledger in world.ledgers)
-    assert not any(worker.engine.jobs or worker.desk._gateways for worker in world.workers)
+    assert not any(client.items for client in world.clients)
+    assert not any(
+        worker.engine.jobs or worker.exchange_server._gateways for worker in world.workers
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_cancellation_reaches_its_worker_within_a_second_and_then_calls_stop(seed):
     world = World(seed, gateways=1, workers=3)
-    generation = world.start(world.ledgers[0], 1, 900)
+    generation = world.start(world.clients[0], 1, 900)
     world.run(0.5)
     assert any(worker.engine.jobs for worker in world.workers)
-    world.ledgers[0].cancel(generation.item, world.now)
+    world.clients[0].cancel(generation.item, world.now)
     world.run(1)
     calls = world.calls
     assert not any(worker.engine.jobs for worker in world.workers)
@@ -53,7 +55,7 @@ def test_a_cancellation_reaches_its_worker_within_a_second_and_then_calls_stop(s
 def test_the_pace_of_calls_does_not_grow_with_the_streams():
     world = World(0, gateways=1, workers=1)
     for seed in range(100):
-        world.start(world.ledgers[0], seed, 900)
+        world.start(world.clients[0], seed, 900)
     world.run(4)
     assert 70 <= world.calls <= 110
 
@@ -63,30 +65,30 @@ def test_the_pace_of_calls_does_not_grow_with_the_streams():
 )
 def test_a_call_goes_early_to_meet_the_end_of_a_workers_work(seconds_left, gap):
     world = World(0, gateways=1, workers=1)
-    (ledger,), (worker,) = world.ledgers, world.workers
-    world.start(ledger, 1, 900)
+    (client,), (worker,) = world.clients, world.workers
+    world.start(client, 1, 900)
     world.run(0.5)
     worker.engine.seconds_left = seconds_left
-    call = ledger.open_call(world.now)
-    ledger.on_reply(call, worker.desk.answer(call), world.now)
-    assert ledger.seconds_to_next_call(world.now) == pytest.approx(gap)
+    call = client.open_call(world.now)
+    client.on_reply(call, worker.exchange_server.answer(call), world.now)
+    assert client.seconds_to_next_call(world.now) == pytest.approx(gap)
 
 
 @pytest.mark.parametrize(("waited", "gap"), [(0, 0.002), (0.06, 0.015), (0.2, 0.04), (9, 0.04)])
 def test_calls_for_a_first_token_slacken_as_it_takes_longer(waited, gap):
     world = World(0, gateways=1, workers=1)
-    (ledger,), (worker,) = world.ledgers, world.workers
-    world.start(ledger, 1, 900)
-    call = ledger.open_call(waited)
-    ledger.on_reply(call, worker.desk.answer(call), waited)
-    assert ledger.seconds_to_next_call(waited) == pytest.approx(gap)
+    (client,), (worker,) = world.clients, world.workers
+    world.start(client, 1, 900)
+    call = client.open_call(waited)
+    client.on_reply(call, worker.exchange_server.answer(call), waited)
+    assert client.seconds_to_next_call(waited) == pytest.approx(gap)
 
 
 def test_the_work_of_a_silent_gateway_is_dropped():
     world = World(0, gateways=1, workers=1)
-    world.start(world.ledgers[0], 1, 5000)
+    world.start(world.clients[0], 1, 5000)
     world.run(0.1)
-    world.ledgers.clear()
+    world.clients.clear()
     world.run(9)
     assert world.workers[0].engine.jobs
     world.run(2)
@@ -97,7 +99,7 @@ def test_the_work_of_a_silent_gateway_is_dropped():
 def test_a_request_that_kills_workers_fails_alone(workers):
     world = World(0, gateways=1, workers=workers)
     seeds = [1, 2, 3, POISON, 4, 5]
-    generations = {seed: world.start(world.ledgers[0], seed, 200) for seed in seeds}
+    generations = {seed: world.start(world.clients[0], seed, 200) for seed in seeds}
     world.run(60)
     assert generations.pop(POISON).error.code == ErrorCode.INTERNAL
     assert all(ids(each) == right_tokens(seed, 200) for seed, each in generations.items())
@@ -106,18 +108,18 @@ def test_a_request_that_kills_workers_fails_alone(workers):
 
 def test_calls_that_may_pile_up_in_torchserve_carry_no_work():
     world = World(0, gateways=1, workers=1)
-    [ledger] = world.ledgers
-    world.start(ledger, 1, 50)
-    ledger.on_failure(ledger.open_call(0), 6, worker_died=False)
-    waiting = ledger.open_call(6)
+    [client] = world.clients
+    world.start(client, 1, 50)
+    client.on_failure(client.open_call(0), 6, worker_died=False)
+    waiting = client.open_call(6)
     assert not waiting.new
-    ledger.on_reply(waiting, world.workers[0].desk.answer(waiting), 7)
-    assert ledger.seconds_to_next_call(7) == 0 and ledger.open_call(7).new
+    client.on_reply(waiting, world.workers[0].exchange_server.answer(waiting), 7)
+    assert client.seconds_to_next_call(7) == 0 and client.open_call(7).new
 
 
 def test_a_stream_that_gets_on_between_crashes_is_never_blamed():
     world = World(0, gateways=1, workers=1)
-    generation = world.start(world.ledgers[0], 1, 900)
+    generation = world.start(world.clients[0], 1, 900)
     for _ in range(7):
         world.run(0.8)
         world.kill(0)
@@ -128,16 +130,16 @@ def test_a_stream_that_gets_on_between_crashes_is_never_blamed():
 
 def test_a_full_worker_refuses_new_work_but_a_resumed_answer_waits_for_room():
     world = World(0, gateways=2, workers=1, room=1)
-    first, second = world.ledgers
+    first, second = world.clients
     begun, refused = world.start(first, 1, 300), world.start(first, 2, 300)
     world.run(0.5)
     assert refused.error.code == ErrorCode.OVERLOADED
     world.kill(0)
-    world.ledgers = [second]
+    world.clients = [second]
     world.run(3.1)
     world.start(second, 3, 200)
     world.run(0.1)
-    world.ledgers = [first, second]
+    world.clients = [first, second]
     world.run(10)
     assert begun.item.declines > 0
     assert ids(begun) == right_tokens(1, 300)
@@ -145,7 +147,7 @@ def test_a_full_worker_refuses_new_work_but_a_resumed_answer_waits_for_room():
 
 def test_work_fails_when_no_worker_comes_back():
     world = World(0, gateways=1, workers=1)
-    generation = world.start(world.ledgers[0], 1, 900)
+    generation = world.start(world.clients[0], 1, 900)
     world.run(0.5)
     world.workers.clear()
     world.run(119)

@@ -1,4 +1,4 @@
-"""The real gateway and desks, with stand-ins for TorchServe and the engine."""
+"""The real gateway and exchange_servers, with stand-ins for TorchServe and the engine."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from torchberry.api.requests import Chat, Message, Role
 from torchberry.gateway import catalog
 from torchberry.gateway.backend import Address, BackendError, ModelGone
 from torchberry.gateway.gateway import Gateway
-from torchberry.handlers.desk import Desk
+from torchberry.handlers.exchange_server import ExchangeServer
 
 pytestmark = pytest.mark.anyio
 
@@ -27,7 +27,9 @@ class Machine:
     def __init__(self, name, room=100, versions=("1",)):
         self.address = Address(name, name, Path())
         self.engines = {version: CountingEngine(room) for version in versions}
-        self._desks = {version: Desk(engine) for version, engine in self.engines.items()}
+        self._exchange_servers = {
+            version: ExchangeServer(engine) for version, engine in self.engines.items()
+        }
         self.default, self.up, self.descriptions, self.pings = versions[0], True, 0, 0
 
     @property
@@ -52,7 +54,7 @@ class Machine:
         await self._reach()
         if version not in self.engines:
             raise ModelGone
-        reply = self._desks[version].answer(exchange.decode_call(exchange.encode(call)))
+        reply = self._exchange_servers[version].answer(exchange.decode_call(exchange.encode(call)))
         return exchange.decode_reply(exchange.encode(reply))
 
     async def _reach(self):

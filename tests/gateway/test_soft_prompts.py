@@ -23,7 +23,7 @@ def test_an_id_belongs_to_its_vectors_and_its_model_version():
 
 
 def test_the_least_recently_used_is_forgotten():
-    prompts = SoftPrompts(most_bytes=2600)
+    prompts = SoftPrompts(max_bytes=2600)
     first, second = (store(prompts, "a", bytes([n]) * 1000) for n in range(2))
     prompts.resolve("ann", "a", [SoftPrompt(0, 1, id=first)])
     store(prompts, "a", b"x" * 1000)
@@ -42,7 +42,7 @@ def test_ids_cannot_multiply_a_request_past_its_limit():
 
 
 def test_a_caller_can_neither_use_nor_push_out_what_another_has_stored():
-    prompts = SoftPrompts(most_bytes=4000)
+    prompts = SoftPrompts(max_bytes=4000)
     id = store(prompts, "a", bytes(1000))
     assert code_of(prompts, "a", id, caller="bob") == ErrorCode.SOFT_PROMPT_NOT_FOUND
     for n in range(20):

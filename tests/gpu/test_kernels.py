@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 
 from tests.rigs.gpu import DEVICE, DTYPES, PAGES, ragged_steps
+from torchberry.engine.runners import plain_torch
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
-from torchberry.engine.runners.cuda.inputs import Inputs, Layup
-from torchberry.engine.runners.native import forward
+from torchberry.engine.runners.cuda.metadata import BatchMetadata, Inputs
 from torchberry.engine.runners.vectors import slots_of
 from torchberry.engine.scheduling.batch import PAGE_SIZE
 
@@ -74,7 +74,9 @@ def test_rotate_and_cache(dtype, heads, kv_heads, dim, norms):
         query = functional.rms_norm(query, [dim], gains[0], 0.1)
         key = functional.rms_norm(key, [dim], gains[1], 0.1)
     angles = positions[:, None, None] * frequencies
-    query, key = (forward.rotate(x, angles.cos() * 1.2, angles.sin() * 1.2) for x in (query, key))
+    query, key = (
+        plain_torch.rotate(x, angles.cos() * 1.2, angles.sin() * 1.2) for x in (query, key)
+    )
     right = cache.to(torch.float32, copy=True)
     right[:, slots[slots >= 0]] = torch.stack([key, value])[:, slots >= 0]
 
@@ -98,15 +100,17 @@ def test_attention(dtype, heads, kv_heads, dim, window):
     lengths = [len(segment) for segment in batch]
     qkv = normal(sum(lengths), heads + 2 * kv_heads, dim, dtype=dtype) * 2
     right = [
-        forward.attend(queries.float(), *cache[:, own].float(), window)
+        plain_torch.attend(queries.float(), *cache[:, own].float(), window)
         for queries, own in zip(qkv[:, :heads].split(lengths), slots, strict=True)
     ]
 
     shape = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=dim)
-    attention = Attention(shape, dtype, DEVICE, most_parts=8)
-    layup = Layup(batch, attention.tile_tokens, most_parts=8)
-    assert layup.extent.decode_tiles == layup.extent.singles + 4
-    inputs = Inputs.within(torch.from_numpy(layup.packed(layup.extent)).to(DEVICE), layup.extent)
+    attention = Attention(shape, dtype, DEVICE, max_parts=8)
+    metadata = BatchMetadata(batch, attention.tile_tokens, max_parts=8)
+    assert metadata.extent.decode_tiles == metadata.extent.singles + 4
+    inputs = Inputs.within(
+        torch.from_numpy(metadata.packed(metadata.extent)).to(DEVICE), metadata.extent
+    )
     out = torch.full((len(qkv), heads * dim), torch.nan, dtype=dtype, device=DEVICE)
     attention.attend(inputs, qkv, *cache, window, out)
     assert_close(out, torch.cat(right))

@@ -12,8 +12,8 @@ from tests.rigs.models import save_tiny_model
 from torchberry.api.archive import EngineSettings
 from torchberry.api.embeddings import SoftPrompt, pack
 from torchberry.api.errors import ModelLoadError
-from torchberry.engine.model import load_model
-from torchberry.engine.runners.parallel.rank import Rank
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.loading.model import load_model
 
 CPU = torch.device("cpu")
 BIASED = {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2}
@@ -36,12 +36,12 @@ def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
     save_tiny_model(tmp_path, **BIASED, **sizes)
     one = load_model(tmp_path, EngineSettings(kv_tokens=256, threads=1), CPU)
     right = Rig(one).run(*REQUESTS)
-    monkeypatch.setattr("torchberry.engine.runners.selection.tries_triton", lambda _device: triton)
+    monkeypatch.setattr("torchberry.engine.loading.selection.tries_triton", lambda _device: triton)
     device = DEVICE if triton and ON_GPU else CPU
     two = load_model(tmp_path, EngineSettings(tensor_parallel=2, threads=2), device)
     try:
-        assert ("Triton kernels under" in two.runner.traits.description) == triton
-        assert two.runner.traits.weight_bytes < 0.8 * one.runner.traits.weight_bytes
+        assert ("Triton kernels under" in two.runner.info.description) == triton
+        assert two.runner.info.weight_bytes < 0.8 * one.runner.info.weight_bytes
         for found, twin in zip(Rig(two).run(*REQUESTS), right, strict=True):
             assert summary(found) == summary(twin)
             ours, theirs = ([t.logprob for t in r.choices[0].tokens] for r in (found, twin))

@@ -11,12 +11,12 @@ from tests.rigs.gpu import DEVICE, torch_runner
 from tests.rigs.models import save_tiny_model, variant
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
-from torchberry.engine.model import load_model
-from torchberry.engine.runners import pool_size
+from torchberry.engine.loading import pool_size
+from torchberry.engine.loading.model import load_model
+from torchberry.engine.loading.warm_up import warm_up
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
-from torchberry.engine.runners.native.forward import TorchRunner
-from torchberry.engine.runners.warm_up import warm_up
+from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.handlers.handler import device_for
 
 
@@ -50,20 +50,20 @@ def test_when_the_kernels_fail_their_trial_torch_serves_and_says_why(
 ):
     FAULTS[told](monkeypatch)
     model = load_model(tiny.folder, EngineSettings(kv_tokens=64), DEVICE)
-    assert isinstance(model.runner, TorchRunner) and model.runner.traits.device == DEVICE
-    assert told in model.runner.traits.description and told in caplog.text
+    assert isinstance(model.runner, TorchRunner) and model.runner.info.device == DEVICE
+    assert told in model.runner.info.description and told in caplog.text
     assert ids(Rig(model).complete([3, 9, 27], temperature=0, max_tokens=6)) == tiny.tokens
 
 
 def test_the_pool_takes_half_of_what_the_largest_step_leaves(tiny, monkeypatch):
     runner, steps = torch_runner(tiny.folder), []
-    run, page = runner.run, runner.traits.page_bytes
+    run, page = runner.run, runner.info.page_bytes
     monkeypatch.setattr(runner, "run", lambda batch: steps.append(batch) or run(batch))
     monkeypatch.setattr(pool_size, "warm_up", lambda _: warm_up(runner))
     free = [10**6 * page, (256 << 20) + 1016 * page]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free[len(steps)], 0))
-    traits = SimpleNamespace(device=torch.device("cuda"), runs_ahead=True, page_bytes=page)
-    assert pool_size.fitting_pages(SimpleNamespace(traits=traits), EngineSettings(), 999) == 516
+    info = SimpleNamespace(device=torch.device("cuda"), runs_ahead=True, page_bytes=page)
+    assert pool_size.fitting_pages(SimpleNamespace(info=info), EngineSettings(), 999) == 516
     assert (len(steps[0]), sum(map(len, steps[0]))) == (512, 2048 + 511)
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.engine import test_mixed_batch as mixed
-from tests.engine.decoding import test_controls as controls
+from tests.engine.sampling import test_controls as controls
 from tests.rigs import subjects
 from tests.rigs.engine import Rig, completion, ids
 from tests.rigs.gpu import DEVICE, needs_gpu
@@ -20,10 +20,10 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.controls import Beams
 from torchberry.api.errors import ErrorCode
 from torchberry.api.formats import ResponseFormat
-from torchberry.engine.decoding.picking import Picking
-from torchberry.engine.model import load_model
-from torchberry.engine.runners.native.forward import TorchRunner
-from torchberry.engine.steps import device
+from torchberry.engine.core import device_steps
+from torchberry.engine.loading.model import load_model
+from torchberry.engine.runners.plain_torch import TorchRunner
+from torchberry.engine.sampling.device import DeviceSamples
 from torchberry.gateway.generation import Status
 
 
@@ -31,14 +31,14 @@ from torchberry.gateway.generation import Status
 def load(folder, kv_tokens=4096):
     model = load_model(folder, EngineSettings(kv_tokens=kv_tokens, threads=1), DEVICE)
     if isinstance(model.runner, TorchRunner):
-        model.runner.traits = replace(model.runner.traits, runs_ahead=True)
+        model.runner.info = replace(model.runner.info, runs_ahead=True)
     return model
 
 
 @pytest.fixture
 def subject(request, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(subjects, "load", load)
-    monkeypatch.setattr("torchberry.engine.batcher.picks_on_device", lambda _traits: True)
+    monkeypatch.setattr("torchberry.engine.core.batcher.picks_on_device", lambda _traits: True)
     root = tmp_path_factory.getbasetemp() / "device"
     return subjects.subject_named(getattr(request, "param", "torch"), root)
 
@@ -112,9 +112,9 @@ def test_any_request_resumes_on_another_worker(subject, seed):
 
 def test_a_step_is_launched_before_the_last_ones_tokens_are_awaited(subject, monkeypatch):
     order, runner = [], subject.model.runner
-    run, wait = runner.run, Picking.wait
+    run, wait = runner.run, DeviceSamples.wait
     monkeypatch.setattr(runner, "run", lambda *given: order.append("launch") or run(*given))
-    monkeypatch.setattr(Picking, "wait", lambda self: order.append("wait") or wait(self))
+    monkeypatch.setattr(DeviceSamples, "wait", lambda self: order.append("wait") or wait(self))
     subject.complete(min_tokens=5, max_tokens=5)
     # The prompt; then four steps, each in flight while the one before it is awaited.
     assert order == ["launch", "wait", "launch", *["launch", "wait"] * 3, "wait"]
@@ -149,7 +149,7 @@ def test_a_step_that_runs_out_of_memory_costs_only_time(subject, monkeypatch, ca
     rng, rig = random.Random(5), Rig(subject.model)
     requests = [mixed.random_request(rng, subject.model, True) for _ in range(8)]
     right = [mixed.summary(result) for result in rig.run(*requests)]
-    place = (subject.model.runner, "run") if where == "forward" else (device, "Picking")
+    place = (subject.model.runner, "run") if where == "forward" else (device_steps, "DeviceSamples")
     most, chance = (3, 1) if limit == "fixed" else (1, 0.2)
     starve(monkeypatch, *place, lambda rows: len(rows) > most and rng.random() < chance)
     assert [mixed.summary(result) for result in Rig(subject.model).run(*requests)] == right

@@ -7,7 +7,7 @@ from graphql import build_schema, execute, get_introspection_query, parse, speci
 from tests.rigs.scripted import ScriptedGateway, write
 from torchberry.api.events import CallPart, Sampled, Token
 from torchberry.api.requests import Completion
-from torchberry.gateway.keyed import KeyedGenerations
+from torchberry.gateway.resumable import ResumableGenerations
 from torchberry.graphql_server.execution import Operation, prepare
 from torchberry.graphql_server.operations import Context
 from torchberry.graphql_server.schema import executable, schema
@@ -47,8 +47,10 @@ def test_every_type_field_and_value_is_described():
 )
 async def test_results_are_those_of_graphql_cores_own_executor(query):
     gateway = ScriptedGateway()
-    context = Context(gateway, KeyedGenerations(gateway))
-    async with context.keyed.generate("0123456789abcdef", Completion(prompt="a"), "") as generation:
+    context = Context(gateway, ResumableGenerations(gateway))
+    async with context.resumable.generate(
+        "0123456789abcdef", Completion(prompt="a"), ""
+    ) as generation:
         write(generation, "é")
         token = Token(7, b"\xf0", -1.5, [Token(8, b"x", -9999.0)], b"\0\1")
         generation.apply(Sampled(0, token, "", reasoning="Hm", calls=[CallPart(0, "f", "{")]))
@@ -62,7 +64,7 @@ async def test_results_are_those_of_graphql_cores_own_executor(query):
 async def test_a_stream_keeps_nothing_of_the_chunks_that_it_has_sent():
     gateway = ScriptedGateway()
     query = 'subscription { completion(input: {prompt: "a"}) { delta tokens { text } } }'
-    run = await prepare(Operation(query), Context(gateway, KeyedGenerations(gateway)))
+    run = await prepare(Operation(query), Context(gateway, ResumableGenerations(gateway)))
     results, counts = run.results(), []
     await anext(results)
     for _ in range(2):

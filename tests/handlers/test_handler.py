@@ -8,9 +8,9 @@ import pytest
 from tests.rigs.exchange import request_for
 from torchberry.api import exchange
 from torchberry.api.errors import ModelLoadError
-from torchberry.api.exchange import Call, Want, Work
+from torchberry.api.exchange import Ack, Call, Submit
 from torchberry.api.loading import FAILURE_MARK
-from torchberry.engine.runners.native.cpu import CpuRunner
+from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.handlers.handler import Handler
 
 
@@ -26,8 +26,8 @@ def test_a_worker_whose_engine_dies_exits(tiny_folder, monkeypatch):
     handler = Handler()
     handler.initialize(context(tiny_folder, kv_tokens=64))
     monkeypatch.setattr(CpuRunner, "run", lambda *_: 1 / 0)
-    work = Work(0, 0, msgspec.Raw(exchange.encode(request_for(0, 10))), [])
-    call = Call("gateway", 1, [work], [Want(0, 0, None, 0)], exchange.VERSION)
+    work = Submit(0, 0, msgspec.Raw(exchange.encode(request_for(0, 10))), [])
+    call = Call("gateway", 1, [work], [Ack(0, 0, None, 0)], exchange.VERSION)
     handler.handle([{"data": exchange.encode(call)}], None)
     assert exited.wait(30)
 

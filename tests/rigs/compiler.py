@@ -18,12 +18,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu_models import config_of
+from torchberry.engine.network import weights
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import read_architecture
 from torchberry.engine.runners import trial
-from torchberry.engine.runners.checkpoint import Checkpoint
 from torchberry.engine.runners.cuda.runner import CudaRunner
-from torchberry.engine.runners.native import weights
-from torchberry.engine.runners.native.architecture import read_architecture
-from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.scheduling.batch import Segment, pages_for
 
 

@@ -9,8 +9,8 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.controls import Controls
 from torchberry.api.errors import RequestError
 from torchberry.api.requests import Completion
-from torchberry.engine.batcher import Batcher, prepare
-from torchberry.engine.model import load_model
+from torchberry.engine.core.batcher import Batcher, prepare
+from torchberry.engine.loading.model import load_model
 from torchberry.gateway.generation import Generation as Result
 
 

@@ -1,4 +1,4 @@
-"""Real ledgers and desks round a stand-in engine, on a simulated clock and network."""
+"""Both sides of the exchange round a stand-in engine, on a simulated clock and network."""
 
 import heapq
 import itertools
@@ -11,9 +11,9 @@ from torchberry.api.controls import Controls
 from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
 from torchberry.api.exchange import Load, ModelFacts
 from torchberry.api.requests import Completion
+from torchberry.gateway.exchange_client import ExchangeClient
 from torchberry.gateway.generation import Generation
-from torchberry.gateway.ledger import Ledger
-from torchberry.handlers.desk import Desk
+from torchberry.handlers.exchange_server import ExchangeServer
 
 TICK = 0.01
 POISON = 666
@@ -70,22 +70,22 @@ class CountingEngine:
 class Worker:
     def __init__(self, world, room, starts):
         self.engine, self.starts = CountingEngine(room), starts
-        self.desk = Desk(self.engine, lambda: world.now)
+        self.exchange_server = ExchangeServer(self.engine, lambda: world.now)
 
 
 class World:
     def __init__(self, seed, gateways, workers, room=100):
         self.rng, self.now, self.room = random.Random(seed), 0.0, room
-        self.ledgers = [Ledger() for _ in range(gateways)]
-        for ledger in self.ledgers:
-            ledger.worker_count = workers
+        self.clients = [ExchangeClient() for _ in range(gateways)]
+        for client in self.clients:
+            client.worker_count = workers
         self.workers = [Worker(self, room, 0) for _ in range(workers)]
         self.loss = self.delay = self.calls = self.deaths = 0
         self._agenda, self._order = [], itertools.count()
 
-    def start(self, ledger, seed, length):
+    def start(self, client, seed, length):
         generation = Generation("model", request_for(seed, length))
-        generation.item = ledger.add(request_for(seed, length), generation, self.now)
+        generation.item = client.add(request_for(seed, length), generation, self.now)
         return generation
 
     def kill(self, index):
@@ -97,14 +97,14 @@ class World:
             self.now += TICK
             for index, worker in enumerate(self.workers):
                 worker.engine.step()
-                worker.desk.drop_silent_gateways()
+                worker.exchange_server.drop_silent_gateways()
                 jobs = worker.engine.jobs.values()
                 if any(controls.seed == [POISON] and len(done) > 4 for controls, done in jobs):
                     self.kill(index)
-            for ledger in self.ledgers:
-                if ledger.seconds_to_next_call(self.now) == 0:
+            for client in self.clients:
+                if client.seconds_to_next_call(self.now) == 0:
                     self.calls += 1
-                    self._later(self._answer, ledger, ledger.open_call(self.now))
+                    self._later(self._answer, client, client.open_call(self.now))
             while self._agenda and self._agenda[0][0] <= self.now:
                 _, _, action, arguments = heapq.heappop(self._agenda)
                 action(*arguments)
@@ -115,11 +115,13 @@ class World:
         )  # mostly short, so that late calls are overtaken
         heapq.heappush(self._agenda, (self.now + delay, next(self._order), action, arguments))
 
-    def _answer(self, ledger, call):
+    def _answer(self, client, call):
         ready = [worker for worker in self.workers if worker.starts <= self.now]
         if ready and self.rng.random() >= self.loss:
-            reply = self.rng.choice(ready).desk.answer(exchange.decode_call(exchange.encode(call)))
+            reply = self.rng.choice(ready).exchange_server.answer(
+                exchange.decode_call(exchange.encode(call))
+            )
             reply = exchange.decode_reply(exchange.encode(reply))
             if self.rng.random() >= self.loss:
-                return self._later(lambda: ledger.on_reply(call, reply, self.now))
-        return self._later(lambda: ledger.on_failure(call, self.now, worker_died=False))
+                return self._later(lambda: client.on_reply(call, reply, self.now))
+        return self._later(lambda: client.on_failure(call, self.now, worker_died=False))

@@ -5,16 +5,16 @@ import signal
 import threading
 from pathlib import Path
 
-from torchberry.engine import service
-from torchberry.engine.batcher import Batcher
-from torchberry.handlers import desk
+from torchberry.engine.core import engine
+from torchberry.engine.core.batcher import Batcher
+from torchberry.handlers import exchange_server
 from torchberry.handlers.handler import handle  # noqa: F401
 
 SWITCHES = Path(os.environ["FAULT_SWITCHES"])
 POISON_SEED = 666
 FREE_STEPS = 12
 
-full, step, submit = desk._Item.full.fget, Batcher.step, service.Engine.submit
+full, step, submit = exchange_server._Outbox.full.fget, Batcher.step, engine.Engine.submit
 poisoned = threading.Event()
 
 
@@ -29,7 +29,7 @@ def faulty_step(batcher):
         os.kill(os.getpid(), signal.SIGKILL)
     if (SWITCHES / "stick").exists():
         (SWITCHES / "stick").unlink()
-        service.STALL_SECONDS = 2
+        engine.STALL_SECONDS = 2
         threading.Event().wait()
     return step(batcher)
 
@@ -40,4 +40,8 @@ def faulty_submit(engine, request, *others):
     return submit(engine, request, *others)
 
 
-desk._Item.full, Batcher.step, service.Engine.submit = property(held), faulty_step, faulty_submit
+exchange_server._Outbox.full, Batcher.step, engine.Engine.submit = (
+    property(held),
+    faulty_step,
+    faulty_submit,
+)

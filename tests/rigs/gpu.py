@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from torchberry.engine.runners.checkpoint import open_checkpoint
-from torchberry.engine.runners.native import forward
-from torchberry.engine.runners.native.architecture import read_architecture
-from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.network.config import read_architecture
+from torchberry.engine.network.weights import WeightLoader
+from torchberry.engine.runners import plain_torch
 from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ON_GPU = torch.cuda.is_available()
@@ -23,7 +23,7 @@ def torch_runner(folder):
     """In the stored precision, as on a GPU."""
     checkpoint = open_checkpoint(folder)
     loader = WeightLoader(checkpoint, read_architecture(checkpoint.config))
-    runner = forward.TorchRunner(loader, DEVICE, checkpoint.dtype)
+    runner = plain_torch.TorchRunner(loader, DEVICE, checkpoint.dtype)
     runner.allocate(PAGES)
     return runner
 

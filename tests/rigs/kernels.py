@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from torchberry.engine.runners.native import binding
+from torchberry.engine.kernel import binding
 
 AMX, SOFTWARE_AMX = "AMX BF16", "AMX BF16 in software"
 KERNELS = binding.instruction_sets()
@@ -30,7 +30,7 @@ def _with_software_amx():
     flags = "-std=c++17 -O2 -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing -w"
     source, headers = (
         Path(__file__).with_name("software_amx.cpp"),
-        Path(binding.__file__).with_name("kernel"),
+        Path(binding.__file__).with_name("src"),
     )
     with tempfile.TemporaryDirectory() as work:
         file = f"{work}/kernel.so"

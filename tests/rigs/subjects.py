@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from tests.rigs.engine import Rig, load
 from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model
-from torchberry.engine.runners.native import binding
+from torchberry.engine.kernel import binding
 
 DECODERS = ["kernel", "torch", "gpt2", "mamba"]
 ENCODER_DECODERS = ["t5", "bart"]

@@ -13,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from torchberry.engine.runners.cuda.inputs import TILE_FIELDS, Inputs
-from torchberry.engine.runners.native.architecture import Architecture
+from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, Inputs
 from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 NO_WINDOW = 1 << 30
@@ -125,10 +125,10 @@ class Attention:
     """Chooses the tiles' sizes for a model, and holds the partial results of split contexts."""
 
     def __init__(
-        self, shape: Architecture, dtype: torch.dtype, device: torch.device, most_parts: int
+        self, shape: ModelConfig, dtype: torch.dtype, device: torch.device, max_parts: int
     ) -> None:
         self._shape = shape
-        self._most_parts = most_parts
+        self._max_parts = max_parts
         self._columns = max(16, triton.next_power_of_2(shape.head_dim))
         # Wider heads get smaller blocks, to fit the 99 KB of shared memory that every GPU from
         # Ampere on gives a program.
@@ -138,8 +138,8 @@ class Attention:
         self._prompt_lanes = max(self._keys, self._decode_lanes)
         self.tile_tokens = self._prompt_lanes // group
         # A context is split only if it has an extra part, so at most half the parts are first ones.
-        self._partials = torch.empty((2 * most_parts, shape.heads, shape.head_dim), device=device)
-        self._masses = torch.empty((2 * most_parts, shape.heads), device=device)
+        self._partials = torch.empty((2 * max_parts, shape.heads, shape.head_dim), device=device)
+        self._masses = torch.empty((2 * max_parts, shape.heads), device=device)
 
     def attend(
         self,
@@ -167,5 +167,5 @@ class Attention:
         if extent.singles:
             _merge[(shape.heads, extent.singles)](
                 *(inputs.decode_tiles, self._partials, self._masses, out),
-                *(shape.heads, shape.head_dim, self._columns, self._most_parts),
+                *(shape.heads, shape.head_dim, self._columns, self._max_parts),
             )

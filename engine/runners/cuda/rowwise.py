@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from torchberry.engine.runners.native.architecture import Architecture
-from torchberry.engine.runners.native.weights import Layer, Linear
+from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.network.weights import Layer, Linear
 
 BLOCK = 1024
 """About so many values go to one program."""
@@ -143,7 +143,7 @@ def _rotate_and_cache(
 
 
 def rotate_and_cache(
-    shape: Architecture,
+    shape: ModelConfig,
     layer: Layer[Linear],
     qkv: torch.Tensor,
     positions: torch.Tensor,

@@ -6,23 +6,23 @@ from functools import partial
 
 import torch
 
+from torchberry.engine.devices.transfers import staged
+from torchberry.engine.network.weights import Linear
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
 from torchberry.engine.runners.cuda.graphs import Work, record
-from torchberry.engine.runners.cuda.inputs import TILE_FIELDS, Extent, Inputs, Layup
-from torchberry.engine.runners.interface import MOST_CHUNK, MOST_SEQUENCES
-from torchberry.engine.runners.native.forward import TorchRunner
-from torchberry.engine.runners.native.weights import Linear
-from torchberry.engine.runners.transfers import staged
+from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, BatchMetadata, Extent, Inputs
+from torchberry.engine.runners.interface import MAX_PREFILL_TOKENS, MAX_SEQUENCES
+from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.vectors import batch_embeddings, replace_rows
 from torchberry.engine.scheduling.batch import Segment
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 257, 16))
 """A batch of single tokens is padded to the next of these."""
-MOST_ROWS = MOST_SEQUENCES + MOST_CHUNK
-MOST_PARTS = 64
+MAX_ROWS = MAX_SEQUENCES + MAX_PREFILL_TOKENS
+MAX_PARTS = 64
 """Of one context, for decoding. With 8 key heads that is some four programs for each SM."""
-MOST_TABLE_PAGES = 1 << 22
+MAX_TABLE_PAGES = 1 << 22
 
 
 class CudaRunner:
@@ -33,14 +33,14 @@ class CudaRunner:
     def __init__(self, plain: TorchRunner) -> None:
         self._plain = plain
         shape, dtype, device = plain.shape, plain.dtype, plain.device
-        self.traits = replace(
-            plain.traits,
+        self.info = replace(
+            plain.info,
             description=f"Triton kernels under CUDA graphs on {device}",
             runs_ahead=True,
         )
-        self._attention = Attention(shape, dtype, device, MOST_PARTS)
+        self._attention = Attention(shape, dtype, device, MAX_PARTS)
 
-        def rows(width: int, count: int = MOST_ROWS, dtype: torch.dtype = dtype) -> torch.Tensor:
+        def rows(width: int, count: int = MAX_ROWS, dtype: torch.dtype = dtype) -> torch.Tensor:
             return torch.zeros((count, width), dtype=dtype, device=device)
 
         self._activations = [
@@ -52,11 +52,11 @@ class CudaRunner:
             rows(2 * shape.intermediate),
             rows(shape.intermediate),
         ]
-        wanted = MOST_SEQUENCES * plain.rank.leads
+        wanted = MAX_SEQUENCES * plain.rank.leads
         self._head = rows(shape.vocabulary, wanted)
         self._logits = rows(shape.vocabulary, wanted, torch.float32)
-        self._picks = torch.zeros(MOST_SEQUENCES, dtype=torch.int64, device=device)
-        integers = (4 + TILE_FIELDS) * (MOST_ROWS + MOST_PARTS) + MOST_TABLE_PAGES
+        self._picks = torch.zeros(MAX_SEQUENCES, dtype=torch.int64, device=device)
+        integers = (4 + TILE_FIELDS) * (MAX_ROWS + MAX_PARTS) + MAX_TABLE_PAGES
         self._integers = torch.zeros(integers, dtype=torch.int32, device=device)
         self._replays: list[Work] = []
 
@@ -77,11 +77,11 @@ class CudaRunner:
     @torch.inference_mode()
     def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
         """Returns before the device is done. The next step writes over these logits."""
-        layup = Layup(batch, self._attention.tile_tokens, MOST_PARTS)
-        extent, vectors = layup.extent, batch_embeddings(batch)
+        metadata = BatchMetadata(batch, self._attention.tile_tokens, MAX_PARTS)
+        extent, vectors = metadata.extent, batch_embeddings(batch)
         graph = bisect.bisect_left(GRAPH_ROWS, extent.rows)
         replays = graph < len(GRAPH_ROWS) and extent.rows == extent.singles and not vectors
-        packed = layup.packed(_graph_extent(GRAPH_ROWS[graph]) if replays else extent)
+        packed = metadata.packed(_graph_extent(GRAPH_ROWS[graph]) if replays else extent)
         if len(packed) > len(self._integers):
             raise torch.OutOfMemoryError("the batch's page tables do not fit their buffer")
         self._integers[: len(packed)].copy_(staged(packed, self._plain.device), non_blocking=True)
@@ -130,4 +130,4 @@ def linear(matrix: Linear, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 
 def _graph_extent(rows: int) -> Extent:
-    return Extent(rows, rows, singles=rows, decode_tiles=rows + MOST_PARTS, prompt_tiles=0)
+    return Extent(rows, rows, singles=rows, decode_tiles=rows + MAX_PARTS, prompt_tiles=0)

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from torchberry.engine.runners.interface import AheadRunner
-from torchberry.engine.runners.native.forward import TorchRunner
+from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
 
 log = logging.getLogger("torchberry")

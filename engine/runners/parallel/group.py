@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from torchberry.engine.runners.checkpoint import Checkpoint
-from torchberry.engine.runners.cuda.settings import use_gpu
+from torchberry.engine.devices.cuda import use_gpu
+from torchberry.engine.devices.memory import spare_memory
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cuda.trial import fastest
 from torchberry.engine.runners.interface import AheadRunner
-from torchberry.engine.runners.memory import spare_memory
-from torchberry.engine.runners.native.architecture import Architecture
-from torchberry.engine.runners.native.forward import TorchRunner
-from torchberry.engine.runners.native.weights import WeightLoader
-from torchberry.engine.runners.parallel.rank import Rank
+from torchberry.engine.runners.plain_torch import TorchRunner
 
 PATIENCE = datetime.timedelta(minutes=10)
 """For another rank. One that dies is noticed at once, by other means."""
@@ -25,7 +25,7 @@ PATIENCE = datetime.timedelta(minutes=10)
 @dataclass(frozen=True)
 class Group:
     checkpoint: Checkpoint
-    shape: Architecture
+    shape: ModelConfig
     dtype: torch.dtype
     devices: list[torch.device]
     threads: int

@@ -68,8 +68,8 @@ class Leader:
         except BaseException:
             self.close()
             raise
-        traits, count = self._runner.traits, len(group.devices)
-        self.traits = replace(traits, description=f"{traits.description}, split over {count} ranks")
+        info, count = self._runner.info, len(group.devices)
+        self.info = replace(info, description=f"{info.description}, split over {count} ranks")
 
     def each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         """`function(runner, *arguments)` on every rank, while the model loads."""

@@ -10,13 +10,13 @@ from tests.rigs.engine import load
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model, variant
 from torchberry.api.errors import ModelLoadError
-from torchberry.engine.runners.checkpoint import open_checkpoint
-from torchberry.engine.runners.native import binding
-from torchberry.engine.runners.native.architecture import read_architecture, why_not_native
-from torchberry.engine.runners.native.cpu import CpuRunner
-from torchberry.engine.runners.native.forward import TorchRunner
-from torchberry.engine.runners.native.panels import pack
-from torchberry.engine.runners.native.weights import WeightLoader
+from torchberry.engine.kernel import binding
+from torchberry.engine.kernel.packing import pack
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.network.config import read_architecture, why_not_native
+from torchberry.engine.network.weights import WeightLoader
+from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.scheduling.batch import Segment, pages_for
 
 CPU = torch.device("cpu")
@@ -73,7 +73,7 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
         batch, wanted = [], []
         for i in unfinished:
             start, done[i] = done[i], min(done[i] + rng.choice(sizes), len(prompts[i]))
-            most = min(done[i] - start, 3 if runner.traits.checks_guesses else 1)
+            most = min(done[i] - start, 3 if runner.info.verifies_drafts else 1)
             wants = rng.randint(done[i] == len(prompts[i]) or len(prompts) == 1, most)
             batch.append(Segment(prompts[i], start, done[i], pages[i], wants))
             wanted += [(i, end + 1) for end in range(done[i] - wants, done[i])]
@@ -218,20 +218,20 @@ def test_coded_weights_come_back_exactly_however_widely_they_range(path):
     for spread in (0, 1, 8):
         weight = (torch.randn(70, 333) * (spread * torch.randn(70, 333)).exp()).bfloat16()
         weight[torch.rand(70, 333) < 0.01] = 0
-        found = product(path, weight, binding.Format.CODED_BFLOAT16, torch.eye(333))
+        found = product(path, weight, binding.WeightFormat.CODED_BFLOAT16, torch.eye(333))
         assert torch.equal(found.T, weight.float())
-        row = product(path, weight, binding.Format.CODED_BFLOAT16, torch.eye(333)[300:301])
+        row = product(path, weight, binding.WeightFormat.CODED_BFLOAT16, torch.eye(333)[300:301])
         assert torch.equal(row[0], weight[:, 300].float())
 
 
 @pytest.mark.parametrize("path", KERNELS)
-@pytest.mark.parametrize("format", [binding.Format.CODED_BFLOAT16, binding.Format.INT8])
+@pytest.mark.parametrize("format", [binding.WeightFormat.CODED_BFLOAT16, binding.WeightFormat.INT8])
 def test_a_product_is_right_and_the_same_bits_for_any_number_of_rows(path, format):
     torch.manual_seed(0)
     weight, x = torch.randn(70, 600).bfloat16(), torch.randn(200, 600).bfloat16().float()
     whole, right = product(path, weight, format, x), x @ weight.float().T
     errors = (whole - right).norm(dim=1) / right.norm(dim=1)
-    assert errors.max() < (0.02 if format is binding.Format.INT8 else 1e-5)
+    assert errors.max() < (0.02 if format is binding.WeightFormat.INT8 else 1e-5)
     for rows in [*range(1, 51), 63, 64, 65, 96, 97, 159, 160, 161]:
         assert torch.equal(product(path, weight, format, x[-rows:]), whole[-rows:]), rows
 
@@ -244,7 +244,7 @@ def test_an_outlier_does_not_round_away_the_int8_activations_beside_it(path):
     # With a plain scale of 300 / 127, most of the outlier's group would round to zero.
     x[:, 64:] = 0
     right = x @ weight.T
-    found = product(path, weight, binding.Format.INT8, x)
+    found = product(path, weight, binding.WeightFormat.INT8, x)
     assert (found - right).norm() < 0.35 * right.norm()
     assert not found[0].any()
 
@@ -253,7 +253,7 @@ def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypat
     monkeypatch.setattr(binding, "library", lambda: None)
     runner = load.__wrapped__(tiny_folder).runner
     assert isinstance(runner, TorchRunner)
-    assert "no C++ compiler" in runner.traits.description
+    assert "no C++ compiler" in runner.info.description
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
+from torchberry.engine.cache.pages import PagePool
+from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.scheduling.batch import PAGE_SIZE
-from torchberry.engine.scheduling.pages import PagePool
 from torchberry.engine.scheduling.scheduler import Scheduler
-from torchberry.engine.scheduling.sequence import Sequence
 
 
 class Cache:
@@ -37,7 +37,7 @@ class Cache:
 @pytest.mark.parametrize("seed", range(40))
 def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(seed):
     rng = random.Random(seed)
-    pool = PagePool(rng.choice([8, 9, 14, 60]), most_idle=rng.choice([0, 3, 100]))
+    pool = PagePool(rng.choice([8, 9, 14, 60]), max_idle=rng.choice([0, 3, 100]))
     scheduler = Scheduler(pool)
     cache = Cache(scheduler)
     stems = [rng.choices(range(5), k=90) for _ in range(2)]
@@ -82,7 +82,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
 
 
 def test_idle_pages_are_reused_before_memory_grows_past_their_limit():
-    pool, touched = PagePool(1000, most_idle=4), set()
+    pool, touched = PagePool(1000, max_idle=4), set()
     for key in range(100):
         page = pool.take()
         touched.add(page)

@@ -1,0 +1,210 @@
+"""A generation as the JSON that both Friendli's and OpenAI's clients read, whole or streamed."""
+
+import abc
+import json
+import re
+import secrets
+import time
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from torchberry.api.events import Token
+from torchberry.compat.token_stream import StreamedToken, reason_name
+from torchberry.gateway.generation import Choice, Generation
+
+Json = dict[str, Any]
+NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+DONE = b"data: [DONE]\n\n"
+
+
+def encode(value: object) -> bytes:
+    """As ASCII, since Friendli's client takes U+2028 for the end of a line."""
+    data = msgspec.json.encode(value)
+    if data.isascii():
+        return data
+    return NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], data.decode()).encode()
+
+
+def event(value: object) -> bytes:
+    return b"data: " + encode(value) + b"\n\n"
+
+
+class ResponseWriter(abc.ABC):
+    ID_PREFIX: str
+    WHOLE: str
+    CHUNK: str
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._head = {
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": generation.model,
+        }
+
+    def whole(self) -> bytes:
+        choices = [self._choice(choice) for choice in self._generation.choices]
+        body = {**self._head, "object": self.WHOLE, "choices": choices, "usage": self._usage()}
+        if ids := self._generation.soft_prompt_ids:
+            body["soft_prompt_ids"] = ids
+        return encode(body)
+
+    @abc.abstractmethod
+    def events(self, streamed: StreamedToken) -> Iterator[bytes]: ...
+
+    def closing(self, with_usage: bool) -> bytes:
+        return (self._chunk([], usage=self._usage()) if with_usage else b"") + DONE
+
+    @abc.abstractmethod
+    def _choice(self, choice: Choice) -> Json: ...
+
+    def _chunk(self, choices: list[Json], **others: Any) -> bytes:
+        return event({**self._head, "object": self.CHUNK, "choices": choices, **others})
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
+        }
+
+
+class CompletionWriter(ResponseWriter):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self._offsets: Counter[int] = Counter()
+
+    def events(self, streamed: StreamedToken) -> Iterator[bytes]:
+        index = streamed.choice.index
+        # Friendli's client reads these at the top, and OpenAI's in `choices`.
+        news = {"index": index, "text": streamed.text, "token": streamed.token.id}
+        choice = {
+            **news,
+            **_scores([streamed.token], self._offsets[index]),
+            "finish_reason": reason_name(streamed.finish_reason),
+        }
+        self._offsets[index] += _characters(streamed.token)
+        yield self._chunk([choice], event="token_sampled", **news)
+
+    def closing(self, with_usage: bool) -> bytes:
+        # Friendli's client needs the whole result here, and reads a comment. OpenAI's would
+        # repeat its text, but skips a comment.
+        return b": " + self.whole() + b"\n\n" + super().closing(with_usage)
+
+    def _choice(self, choice: Choice) -> Json:
+        return {
+            **_ending(choice),
+            "text": choice.text,
+            "tokens": [token.id for token in choice.tokens],
+            **_scores(choice.tokens, 0),
+        }
+
+
+class ChatWriter(ResponseWriter):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def events(self, streamed: StreamedToken) -> Iterator[bytes]:
+        # The role and the finish reason get chunks of their own, as clients know them from OpenAI.
+        if streamed.place == 0:
+            yield self._delta(streamed, {"role": "assistant", "content": ""})
+        calls = [
+            {
+                "index": part.index,
+                **_call(streamed.choice.call_ids[part.index], part.name, part.arguments),
+            }
+            if part.name
+            else {"index": part.index, "function": {"arguments": part.arguments}}
+            for part in streamed.call_parts
+        ]
+        news = _filled(
+            content=streamed.text, reasoning_content=streamed.reasoning, tool_calls=calls
+        )
+        logprobs = _chat_logprobs([streamed.token])
+        if news or logprobs:
+            yield self._delta(streamed, news, logprobs=logprobs)
+        if streamed.finish_reason:
+            yield self._delta(streamed, {}, finish_reason=reason_name(streamed.finish_reason))
+
+    def _delta(self, streamed: StreamedToken, delta: Json, **others: Any) -> bytes:
+        blank = {"index": streamed.choice.index, "logprobs": None, "finish_reason": None}
+        return self._chunk([{**blank, "delta": delta, **others}])
+
+    def _choice(self, choice: Choice) -> Json:
+        calls = [_call(call.call_id, call.name, call.arguments) for call in choice.tool_calls]
+        message = {
+            "role": "assistant",
+            "content": choice.text or (None if calls else ""),
+            **_filled(reasoning_content=choice.reasoning, tool_calls=calls),
+        }
+        return {**_ending(choice), "message": message, "logprobs": _chat_logprobs(choice.tokens)}
+
+
+def _filled(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _ending(choice: Choice) -> Json:
+    return {
+        "index": choice.index,
+        "seed": choice.seed,
+        "finish_reason": reason_name(choice.finish_reason),
+        **({} if choice.score is None else {"score": choice.score}),
+    }
+
+
+def _call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _scores(tokens: list[Token], offset: int) -> Json:
+    # Row by row, so that the thread that writes a large reply lets go of the GIL.
+    rows = [msgspec.Raw(encode(array("f", each.logits).tolist())) for each in tokens if each.logits]
+    return {"logprobs": _completion_logprobs(tokens, offset), **_filled(logits=rows)}
+
+
+def _completion_logprobs(tokens: list[Token], offset: int) -> Json | None:
+    if tokens[0].logprob is None:
+        return None
+    offsets = [offset]
+    for token in tokens[:-1]:
+        offsets.append(offsets[-1] + _characters(token))
+    return {
+        "tokens": [_spelled(token) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [
+            {_spelled(other): other.logprob for other in token.alternatives or []}
+            for token in tokens
+        ],
+        "text_offset": offsets,
+    }
+
+
+def _chat_logprobs(tokens: list[Token]) -> Json | None:
+    def entry(token: Token) -> Json:
+        return {"token": _spelled(token), "logprob": token.logprob, "bytes": list(token.data)}
+
+    if tokens[0].logprob is None:
+        return None
+    return {
+        "content": [
+            {**entry(token), "top_logprobs": [entry(other) for other in token.alternatives or []]}
+            for token in tokens
+        ]
+    }
+
+
+def _spelled(token: Token) -> str:
+    """With U+FFFD for parts of characters, two alternatives could get the same key."""
+    return token.data.decode(errors="backslashreplace")
+
+
+def _characters(token: Token) -> int:
+    """How many begin in it."""
+    return sum(byte & 0xC0 != 0x80 for byte in token.data)

@@ -1,0 +1,1 @@
+"""The engine's threads, its batch and its step loop."""

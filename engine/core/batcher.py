@@ -1,0 +1,87 @@
+"""Gives generations their places in the batch, and takes the engine's steps."""
+
+import math
+from collections import Counter, deque
+
+from torchberry.api.events import Accepted
+from torchberry.api.requests import Generate
+from torchberry.engine.cache.pages import PagePool
+from torchberry.engine.core.device_steps import DeviceSteps
+from torchberry.engine.core.host_steps import HostSteps
+from torchberry.engine.inputs.plan import plan_generation
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.runners.interface import RunnerInfo
+from torchberry.engine.scheduling.scheduler import Scheduler
+from torchberry.engine.tasks.beam_search import BeamSearchTask
+from torchberry.engine.tasks.samples import SampleTask
+from torchberry.engine.tasks.task import Outlet, Task
+
+
+def picks_on_device(info: RunnerInfo) -> bool:
+    return info.runs_ahead or info.device.type != "cpu"
+
+
+def prepare(
+    model: LoadedModel, request: Generate, delivered: list[list[int]], outlet: Outlet
+) -> Task:
+    """The slow part of taking a request, which any thread may do."""
+    plan = plan_generation(model, request)
+    outlet.emit(Accepted(len(plan.prompt.ids)))
+    if beams := request.controls.beams:
+        return BeamSearchTask(model, plan, outlet, beams)
+    return SampleTask(model, plan, outlet, delivered)
+
+
+class Batcher:
+    """It has no thread of its own, and only one thread may use it."""
+
+    def __init__(self, model: LoadedModel, max_running: int) -> None:
+        self.scheduler = Scheduler(PagePool(model.page_count, model.max_idle_pages))
+        steps = DeviceSteps if picks_on_device(model.runner.info) else HostSteps
+        self._steps = steps(model, self.scheduler)
+        self._max_running = max_running
+        self._queue: deque[Task] = deque()
+        self._started: set[Task] = set()
+
+    @property
+    def running(self) -> int:
+        """Any thread may read this."""
+        return len({sequence.owner for sequence in self.scheduler.running[:]})
+
+    @property
+    def idle(self) -> bool:
+        return not self._started and not self._queue
+
+    @property
+    def steps_left(self) -> float:
+        """Until all its work has reached its length. Any thread may read this."""
+        left = max((each.tokens_left for each in list(self._started)), default=math.inf)
+        return math.inf if self._queue else left
+
+    def add(self, task: Task) -> None:
+        self._queue.append(task)
+
+    def remove(self, task: Task) -> None:
+        task.stop()
+        self._started.discard(task)
+        if task in self._queue:
+            self._queue.remove(task)
+
+    def _next_in_turn(self) -> Task:
+        """The oldest of the caller who has the fewest places."""
+        places = Counter(task.caller for task in self._started)
+        task = min(self._queue, key=lambda task: places[task.caller])
+        self._queue.remove(task)
+        return task
+
+    def step(self) -> bool:
+        """False if there was nothing to run."""
+        while self._queue and len(self._started) < self._max_running:
+            task = self._next_in_turn()
+            task.start(self.scheduler)
+            if task.sequences:  # or an earlier attempt delivered all of it
+                self._started.add(task)
+        paused = {s for each in self._started if each.outlet.full for s in each.sequences}
+        ran = self._steps.step(paused)
+        self._started = {task for task in self._started if task.sequences}
+        return ran

@@ -1,0 +1,150 @@
+"""The engine on threads of its own: work goes in from any thread, and events come back."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import Failure, as_failure
+from torchberry.api.events import Ended, Event
+from torchberry.api.exchange import Load, ModelFacts
+from torchberry.api.requests import Generate, Request
+from torchberry.engine.core.batcher import Batcher, prepare
+from torchberry.engine.inputs.lookups import look_up
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.scheduling.batch import PAGE_SIZE
+from torchberry.engine.tasks.task import Outlet, Task
+
+STALL_SECONDS = 120
+MAX_LOOKUPS = 256
+"""Token counts and detokenizations that may wait."""
+
+
+class _Job:
+    def __init__(self, outlet: Outlet, peers: set["_Job"]) -> None:
+        self.cancelled = False
+        self.task: Task | None = None
+        self._outlet = outlet
+        self._peers = peers
+        peers.add(self)
+
+    @property
+    def full(self) -> bool:
+        return self._outlet.full
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Ended | Failure):
+            self._peers.discard(self)
+        self._outlet.emit(event)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._peers.discard(self)
+
+
+class Engine:
+    def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
+        self.facts = ModelFacts(
+            context_length=model.context_length,
+            supports_chat=model.chat_template is not None,
+            runner=model.runner.info.description,
+            summary=model.summary,
+            eos_tokens=[model.tokenizer.decode([id]) for id in model.defaults.chat_eos_tokens],
+            sampling=model.defaults.sampling,
+        )
+        self.news = threading.Event()
+        """Set after each burst of events, for whoever waits for them to clear."""
+        self._model = model
+        self._batcher = Batcher(model, settings.max_running)
+        self._max_tasks = settings.max_running + settings.max_queued
+        self._tasks: set[_Job] = set()
+        self._lookups: set[_Job] = set()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._busy_since: dict[int, float] = {}
+        """By thread."""
+        self._step_seconds = 1.0
+        # Two, so that one long text does not hold up the short ones.
+        self._preparers = ThreadPoolExecutor(2, "reader")
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def load(self) -> Load:
+        running, pool = self._batcher.running, self._batcher.scheduler.pool
+        used, size = (pool.size - pool.available) * PAGE_SIZE, pool.size * PAGE_SIZE
+        return Load(running, max(0, len(self._tasks) - running), used, size)
+
+    @property
+    def seconds_left(self) -> float:
+        """About when it will have nothing to do, at the latest. Infinite if idle, or not known."""
+        return self._batcher.steps_left * self._step_seconds
+
+    @property
+    def healthy(self) -> bool:
+        now = time.monotonic()
+        oldest = min(self._busy_since.copy().values(), default=now)
+        return self._thread.is_alive() and now - oldest < STALL_SECONDS
+
+    def submit(
+        self, request: Request, delivered: list[list[int]], outlet: Outlet
+    ) -> Callable[[], None] | None:
+        """Returns at once: the function that cancels the request, or None if there is no room."""
+        if isinstance(request, Generate):
+            peers, most = self._tasks, self._max_tasks
+        else:
+            peers, most = self._lookups, MAX_LOOKUPS
+        if len(peers) >= most:
+            return None
+        job = _Job(outlet, peers)
+        self._preparers.submit(self._watched, partial(self._read, job, request, delivered))
+        return partial(self._cancel, job)
+
+    def _watched(self, task: Callable[[], None]) -> None:
+        thread = threading.get_ident()
+        self._busy_since[thread] = time.monotonic()
+        task()
+        del self._busy_since[thread]
+
+    def _cancel(self, job: _Job) -> None:
+        job.cancel()
+        self._inbox.put(partial(self._drop, job))
+
+    def _read(self, job: _Job, request: Request, delivered: list[list[int]]) -> None:
+        if job.cancelled:
+            return
+        try:
+            if isinstance(request, Generate):
+                job.task = prepare(self._model, request, delivered, job)
+                self._inbox.put(partial(self._start, job))
+                return
+            for event in look_up(self._model, request):
+                job.emit(event)
+            job.emit(Ended())
+        except Exception as problem:
+            job.emit(as_failure(problem))
+        self.news.set()
+
+    def _start(self, job: _Job) -> None:
+        if job.task and not job.cancelled:
+            self._batcher.add(job.task)
+
+    def _drop(self, job: _Job) -> None:
+        if job.task:
+            self._batcher.remove(job.task)
+
+    def _run(self) -> None:
+        while True:
+            while self._batcher.idle or not self._inbox.empty():
+                self._watched(self._inbox.get())
+            self._watched(self._step)
+
+    def _step(self) -> None:
+        began = time.perf_counter()
+        if not self._batcher.step():
+            time.sleep(0.005)  # all wait for their events to be read
+        # It rises slowly, since one step may have read a prompt or lost its core.
+        self._step_seconds = min(time.perf_counter() - began, 1.2 * self._step_seconds)
+        self.news.set()

@@ -1,0 +1,1 @@
+"""Memory, transfers and ranks, for whatever computes in torch."""

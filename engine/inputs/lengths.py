@@ -1,0 +1,80 @@
+"""How short and how long a request's output may be, or why it does not fit."""
+
+from torchberry.api import limits
+from torchberry.api.controls import Controls
+from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
+from torchberry.engine.inputs.prompts import Prompt
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
+
+
+def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tuple[int, int]:
+    """The least and the most tokens of a choice. An unset maximum shrinks to fit every limit."""
+    length = len(prompt.ids)
+    room = _room_in_context(model, prompt)
+    max_field, most = "max_tokens", controls.max_tokens
+    if controls.max_total_tokens:
+        max_field, most = "max_total_tokens", controls.max_total_tokens - length
+        if most < 1:
+            raise bad_input(max_field, f"`{max_field}` must be above the prompt's {length} tokens.")
+    min_field, least = "min_tokens", controls.min_tokens
+    if controls.min_total_tokens:
+        min_field, least = "min_total_tokens", max(0, controls.min_total_tokens - length)
+    if forced := len(controls.forced_output_tokens):
+        min_field, least = "forced_output_tokens", forced
+    if most and least > most:
+        raise bad_input(min_field, f"`{min_field}` asks for more than `{max_field}` allows.")
+    if most and most > room and controls.clamp_max_tokens:
+        most = None
+
+    field, asked = (max_field, most) if most else (min_field, least)
+    if asked > room:
+        raise _too_long(model, prompt, field, f"`{field}` can ask for {room} new tokens at most.")
+    if forced:
+        field, asked, room = min_field, forced, forced
+    affordable = _affordable(model, controls)
+    if max(1, asked) > affordable:
+        raise bad_input(
+            field,
+            f"A generation returns {limits.OUTPUT_BYTES >> 20} MiB at most. With these choices,"
+            f" alternatives and logits, that is {affordable} tokens for each choice.",
+        )
+    if controls.beams:
+        searchable = _searchable(model, prompt, controls.beams.width)
+        if max(1, asked) > searchable:
+            message = f"The KV cache holds {max(0, searchable)} tokens for each of so many beams."
+            raise bad_input("beams.width", message)
+        room = min(room, searchable)
+    return least, asked if most else min(room, affordable)
+
+
+def _room_in_context(model: LoadedModel, prompt: Prompt) -> int:
+    limit, length, positions = model.context_length, len(prompt.ids), prompt.layout.positions
+    if length > limit or (length == limit and not model.has_encoder):
+        raise _too_long(model, prompt, prompt.field, "Shorten it.")
+    if model.has_encoder:
+        return limit
+    if positions and max(positions) >= limit:
+        by_offset = max(positions[:-1]) < limit and positions[-1] != positions[-2] + 1
+        field = "generation_offset" if by_offset else "position_ids"
+        raise _too_long(model, prompt, field, f"`{field}` leaves no position below {limit}.")
+    return limit - max([length, *positions[-1:]])
+
+
+def _affordable(model: LoadedModel, controls: Controls) -> int:
+    token_bytes = limits.TOKEN_BYTES * (1 + controls.top_logprobs)
+    token_bytes += 4 * model.runner.info.logit_width * controls.logits
+    return limits.OUTPUT_BYTES // (token_bytes * controls.n)
+
+
+def _searchable(model: LoadedModel, prompt: Prompt, width: int) -> int:
+    """Beams advance together, so all must fit at once, even as one reads the prompt again."""
+    own_pages = (model.page_count - 2 * pages_for(len(prompt.start))) // width
+    return (own_pages - 3) * PAGE_SIZE  # a partial page at each end, and the scheduler's spare one
+
+
+def _too_long(model: LoadedModel, prompt: Prompt, field: str, advice: str) -> RequestError:
+    length, limit = len(prompt.ids), model.context_length
+    message = f"The prompt has {length} tokens and the model holds {limit}. {advice}"
+    code = ErrorCode.CONTEXT_LENGTH_EXCEEDED
+    return error(code, message, field, prompt_tokens=length, context_length=limit)

@@ -1,0 +1,96 @@
+"""Reads a request's prompt into the tokens and the layout that a sequence starts from."""
+
+from dataclasses import dataclass
+
+from torchberry.api.checks import refuse_with
+from torchberry.api.errors import bad_input
+from torchberry.api.requests import Chat, Completion, Generate, Message
+from torchberry.api.tools import Tool
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.scheduling.batch import Layout
+from torchberry.engine.text.chat import ChatPrompt
+
+
+@dataclass(frozen=True)
+class Prompt:
+    field: str
+    """Which field of the request it came from."""
+    ids: list[int]
+    layout: Layout
+    start: list[int]
+    """A sequence's tokens before any output."""
+    last_marker: str | None
+    """The thinking marker with which a chat template has begun the reply."""
+
+
+def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
+    last_marker = None
+    if isinstance(request, Chat):
+        chat = chat_prompt(model, request.messages, request.tools)
+        field, ids, last_marker = "messages", chat.ids, chat.last_marker
+    elif request.prompt is not None:
+        field, ids = "prompt", model.tokenizer.encode(request.prompt)
+    else:
+        field, ids = "tokens", request.tokens or []
+    if not ids:
+        raise bad_input(field, "The prompt has no tokens.")
+    check_ids(model, field, ids)
+    layout = Layout(
+        embeddings=_embeddings(model, request, len(ids)) if isinstance(request, Completion) else {},
+        positions=_positions(model, request, len(ids)) if isinstance(request, Completion) else [],
+        source_length=len(ids) * model.has_encoder,
+        caller=request.caller,
+    )
+    if (decoder_start := model.defaults.decoder_start_token) is None:
+        return Prompt(field, ids, layout, ids, last_marker)
+    filler = [0] * (layout.decoder_start - len(ids))
+    return Prompt(field, ids, layout, [*ids, *filler, decoder_start], last_marker)
+
+
+def chat_prompt(model: LoadedModel, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
+    if model.chat_template is None:
+        advice = "Ask for a completion, or serve it with --chat-template."
+        raise bad_input("messages", f"This model has no chat template. {advice}")
+    return model.chat_template.prompt(messages, tools)
+
+
+def check_ids(model: LoadedModel, field: str, ids: list[int]) -> None:
+    for id in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= id < model.vocabulary:
+            last = model.vocabulary - 1
+            raise bad_input(field, f"`{field}` holds the id {id}; the model's are 0 to {last}.")
+
+
+def _embeddings(model: LoadedModel, request: Completion, length: int) -> dict[int, bytes]:
+    width = model.runner.info.embedding_width
+    size = 4 * width
+    spans = [("soft_prompts", p.start, p.end, p.embeddings or b"") for p in request.soft_prompts]
+    for each in request.replace_embeddings:
+        spans.append(("replace_embeddings", each.position, each.position + 1, each.embedding))
+    vectors: dict[int, bytes] = {}
+    for field, start, end, packed in spans:
+        if end > length:
+            raise bad_input(field, f"`{field}` reaches past the prompt's {length} tokens.")
+        if len(packed) != (end - start) * size:
+            counts = f"{len(packed) // 4} values for {end - start} positions"
+            raise bad_input(field, f"`{field}` has {counts}, and the model takes {width} for each.")
+        vectors |= {start + i: packed[i * size : (i + 1) * size] for i in range(end - start)}
+    return vectors
+
+
+def _positions(model: LoadedModel, request: Completion, length: int) -> list[int]:
+    """Of the prompt and the first output token; empty if they are the usual ones."""
+    given, offset = request.position_ids, request.generation_offset
+    if given and len(given) != length:
+        message = f"`position_ids` has {len(given)} entries, and the prompt {length} tokens."
+        raise bad_input("position_ids", message)
+    usual = list(range(length))
+    positions = given or usual
+    following = positions[-1] + 1
+    asked = {
+        "position_ids": positions != usual,
+        "generation_offset": offset not in (None, following),
+    }
+    if model.has_encoder or not model.runner.info.takes_positions:
+        refuse_with("this model, which takes no positions", asked)
+    return [*positions, following if offset is None else offset] if any(asked.values()) else []

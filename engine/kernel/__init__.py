@@ -1,0 +1,1 @@
+"""The CPU kernel, in C++ under src/, and its binding."""

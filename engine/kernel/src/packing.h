@@ -1,0 +1,51 @@
+// Turns a checkpoint's matrix into panels, and reads a row of one back.
+
+// The source's output that a column holds, or -1 for padding. A gated panel is 16 gates and their 16 ups.
+inline int source_row(const Source& source, int column) {
+  if (!source.gated) return column < source.outputs ? column : -1;
+  const int half = source.outputs / 2, row = column / PANEL * (PANEL / 2) + column % (PANEL / 2);
+  return row < half ? row + (column % PANEL < PANEL / 2 ? 0 : half) : -1;
+}
+
+template <class W>
+void widen_row(const Source& source, int row, float* out) {
+  const W* from = static_cast<const W*>(source.weights) + size_t(row) * source.inputs;
+  int k = 0;
+  for (; k + LANES <= source.inputs; k += LANES) store(out + k, widen(from + k));
+  if (k == source.inputs) return;
+  W rest[LANES] = {};
+  std::copy(from + k, from + source.inputs, rest);
+  store(out + k, widen(rest));
+}
+
+inline Matrix pack(const Source& source, WeightFormat format, Workspace& space) {
+  const int outputs = padded(source.outputs, PANEL), groups = groups_of(source.inputs);
+  const auto read = std::array{widen_row<float>, widen_row<Half>, widen_row<BFloat>}[source.format];
+  float* bias = source.bias ? space.weights.take<float>(outputs) : nullptr;
+  char* panels = nullptr;
+  with_format(format, [&](auto kind) {
+    using F = decltype(kind);
+    const size_t size = panel_bytes<F>(source.inputs), stride = groups * GROUP + 16;
+    panels = space.weights.take<char>(outputs / PANEL * size + sizeof(typename F::Group));  // which a Reader may read
+    space.pool.run(outputs / PANEL, [&](int panel, int thread) {
+      const Rows rows{space.scratch[thread].hold<float>(PANEL * stride), stride};
+      std::fill_n(rows.data, PANEL * stride, 0.f);
+      for (int column = 0; column < PANEL; ++column) {
+        const int row = source_row(source, panel * PANEL + column);
+        if (row >= 0) read(source, row, rows[column]);
+        if (row >= 0 && bias) bias[panel * PANEL + column] = source.bias[row];
+      }
+      F::pack(rows, groups, panels + panel * size, space.patches);
+    });
+  });
+  return {panels, bias, format, outputs, source.inputs};
+}
+
+// Writes whole groups.
+inline void embed(const Matrix& embedding, int token, float* out) {
+  with_format(embedding.format, [&](auto kind) {
+    using F = decltype(kind);
+    typename F::Reader reader{embedding.panels + token / PANEL * panel_bytes<F>(embedding.inputs)};
+    for (int g = 0; g < groups_of(embedding.inputs); ++g) F::unpack(reader, g, token % PANEL, out + g * GROUP);
+  });
+}

@@ -1,0 +1,1 @@
+"""Checks a model, picks the path that serves it, and loads it."""

@@ -1,0 +1,73 @@
+"""Loads a model folder: its tokenizer, its runner, and a KV cache that fits the memory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from torchberry.api.archive import EngineSettings
+from torchberry.engine.grammars.compiler import Compiler
+from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
+from torchberry.engine.loading.pool_size import fitting_pages
+from torchberry.engine.loading.preflight import check_model, context_limit
+from torchberry.engine.loading.selection import load_runner
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
+from torchberry.engine.text.chat import ChatTemplate
+from torchberry.engine.text.tokenizer import Tokenizer
+
+MIN_PREFIX_CACHE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    grammars: Compiler
+    runner: Runner
+    vocabulary: int
+    """Ids below this are known to both the tokenizer and the weights."""
+    summary: str
+    defaults: GenerationDefaults
+    context_length: int
+    """Prompt and output together; for an encoder-decoder model, each of them."""
+    page_count: int
+    max_idle_pages: int
+    speculates: bool
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.defaults.decoder_start_token is not None
+
+
+def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> LoadedModel:
+    checkpoint = open_checkpoint(folder)
+    plan = check_model(checkpoint, settings, device)
+    runner = load_runner(plan)
+    pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer, info, config = Tokenizer(pretrained), runner.info, checkpoint.config
+
+    positions, parts = context_limit(checkpoint, settings), 1 + config.is_encoder_decoder
+    page_count = fitting_pages(runner, settings, parts * pages_for(positions))
+    runner.allocate(page_count)
+    # Main memory is taken page by page, and a GPU's all at once.
+    idle_pages = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2) // info.page_bytes
+
+    vocabulary = min(tokenizer.size, info.logit_width)
+    template = ChatTemplate(pretrained) if pretrained.chat_template else None
+    end_of_turn = template.end_of_turn if template else None
+    return LoadedModel(
+        tokenizer=tokenizer,
+        chat_template=template,
+        grammars=Compiler(tokenizer, vocabulary),
+        runner=runner,
+        vocabulary=vocabulary,
+        summary=plan.summary,
+        defaults=read_defaults(folder, config, pretrained.eos_token_id, end_of_turn, vocabulary),
+        context_length=min(positions, page_count // parts * PAGE_SIZE),
+        page_count=page_count,
+        max_idle_pages=page_count if device.type == "cuda" else idle_pages,
+        speculates=settings.speculation and info.verifies_drafts,
+    )

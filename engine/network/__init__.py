@@ -1,0 +1,1 @@
+"""What a model family is written with: its stored form, its weights and its operations."""

@@ -1,0 +1,102 @@
+"""Finds the fastest way to run a model that gives the logits of its plain forward pass.
+
+Architectures differ in how they take positions, padding and caches, and no config says how. So each
+way is tried on a small ragged batch, and none is trusted untried.
+"""
+
+import contextlib
+import logging
+import random
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.runners.transformers.linear import use_kernel_for_linear_layers
+from torchberry.engine.runners.transformers.model import TransformersModel
+from torchberry.engine.runners.transformers.paged import PagedRunner
+from torchberry.engine.runners.transformers.stateful import StatefulRunner, run_whole
+from torchberry.engine.scheduling.batch import Layout, Segment
+
+log = logging.getLogger("torchberry")
+LENGTHS = ((7, 12), (18, 5), (7, 12))
+"""Of each trial sequence's source, if there is an encoder, and of its decoder's tokens."""
+PAGES_EACH = 3
+TOLERANCE = 1e-3
+"""Of the largest error, as a share of the logits' spread."""
+NARROW = (torch.float16, torch.bfloat16)
+
+
+class _InFloat32(TorchDispatchMode):
+    """Widens each weight as it is used, so that a 16-bit model needs no second copy.
+
+    In 16 bits, rounding alone can send a token to another expert, which looks like a fault.
+    """
+
+    def __torch_dispatch__(
+        self, operation: Any, _types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        aliases = operation.is_view or operation._schema.is_mutable
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.float() if value.dtype in NARROW and not aliases else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in NARROW else value
+
+        return operation(*tree_map(widen, arguments), **tree_map(widen, named or {}))
+
+
+@torch.inference_mode()
+def load_runner(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, kernel: str | None
+) -> Runner:
+    model = TransformersModel(checkpoint, device, dtype)
+    trials = [_trial(model, index, *lengths) for index, lengths in enumerate(LENGTHS)]
+    exactly = _InFloat32 if dtype in NARROW else contextlib.nullcontext
+    with exactly():
+        outputs = [run_whole(model, trial) for trial in trials]
+    right = torch.stack([output.logits[0, -1].float() for output in outputs])
+    sample = run_whole(model, trials[0]) if dtype in NARROW else outputs[0]
+    if not sample.logits.isfinite().all():
+        raise ModelLoadError(
+            f"its logits are not finite in {dtype_name(dtype)}. Try another --dtype"
+        )
+    if kernel and use_kernel_for_linear_layers(model.module, checkpoint.dtype, kernel):
+        model.description += f" with the {kernel} kernel"
+    for kind, fast in ((k, fast) for k in (PagedRunner, StatefulRunner) for fast in (True, False)):
+        try:
+            with exactly():
+                found = _in_steps(kind(model, outputs[0], fast), trials)
+            if (error := float((found - right).abs().max())) <= TOLERANCE * float(right.std()):
+                return kind(model, sample, fast)
+            reason = f"its logits are off by {error:.2g}"
+        except Exception as problem:  # the model's code may raise anything at a cache it cannot use
+            reason = repr(problem)
+        log.warning("%s(%s) does not suit this model: %s", kind.__name__, fast, reason)
+    raise ModelLoadError(f"it does not give the same logits twice: {reason}")
+
+
+def _trial(model: TransformersModel, index: int, source_length: int, length: int) -> Segment:
+    layout = Layout(source_length=source_length * model.has_encoder)
+    tokens = random.Random(index).choices(range(10, 100), k=layout.decoder_start + length)
+    pages = list(range(index * PAGES_EACH, (index + 1) * PAGES_EACH))
+    return Segment(tokens, 0, len(tokens), pages, True, layout)
+
+
+def _in_steps(runner: Runner, trials: list[Segment]) -> torch.Tensor:
+    """Two chunks, then two single tokens, as the scheduler would cut them."""
+    runner.allocate(PAGES_EACH * len(trials))
+    for start, end in ((None, -4), (-4, -2), (-2, -1), (-1, 0)):
+        logits = runner.run(
+            [
+                Segment(
+                    t.sequence, t.end + start if start else 0, t.end + end, t.pages, True, t.layout
+                )
+                for t in trials
+            ]
+        )
+    return logits

@@ -1,0 +1,129 @@
+"""Temperature, top-k, top-p and min-p, and the draw itself."""
+
+import hashlib
+import itertools
+import math
+import struct
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchberry.engine.sampling.params import SamplingParams
+from torchberry.engine.sampling.probs import BLOCK, Probs, Scores, probs_of
+
+Mask = NDArray[np.uint8]
+"""Bit `id % 8` of byte `id // 8` is set if that id is allowed. It covers the vocabulary."""
+Real = TypeVar("Real", np.float32, np.float64)
+
+
+def likeliest(scores: Scores) -> int | None:
+    """The lowest id on a tie; None if every token is banned."""
+    best = int(scores.argmax())  # a NaN, if there is one
+    if math.isfinite(scores[best]):
+        return best
+    if scores[best] < 0:
+        return None
+    raise not_finite()
+
+
+def not_finite() -> FloatingPointError:
+    return FloatingPointError("the model's logits are not finite")
+
+
+def ban_outside(scores: Scores, mask: Mask) -> None:
+    allowed = np.unpackbits(mask, count=len(scores), bitorder="little")
+    # As bits, since selecting by an irregular mask mispredicts a branch for most tokens.
+    bits, banned = scores.view(np.uint32), np.float32(-np.inf).view(np.uint32)
+    bits ^= banned
+    bits *= allowed
+    bits ^= banned
+
+
+def choose(scores: Scores, controls: SamplingParams, seed: int, position: int) -> int | None:
+    """Chance depends on seed and position alone, so a resumed choice draws what it would have."""
+    id = likeliest(scores)
+    if id is None or not controls.by_chance:
+        return id
+    probs = _top_k_probs(scores, scores[id], controls)
+    sums = probs.sums
+    nucleus = controls.top_p * float(sums.sum()) if controls.top_p < 1 else None
+    if controls.min_p:
+        probs.keep_from(controls.min_p)
+    # Top-p with no sort: if the token drawn is outside, draw again among those ahead of it.
+    for attempt in itertools.count():
+        id = _draw(probs, struct.pack("<3Q", seed, position, attempt))
+        if nucleus is None:
+            break
+        probs.keep_ahead(scores[id], id)
+        if not (ahead := sums.sum()) or ahead < nucleus:
+            break
+    return id
+
+
+def allowed(scores: Scores, controls: SamplingParams) -> NDArray[np.bool_]:
+    """Which tokens the filters leave, for a search that needs all of them."""
+    weights = _top_k_probs(scores, float(scores.max()), controls).weights
+    ids = np.flatnonzero((weights > 0) & (weights >= controls.min_p))
+    if controls.top_p < 1:
+        mass = np.sort(weights[ids])[::-1].cumsum(dtype=np.float64)
+        count = min(int(mass.searchsorted(controls.top_p * weights.sum())) + 1, len(ids))
+        last = _score_at(scores, count)
+        better, equal = np.flatnonzero(scores > last), np.flatnonzero(scores == last)
+        ids = np.concatenate([better, equal])[:count]
+    kept = np.zeros(len(scores), np.bool_)
+    kept[ids] = True
+    return kept
+
+
+def sampled_logprob(scores: Scores, controls: SamplingParams, id: int) -> float:
+    """Of a token that the filters leave, among all that they leave."""
+    values = scores.astype(np.float64) * inverse_temperature(controls)
+    values[~allowed(scores, controls)] = -np.inf
+    return float(log_softmax(values)[id])
+
+
+def inverse_temperature(controls: SamplingParams) -> float:
+    # Beyond these bounds the result is the same, and float32 would make it NaN.
+    return 1 / min(max(controls.temperature, 1e-30), 1e30)
+
+
+def log_softmax(scores: NDArray[Real]) -> NDArray[Real]:
+    shifted = scores - scores.max()
+    logprobs: NDArray[Real] = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
+def best_first(scores: NDArray[Real], count: int) -> NDArray[np.intp]:
+    """The ids of the `count` best scores, the lower id first on a tie. Banned ids are left out."""
+    floor = max(_score_at(scores, min(count, len(scores))), float(np.finfo(scores.dtype).min))
+    ids = np.flatnonzero(scores >= floor)
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
+
+
+def _score_at(scores: NDArray[Real], rank: int) -> float:
+    """The best has rank 1. Columns' maxima are quick to find, and rule out most of a long row."""
+    columns = max(4 * rank, 512)
+    if len(scores) >= 4 * columns:
+        maxima = scores[: len(scores) - len(scores) % columns].reshape(-1, columns).max(0)
+        scores = scores[~(scores < np.partition(maxima, -rank)[-rank])]
+    return float(np.partition(scores, -rank)[-rank])
+
+
+def _top_k_probs(scores: Scores, best: float, controls: SamplingParams) -> Probs:
+    probs = probs_of(scores, best, inverse_temperature(controls))
+    if 0 < controls.top_k < len(scores):
+        probs.keep_ahead(_score_at(scores, controls.top_k), len(scores))
+    return probs
+
+
+def _draw(probs: Probs, key: bytes) -> int:
+    """A race of exponential clocks among blocks of ids, then inside the winning block.
+
+    Walking the cumulative sum would be as exact, but rounding in any earlier token would move the
+    result. A race changes only at a near tie, and two rounds need few random numbers.
+    """
+    bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (BLOCK + len(probs.sums))), "<u4")
+    clocks = -np.log((bits + 0.5) / 2**32)
+    block = int((probs.sums / clocks[BLOCK:]).argmax())
+    return block * BLOCK + int((probs.blocks[block] / clocks[:BLOCK]).argmax())

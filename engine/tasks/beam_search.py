@@ -1,0 +1,46 @@
+"""A task by beam search. Each live beam is a sequence, forked from its parent's pages."""
+
+from torchberry.api.controls import Beams
+from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.inputs.plan import Plan
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.sampling.beams import Beam, BeamSearch
+from torchberry.engine.sampling.host import Outcome, nothing_allowed
+from torchberry.engine.sampling.report import Report
+from torchberry.engine.tasks.output_processor import OutputProcessor
+from torchberry.engine.tasks.task import Outlet, Task, history_of
+
+
+class BeamSearchTask(Task):
+    def __init__(self, model: LoadedModel, plan: Plan, outlet: Outlet, beams: Beams) -> None:
+        super().__init__(model, plan, outlet)
+        self._search = BeamSearch(plan.controls, beams, plan.chain, plan.endings)
+        self._beams: dict[Sequence, Beam] = {}
+
+    def _begin(self) -> None:
+        self._beams = {self._add([]): self._search.live[0]}
+
+    def _take(self, sequence: Sequence, logits: Outcome) -> None:
+        assert not isinstance(logits, list)
+        report = Report(logits, self._plan.controls, self._model.tokenizer)
+        if self._search.offer(self._beams[sequence], logits, history_of(sequence), report):
+            self._follow_search()
+            if not self._beams:
+                self._write_results()
+
+    def _follow_search(self) -> None:
+        parents = {beam: sequence for sequence, beam in self._beams.items()}
+        self._beams = {}
+        for beam in self._search.live:
+            assert beam.parent
+            self._beams[self._fork(parents[beam.parent], beam.output[-1])] = beam
+        for sequence in parents.values():
+            self._remove(sequence)
+
+    def _write_results(self) -> None:
+        if not self._search.finished:
+            raise nothing_allowed()
+        for index, beam in enumerate(self._search.finished[: self._plan.controls.n]):
+            processor = OutputProcessor(self._model, self._plan, index)
+            for token in beam.tokens:
+                self.outlet.emit(processor.write(token, beam.score))

@@ -1,0 +1,111 @@
+"""A task of independent samples. They share their prompt's pages."""
+
+import math
+from collections import defaultdict, deque
+
+from torchberry.api.events import Token
+from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.core.drafter import PromptLookupDrafter
+from torchberry.engine.inputs.plan import Plan
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.sampling.host import Outcome, SampleRequest
+from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
+from torchberry.engine.tasks.output_processor import OutputProcessor
+from torchberry.engine.tasks.task import Outlet, Task, history_of
+
+MAX_AT_ONCE = 32
+"""Choices of one request in the batch. More would slow everyone's steps for little gain."""
+
+
+class SampleTask(Task):
+    def __init__(
+        self, model: LoadedModel, plan: Plan, outlet: Outlet, delivered: list[list[int]]
+    ) -> None:
+        """Tokens that an earlier attempt delivered are replayed in silence."""
+        super().__init__(model, plan, outlet)
+        processors = [OutputProcessor(model, plan, index) for index in range(plan.controls.n)]
+        for processor, ids in zip(processors, delivered, strict=False):
+            for id in ids:
+                processor.write(Token(id, b""))
+        self._resumed = deque(
+            processor for processor in processors if processor.output and not processor.finished
+        )
+        self._unbegun = deque(processor for processor in processors if not processor.output)
+        self._processors: dict[Sequence, OutputProcessor] = {}
+        self._guessers: dict[Sequence, PromptLookupDrafter] = defaultdict(PromptLookupDrafter)
+        # The prompt alone. It runs once, and each choice forks from it with its first token.
+        self._trunk: Sequence | None = None
+        self._first_tokens: deque[Token] = deque()
+        # However long they grow, they leave half of the pages to other requests.
+        spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
+        self._at_once = max(1, min(MAX_AT_ONCE, spare // (pages_for(plan.endings.most) + 1)))
+
+    @property
+    def tokens_left(self) -> float:
+        written = [len(processor.output) for processor in list(self._processors.values())]
+        if self._unbegun or self._resumed:
+            return math.inf
+        return self._plan.endings.most - min(written) if written else 0
+
+    def guess(self, sequence: Sequence, caution: int) -> list[int]:
+        if sequence is self._trunk:
+            return []
+        written = len(self._processors[sequence].output)
+        forced = self._plan.controls.forced_output_tokens[written : written + PAGE_SIZE]
+        guesses = forced or self._guessers[sequence].guess(sequence.tokens, caution)
+        return guesses[: self._plan.endings.most - written - 1]
+
+    def draws(self, sequence: Sequence) -> list[SampleRequest]:
+        processors = self._unbegun if sequence is self._trunk else [self._processors[sequence]]
+        return [self._draw(processor, sequence) for processor in processors]
+
+    def goes_on(self, sequence: Sequence) -> bool:
+        processor = self._processors.get(sequence)
+        return processor is not None and len(processor.output) + 1 < self._plan.endings.most
+
+    def _begin(self) -> None:
+        self._fill_places()
+        if self._unbegun:
+            self._trunk = self._add([])
+
+    def _take(self, sequence: Sequence, tokens: Outcome) -> None:
+        assert isinstance(tokens, list)
+        if sequence is self._trunk:
+            # It has them already if it was preempted, and has been read again.
+            self._first_tokens = self._first_tokens or deque(tokens)
+        else:
+            processor = self._processors[sequence]
+            self.outlet.emit(processor.write(tokens[0]))
+            sequence.tokens.append(tokens[0].id)
+            if not processor.finished:
+                return
+            del self._processors[sequence]
+            self._guessers.pop(sequence, None)
+            self._remove(sequence)
+        self._fill_places()
+
+    def _fill_places(self) -> None:
+        while self._resumed and len(self._processors) < self._at_once:
+            processor = self._resumed.popleft()
+            self._processors[self._add(processor.output)] = processor
+        if self._trunk is None or not self._first_tokens:
+            return
+        while self._unbegun and len(self._processors) < self._at_once:
+            processor, first = self._unbegun.popleft(), self._first_tokens.popleft()
+            self.outlet.emit(processor.write(first))
+            if not processor.finished:
+                self._processors[self._fork(self._trunk, first.id)] = processor
+        if not self._unbegun:
+            self._remove(self._trunk)
+            self._trunk = None
+
+    def _draw(self, processor: OutputProcessor, sequence: Sequence) -> SampleRequest:
+        controls, written = self._plan.controls, len(processor.output)
+        if controls.forced_output_tokens:
+            return SampleRequest(
+                controls, 0, written, [], forced=controls.forced_output_tokens[written]
+            )
+        edits = self._plan.chain.edits(history_of(sequence), written)
+        return SampleRequest(
+            controls, controls.seed_of(processor.index), written, edits, processor.mask()
+        )

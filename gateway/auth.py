@@ -1,0 +1,117 @@
+"""Who is calling: the holder of an API key, or the subject of a JWT."""
+
+import hashlib
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import jwt
+
+from torchberry.api.errors import ErrorCode, RequestError, error
+from torchberry.gateway.jwks import KeySet
+
+ANYONE = ""
+"""The one caller of a server that checks none."""
+KEY_HOLDER, TOKEN_SUBJECT = "key:", "jwt:"
+SECRET_ALGORITHMS = ("HS256", "HS384", "HS512")
+TOKEN_CHARACTERS = 16_384
+SUBJECT_CHARACTERS = 256
+CLOCK_SKEW_SECONDS = 60
+"""An issuer whose clock is ahead dates its tokens in our future."""
+CHECKED_HERE = {f"verify_{claim}": False for claim in ("exp", "nbf", "sub", "iat", "jti")}
+"""Or of no use here. PyJWT's leeway would lengthen a token's life too."""
+
+
+@dataclass(frozen=True)
+class Credentials:
+    api_keys: list[str] = field(default_factory=list, repr=False)
+    jwt_secret: str | None = field(default=None, repr=False)
+    jwks_url: str | None = None
+    jwt_audience: str | None = None
+    """With none, a token that names any audience is another service's."""
+    jwt_issuer: str | None = None
+
+    @property
+    def takes_jwts(self) -> bool:
+        return bool(self.jwt_secret or self.jwks_url)
+
+    @property
+    def required(self) -> bool:
+        return bool(self.api_keys) or self.takes_jwts
+
+
+class Authenticator:
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        # Digests are compared, so the time of a comparison says nothing of a key.
+        self._digests = {_digest(key) for key in credentials.api_keys}
+        self._key_set = KeySet(credentials.jwks_url) if credentials.jwks_url else None
+
+    async def identify(self, authorization: str | None) -> str:
+        if not self._credentials.required:
+            return ANYONE
+        scheme, _, token = (authorization or "").strip().partition(" ")
+        token = token.strip()
+        if scheme.lower() != "bearer" or not token:
+            raise _refusal('Send an API key or a token, as "Authorization: Bearer ...".')
+        if token.isascii() and len(token) <= TOKEN_CHARACTERS:
+            if (digest := _digest(token)) in self._digests:
+                return KEY_HOLDER + digest[:16]
+            if self._credentials.takes_jwts and token.count(".") == 2:
+                return TOKEN_SUBJECT + await self._subject_of(token)
+        raise _refusal("That is not an API key or a token of this server.")
+
+    async def _subject_of(self, token: str) -> str:
+        try:
+            key, algorithm = await self._key_for(jwt.get_unverified_header(token))
+            claims = jwt.decode(
+                token,
+                key,
+                [algorithm],
+                audience=self._credentials.jwt_audience,
+                issuer=self._credentials.jwt_issuer,
+                options={"require": ["exp", "sub"], **CHECKED_HERE},  # type: ignore[arg-type]
+            )
+        except (jwt.InvalidAudienceError, jwt.InvalidIssuerError):
+            raise _refusal("The token's audience or issuer is not this server's.") from None
+        except jwt.MissingRequiredClaimError as problem:
+            raise _refusal(f'The token has no "{problem.claim}" claim.') from None
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
+            raise _refusal("The token is malformed, or not signed for this server.") from None
+        _check_times(claims)
+        subject = claims["sub"]
+        if not isinstance(subject, str):
+            raise _refusal('The token\'s "sub" must be a string. Put a numeric id in quotes.')
+        if not (0 < len(subject) <= SUBJECT_CHARACTERS and subject.isprintable()):
+            raise _refusal(f'The token\'s "sub" must be 1 to {SUBJECT_CHARACTERS} characters.')
+        return subject
+
+    async def _key_for(self, header: dict[str, Any]) -> tuple[Any, str]:
+        """A public key is only ever used with its own algorithm, and so never as a secret."""
+        if self._credentials.jwt_secret and header.get("alg") in SECRET_ALGORITHMS:
+            return self._credentials.jwt_secret, header["alg"]
+        if self._key_set and (key := await self._key_set.find(header.get("kid"))):
+            return key.key, key.algorithm_name
+        raise jwt.InvalidSignatureError
+
+
+def _check_times(claims: dict[str, Any]) -> None:
+    def seconds(claim: str) -> float:
+        try:
+            return int(claims.get(claim, 0))
+        except (ValueError, TypeError, OverflowError):
+            raise _refusal(f'The token\'s "{claim}" must be a time in seconds.') from None
+
+    now = time.time()
+    if seconds("exp") <= now:
+        raise _refusal("The token has expired.")
+    if seconds("nbf") > now + CLOCK_SKEW_SECONDS:
+        raise _refusal('The token is not valid yet: its "nbf" is over a minute ahead.')
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def _refusal(message: str) -> RequestError:
+    return error(ErrorCode.UNAUTHENTICATED, message)

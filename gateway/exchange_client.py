@@ -1,0 +1,320 @@
+"""The gateway's side of the exchange with one model version. It does no I/O and reads no clock."""
+
+import itertools
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from torchberry.api import exchange
+from torchberry.api.errors import ErrorCode, Failure, as_failure, overloaded
+from torchberry.api.events import Accepted, Ended, Event, Started
+from torchberry.api.exchange import (
+    WORKER_SILENCE_SECONDS,
+    Ack,
+    Call,
+    EventBatch,
+    Load,
+    ModelFacts,
+    Reply,
+    Submit,
+)
+from torchberry.api.requests import Request
+
+PACE_SECONDS = 0.04
+"""A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
+EAGER_SECONDS = 0.002
+"""The pace while a first token is awaited. It slackens to a quarter of the wait so far."""
+ENDING_SECONDS = exchange.REPLY_WAIT_SECONDS / 2
+"""So long before a worker expects to finish, a call goes to wait there for the end."""
+RETRY_SECONDS = 0.1
+OVERDUE_SECONDS = 0.25
+"""A call this late is taken to be stuck, and another goes beside it."""
+MAX_EXTRA_CALLS = 4
+MAX_ITEMS = 8192
+PATIENCE_SECONDS = 120
+"""How long work waits while no worker answers."""
+
+SUSPECT_AFTER_CRASHES = 2
+MAX_CRASHES = 5
+CLEARING_EVENTS = 16
+"""An item that gets this much further after a crash did not cause it."""
+
+KILLER = Failure(ErrorCode.INTERNAL, "This request crashed the model's worker again and again.")
+NO_WORKER = Failure(ErrorCode.UNAVAILABLE, "No worker of this model is answering.")
+
+_ids = itertools.count()
+"""An item keeps its id when it moves to another exchange client."""
+
+
+class Listener(Protocol):
+    def apply(self, event: Event) -> None: ...
+
+    def resume(self) -> list[list[int]]:
+        """A new attempt begins. Returns the tokens that it is to carry on from."""
+
+
+@dataclass(eq=False)
+class InFlight:
+    id: int
+    request: msgspec.Raw
+    listener: Listener
+    added: float
+    awaited: bool
+    """Nothing has come yet that its client could show."""
+    attempt: int = 0
+    sent: bool = False
+    worker: str | None = None
+    received: int = 0
+    ever_taken: bool = False
+    declines: int = 0
+    declined_by: set[str] = field(default_factory=set)
+    """The exchange clients that have found no room for it since it was last taken."""
+    crashes: int = 0
+    resumptions: int = 0
+    facts: ModelFacts | None = None
+    first_output: float | None = None
+    last_output: float = 0
+
+    @property
+    def suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER_CRASHES
+
+
+@dataclass
+class _Worker:
+    heard: float
+    number: int
+    load: Load
+
+
+class ExchangeClient:
+    def __init__(self, failover: Callable[[InFlight], bool] = lambda _: False) -> None:
+        """`failover` cancels an item here and has another exchange client adopt it, if any can."""
+        self.name = secrets.token_hex(8)
+        self.items: dict[int, InFlight] = {}
+        self.facts: ModelFacts | None = None
+        self.worker_count = 1
+        """As TorchServe's management API last gave it."""
+        self.failing = False
+        """No reply has come since a call failed, or since TorchServe had no worker ready."""
+        self._failover = failover
+        self._workers: dict[str, _Worker] = {}
+        self._unanswered_since = float("inf")
+        self._number = 0
+        self._open: dict[int, float] = {}
+        self._last_sent = self.last_answered = self._not_before = -float("inf")
+        self._urgent = False
+        self._ending = float("inf")
+        # Calls go on until each worker has answered this one or a later one, or the time is up.
+        self._notice = (0, -float("inf"))
+
+    @property
+    def load(self) -> Load:
+        return Load.total(worker.load for worker in self._workers.values())
+
+    @property
+    def miscounts_workers(self) -> bool:
+        return bool(self._workers) and len(self._workers) != self.worker_count
+
+    def expect(self, ready_workers: int) -> None:
+        self.worker_count = max(1, ready_workers)
+        self.failing |= not ready_workers
+
+    def is_silent(self, now: float) -> bool:
+        return now - self._unanswered_since > WORKER_SILENCE_SECONDS
+
+    def add(self, request: Request, listener: Listener, now: float) -> InFlight:
+        encoded = exchange.encode(request)
+        exchange.check_size(len(encoded))
+        if len(self.items) >= MAX_ITEMS:
+            raise overloaded()
+        item = InFlight(next(_ids), msgspec.Raw(encoded), listener, now, awaited=True)
+        self.items[item.id] = item
+        self._urgent = True
+        return item
+
+    def adopt(self, item: InFlight, now: float) -> None:
+        self._send_again(item)
+        item.added, item.declines = now, 0
+        self.items[item.id] = item
+        self._urgent = True
+
+    def leave(self) -> None:
+        """Hands on what it can, but not a request that would only kill another worker."""
+        held = [item for item in self.items.values() if item.worker]
+        for item in list(self.items.values()):
+            lost = item.worker is not None
+            if not (lost and _is_killer(item, held)):
+                item.declined_by.clear()
+                item.crashes += self._failover(item) and lost
+
+    def cancel(self, item: InFlight, now: float) -> None:
+        if self.items.pop(item.id, None) and (item.sent or item.attempt):
+            self.call_every_worker(now)
+
+    def fail_all(self, failure: Failure) -> None:
+        for item in list(self.items.values()):
+            self._fail(item, failure)
+        self._notice = (0, -float("inf"))
+
+    def call_every_worker(self, now: float) -> None:
+        self._notice = (self._number + 1, now + WORKER_SILENCE_SECONDS)
+        self._urgent = True
+
+    def owes_calls(self, now: float) -> bool:
+        number, until = self._notice
+        told = sum(worker.number >= number for worker in self._workers.values())
+        return now < until and told < self.worker_count
+
+    def seconds_to_next_call(self, now: float) -> float | None:
+        """None while nothing is to be done until work or a reply comes."""
+        if not self.items and not self.owes_calls(now):
+            return None
+        spare = self.worker_count - len(self._open)
+        if spare <= -MAX_EXTRA_CALLS:
+            return None
+        if self._urgent and spare >= 0:
+            gap = 0.0
+        elif spare <= 0:
+            gap = OVERDUE_SECONDS
+        else:
+            last = self._last_sent
+            waits = (last - item.added for item in reversed(self.items.values()) if item.awaited)
+            eager = max(EAGER_SECONDS, next(waits, float("inf")) / 4)
+            gap = min(PACE_SECONDS / self.worker_count, eager, self._ending - last)
+        return max(0.0, self._last_sent + gap - now, self._not_before - now)
+
+    def open_call(self, now: float) -> Call:
+        self._number += 1
+        self._open[self._number] = self._last_sent = now
+        self._urgent, self._ending = False, float("inf")
+        self._unanswered_since = min(self._unanswered_since, now)
+        # A call that times out stays in TorchServe's queue. If it held a request that kills
+        # workers, it would kill each new one with nobody listening, and never be blamed.
+        new = [] if self.failing else self._new_work()
+        sent = (item for item in self.items.values() if item.sent)
+        wanted = [Ack(item.id, item.attempt, item.worker, item.received) for item in sent]
+        return Call(self.name, self._number, new, wanted, exchange.VERSION)
+
+    def on_reply(self, call: Call, reply: Reply, now: float) -> None:
+        del self._open[call.number]
+        self.last_answered = now
+        self.facts = reply.model
+        self._ending = now + max(reply.seconds_left - ENDING_SECONDS, ENDING_SECONDS)
+        self._urgent |= reply.more or self.failing
+        self.failing, self._unanswered_since = False, float("inf")
+        worker = self._workers.setdefault(reply.worker, _Worker(now, call.number, reply.load))
+        worker.heard = now
+        if call.number >= worker.number:
+            worker.number, worker.load = call.number, reply.load
+        for news in reply.news:
+            if item := self._current(news.id, news.attempt):
+                if item.worker is None:
+                    item.resumptions += item.ever_taken
+                    item.worker, item.ever_taken, item.facts = reply.worker, True, reply.model
+                    item.declined_by.clear()
+                self._deliver(item, news, now)
+        for id, attempt in reply.gone:
+            if item := self._current(id, attempt):
+                self._send_again(item)
+        for id, attempt in reply.declined:
+            if item := self._current(id, attempt):
+                self._on_declined(item)
+        self._give_up_on_silent_workers(now)
+
+    def on_failure(self, call: Call, now: float, worker_died: bool) -> None:
+        """The worker may or may not have taken the call's new work."""
+        del self._open[call.number]
+        self._not_before = now + RETRY_SECONDS
+        self.failing = True
+        for work in call.new:
+            if (item := self._current(work.id, work.attempt)) and item.worker is None:
+                if worker_died and _is_killer(item, [i for i in self.items.values() if i.sent]):
+                    self._fail(item, KILLER)
+                else:
+                    item.crashes += worker_died
+                    self._send_again(item)
+        if self.is_silent(now):
+            self.leave()
+        for item in list(self.items.values()):
+            if now - max(item.added, self.last_answered) > PATIENCE_SECONDS:
+                self._fail(item, NO_WORKER)
+
+    def _new_work(self) -> list[Submit]:
+        new: list[Submit] = []
+        room = exchange.CALL_BYTES
+        trying_suspect = any(item.sent and item.suspect for item in self.items.values())
+        for item in self.items.values():
+            if item.sent or (item.suspect and trying_suspect):
+                continue
+            if new and len(item.request) > room:
+                self._urgent = True
+                break
+            delivered = item.listener.resume()
+            room -= len(item.request) + 5 * sum(map(len, delivered))
+            trying_suspect |= item.suspect
+            item.sent = True
+            new.append(Submit(item.id, item.attempt, item.request, delivered))
+        return new
+
+    def _current(self, id: int, attempt: int) -> InFlight | None:
+        item = self.items.get(id)
+        return item if item and item.attempt == attempt else None
+
+    def _deliver(self, item: InFlight, news: EventBatch, now: float) -> None:
+        item.last_output = now
+        for encoded in news.events[item.received - news.start :]:
+            try:
+                event = exchange.decode_event(encoded)
+            except msgspec.DecodeError as problem:  # the reply's other items are still good
+                self._fail(item, as_failure(problem))
+                return
+            item.received += 1
+            if item.first_output is None and not isinstance(event, Accepted | Started):
+                item.awaited, item.first_output = False, now
+            if isinstance(event, Ended | Failure):
+                del self.items[item.id]
+            item.listener.apply(event)
+        if item.received >= CLEARING_EVENTS:
+            item.crashes = 0
+
+    def _on_declined(self, item: InFlight) -> None:
+        item.declines += 1
+        if item.declines >= self.worker_count:
+            item.declined_by.add(self.name)
+            if self._failover(item):
+                return
+        if item.ever_taken:  # an answer that has begun waits for room
+            item.awaited = False
+        elif item.declines >= self.worker_count:
+            self._fail(item, overloaded().failure)
+            return
+        self._send_again(item)
+
+    def _give_up_on_silent_workers(self, now: float) -> None:
+        for name, worker in list(self._workers.items()):
+            if now - worker.heard > WORKER_SILENCE_SECONDS:
+                del self._workers[name]
+                lost = [item for item in self.items.values() if item.worker == name]
+                for item in lost:
+                    if _is_killer(item, lost):
+                        self._fail(item, KILLER)
+                    else:
+                        item.crashes += 1
+                        self._send_again(item)
+
+    def _send_again(self, item: InFlight) -> None:
+        item.attempt += 1
+        item.sent, item.worker, item.received = False, None, 0
+
+    def _fail(self, item: InFlight, failure: Failure) -> None:
+        del self.items[item.id]
+        item.listener.apply(failure)
+
+
+def _is_killer(item: InFlight, lost: list[InFlight]) -> bool:
+    """Judged when a worker has died with all of `lost`."""
+    return (item.suspect and len(lost) == 1) or item.crashes + 1 >= MAX_CRASHES

@@ -1,0 +1,111 @@
+"""Writes a selection straight from the gateway's objects, several times as fast as graphql-core.
+
+Below the roots, every resolver takes nothing but its source, so a selection is a tree of plain
+functions. A value that its type refuses, or that has to be awaited, is left to the long way.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from types import AsyncGeneratorType
+from typing import Any
+
+from graphql import (
+    GraphQLError,
+    GraphQLField,
+    GraphQLList,
+    GraphQLObjectType,
+    OperationType,
+    get_nullable_type,
+    is_non_null_type,
+)
+from graphql.execution import Executor
+from graphql.pyutils import Path
+
+from torchberry.graphql_server.schema import definition_of, executable
+
+FieldWriter = Callable[[Any], Any]
+SUBSCRIPTION: Any = executable.subscription_type
+
+
+def _reader(field: GraphQLField) -> FieldWriter:
+    definition = definition_of(field)
+    if resolver := definition.base_resolver:
+        return resolver.wrapped_func  # type: ignore[no-any-return]
+    return operator.attrgetter(definition.python_name)
+
+
+def _constant(value: str) -> FieldWriter:
+    return lambda _: value
+
+
+def _write_list(item: FieldWriter, values: Any) -> list[Any]:
+    if isinstance(values, AsyncGeneratorType):
+        raise GraphQLError("The long way awaits it.")
+    return [*map(item, values)]
+
+
+_READERS: dict[GraphQLObjectType, dict[str, FieldWriter]] = {
+    type_: {name: _reader(field) for name, field in type_.fields.items()}
+    for type_ in executable.type_map.values()
+    if isinstance(type_, GraphQLObjectType) and not type_.name.startswith("__")
+    if type_ not in map(executable.get_root_type, OperationType)
+}
+# A subscription's value is its event.
+_READERS[SUBSCRIPTION] = dict.fromkeys(SUBSCRIPTION.fields, lambda event: event)
+
+
+class CompiledExecutor(Executor[Any]):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._writers: dict[int, tuple[FieldWriter, object]] = {}
+        """By the id of a field's details, which are kept so that no others get it."""
+
+    def writer(self, parent_type: GraphQLObjectType, details: Any) -> FieldWriter:
+        """Of one field, from its parent's value."""
+        if id(details) not in self._writers:
+            self._writers[id(details)] = self._field_writer(parent_type, details), details
+        return self._writers[id(details)][0]
+
+    def execute_field(
+        self, parent_type: GraphQLObjectType, source: Any, details: Any, path: Path, position: Any
+    ) -> Any:
+        if parent_type in _READERS:
+            with contextlib.suppress(GraphQLError):
+                return self.writer(parent_type, details)(source)
+        if parent_type is not SUBSCRIPTION:
+            return super().execute_field(parent_type, source, details, path, position)
+        # The long way would coerce the arguments again for each event.
+        field = parent_type.fields[details[0].node.name.value]
+        info = self.build_resolve_info(field, [each.node for each in details], parent_type, path)
+        return self.complete_value(field.type, details, info, path, source, position)
+
+    def _field_writer(self, parent_type: GraphQLObjectType, details: Any) -> FieldWriter:
+        if (name := details[0].node.name.value) == "__typename":
+            return _constant(parent_type.name)
+        read = _READERS[parent_type][name]
+        write = self._value_writer(parent_type.fields[name].type, details)
+        return lambda source: write(read(source))
+
+    def _value_writer(self, type_: Any, details: Any) -> FieldWriter:
+        required, type_ = is_non_null_type(type_), get_nullable_type(type_)
+        write: FieldWriter
+        if isinstance(type_, GraphQLList):
+            item = self._value_writer(type_.of_type, details)
+            write = functools.partial(_write_list, item)
+        elif isinstance(type_, GraphQLObjectType):
+            fields = self.collect_subfields(type_, details).grouped_field_set
+            parts = [(key, self.writer(type_, each)) for key, each in fields.items()]
+            write = lambda value: {key: part(value) for key, part in parts}  # noqa: E731
+        else:
+            write = type_.coerce_output_value
+
+        def checked(value: Any) -> Any:
+            if value is not None:
+                return write(value)
+            if required:
+                raise GraphQLError("The long way reports a null.")
+            return None
+
+        return checked

@@ -1,0 +1,191 @@
+"""A model is served rightly, or refused by name."""
+
+import logging
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.rigs.engine import Rig, ids, load
+from tests.rigs.models import save_tiny_model, variant
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.loading import PROGRESS_MARK
+from torchberry.api.model_files import StoredTensor, weight_files
+from torchberry.engine.devices import memory
+from torchberry.engine.kernel import binding
+from torchberry.engine.loading.preflight import check_model
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.runners.cpu import CpuRunner
+
+CPU = torch.device("cpu")
+PATHS = {"native": {}, "transformers": {"hidden_act": "gelu"}}
+BEST, *OTHERS = binding.instruction_sets()
+
+
+def with_tensors(original, folder, change, **config):
+    variant(original, folder, config=config)
+    tensors = {n: t for file in weight_files(original) for n, t in load_file(file).items()}
+    save_file(tensors | change(tensors), folder / "model.safetensors")
+    return folder
+
+
+def as_fp8(tensors):
+    name = "model.layers.0.mlp.up_proj.weight"
+    return {
+        name: (tensors[name] * 64).to(torch.float8_e4m3fn),
+        f"{name}_scale": torch.tensor(1 / 64),
+    }
+
+
+def greedy(model):
+    return ids(Rig(model).complete([3, 9, 27], temperature=0, max_tokens=6, min_tokens=6))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("change", "config", "told"),
+    [
+        (as_fp8, {"quantization_config": {"quant_method": "modelopt"}}, "quantized .modelopt"),
+        (as_fp8, {}, "quantized .*F8_E4M3"),
+        (lambda _: {}, {"quantization": {"bits": 4}}, "quantized"),
+        (lambda _: {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}, {}, "weight_scale"),
+        (lambda _: {"model.layers.1.mlp.up_proj.lora_A.weight": torch.ones(2, 60)}, {}, "lora_A"),
+        (lambda _: {"model.layers.0.self_attn.q_proj.bias": torch.ones(60)}, {}, "q_proj.bias"),
+        (lambda _: {}, {"num_hidden_layers": 2}, "9 of its tensors, such as model.layers.2"),
+        (lambda _: {}, {"model_type": "novel"}, "novel, which transformers"),
+        (
+            lambda _: {},
+            {"architectures": ["OwnForCausalLM"], "auto_map": {"AutoModelForCausalLM": "own.Own"}},
+            "needs its own code",
+        ),
+    ],
+)
+def test_nothing_that_is_stored_is_dropped_in_silence(
+    tiny_folder, tmp_path, path, change, config, told
+):
+    with pytest.raises(ModelLoadError, match=told):
+        load(with_tensors(tiny_folder, tmp_path, change, **PATHS[path], **config))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_spare_tensors_change_nothing_and_loading_shows_progress(
+    tiny_folder, tmp_path, path, caplog
+):
+    spare = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(5),
+        "v_head.summary.weight": torch.ones(1, 60),
+        "model.layers.3.enorm.weight": torch.ones(60),
+    }
+    config = PATHS[path] | {"num_nextn_predict_layers": 1}
+    with caplog.at_level(logging.INFO, "torchberry"):
+        found = greedy(
+            load(with_tensors(tiny_folder, tmp_path / "spare", lambda _: spare, **config))
+        )
+    assert found == greedy(load(variant(tiny_folder, tmp_path / "plain", config=config)))
+    percents = [int(m.removeprefix(PROGRESS_MARK)) for m in caplog.messages if PROGRESS_MARK in m]
+    assert percents == sorted(percents) and len(percents) > 10 and percents[-1] == 100
+
+
+def test_a_git_lfs_pointer_is_named(tiny_folder, tmp_path):
+    (variant(tiny_folder, tmp_path) / "model.safetensors").write_text("version https://git-lfs")
+    with pytest.raises(ModelLoadError, match="git lfs pull"):
+        load(tmp_path)
+
+
+def test_memory_is_counted_as_the_weights_will_be_kept(tmp_path, monkeypatch):
+    """Llama 3.1 8B's shape: 16 GB as stored."""
+    config = AutoConfig.for_model(
+        "llama", vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
+    )
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    tensors = {name: StoredTensor("", "BF16", tuple(each.shape)) for name, each in weights.items()}
+    checkpoint = open_checkpoint(tmp_path, tensors)
+    monkeypatch.setattr(memory, "available_memory", lambda: 12 * 10**9)
+    assert check_model(checkpoint, EngineSettings(quantize="int8"), CPU).weight_bytes // 10**8 == 80
+    with pytest.raises(ModelLoadError, match=r"12.0 GB is free. With --quantize int8 it takes 8.0"):
+        check_model(checkpoint, EngineSettings(), CPU)
+    with pytest.raises(ModelLoadError, match=r"needs 32.4 GB.*--dtype bfloat16"):
+        check_model(checkpoint, EngineSettings(kernel="torch"), CPU)
+
+
+def skip_a_page(run):
+    def faulty(runner, batch):
+        singles = [each for each in batch if len(each) == 1 and len(each.pages) > 4]
+        for each in singles:
+            each.pages = [each.pages[1], *each.pages[1:]]
+        return run(runner, batch)
+
+    return faulty
+
+
+def break_kernels(monkeypatch, kernels, fault):
+    real = CpuRunner.run
+    broken = fault(real)
+
+    def run(runner, batch):
+        hit = any(f", {name}, " in runner.info.description for name in kernels)
+        return (broken if hit else real)(runner, batch)
+
+    monkeypatch.setattr(CpuRunner, "run", run)
+
+
+@pytest.mark.parametrize("fault", [skip_a_page, lambda run: lambda *given: run(*given) * math.nan])
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}])
+@pytest.mark.skipif(not OTHERS, reason="this processor runs one kernel")
+def test_a_wrong_kernel_gives_way_to_the_next_by_name(tiny_folder, monkeypatch, fault, settings):
+    assert "failed" not in load.__wrapped__(tiny_folder, **settings).runner.info.description
+    break_kernels(monkeypatch, [BEST], fault)
+    said = load.__wrapped__(tiny_folder, **settings).runner.info.description
+    assert f"kernel, {OTHERS[0]}, " in said and f"the {BEST} kernel failed its check" in said
+    with pytest.raises(ModelLoadError, match=f"{BEST} kernel gives wrong results"):
+        load.__wrapped__(tiny_folder, kernel=BEST, **settings)
+
+
+def test_with_no_sound_kernel_torch_serves(tiny_folder, monkeypatch):
+    right = greedy(load(tiny_folder))
+    monkeypatch.setattr(
+        binding.Passes,
+        "__init__",
+        lambda own, _: vars(own).update(weigh=do_nothing, keep_ahead=do_nothing),
+    )
+    model = load.__wrapped__(tiny_folder)
+    assert model.runner.info.description.startswith("torch") and greedy(model) == right
+
+
+def do_nothing(*_arguments):
+    """A pass of the sampler that does nothing."""
+
+
+@pytest.mark.parametrize("kernel", [*binding.instruction_sets(), "torch"])
+def test_each_kernel_can_be_asked_for_however_it_is_spelled(tiny_folder, kernel):
+    model = load.__wrapped__(tiny_folder, kernel=kernel.lower().replace(" ", "_"))
+    assert kernel in model.runner.info.description and greedy(model) == greedy(load(tiny_folder))
+
+
+@pytest.mark.parametrize("kernel", [None, "torch"])
+def test_a_dtype_rounds_the_weights_as_transformers_would(tmp_path, kernel):
+    reference = save_tiny_model(tmp_path).half().float()
+    model = load(tmp_path, dtype="float16", kernel=kernel)
+    assert model.runner.info.weight_bytes == 2 * reference.num_parameters()
+    [token] = Rig(model).complete([3, 9, 27], max_tokens=1, logits=True).choices[0].tokens
+    right = reference(torch.tensor([[3, 9, 27]])).logits[0, -1]
+    found = torch.frombuffer(bytearray(token.logits), dtype=torch.float32)
+    torch.testing.assert_close(found, right, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [
+        ({"context_length": 500, "kv_tokens": 256}, "does not fit --kv-tokens"),
+        ({"quantize": "int8", "dtype": "float16"}, "Give one"),
+        ({"quantize": "int8", "kernel": "torch"}, "none is in use"),
+    ],
+)
+def test_settings_that_contradict_each_other_are_refused(tiny_folder, settings, told):
+    with pytest.raises(ModelLoadError, match=told):
+        load(tiny_folder, **settings)

@@ -1,0 +1,149 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tests.rigs.engine import Rig, completion, ids, load
+from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model, tokenizer_of
+from tests.rigs.subjects import BART, NO_ATTENTION, Subject, load_as
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ErrorCode, ModelLoadError
+from torchberry.engine.loading.preflight import check_model
+from torchberry.engine.network.checkpoint import open_checkpoint
+
+BATCHED, ALONE = "batched", "a sequence at a time"
+PLAIN = {"num_key_value_heads": ..., "head_dim": ...}
+ROTARY = {"head_dim": 16, "hidden_size": 96}
+T5_SIZES = PLAIN | {"d_kv": 10, "d_ff": 77, "decoder_start_token_id": 0, "num_decoder_layers": 3}
+ARCHITECTURES = {
+    "gpt2": (PLAIN, BATCHED),
+    "gpt_neox": (PLAIN | {"hidden_size": 96}, BATCHED),
+    "opt": (PLAIN | {"ffn_dim": 77, "word_embed_proj_dim": 40}, BATCHED),
+    "bloom": (PLAIN, BATCHED),
+    "falcon": (PLAIN, BATCHED),
+    "phi3": ({}, BATCHED),
+    "gemma2": (ROTARY | {"sliding_window": 9}, BATCHED),
+    "gemma3_text": (ROTARY | {"sliding_window": 9}, BATCHED),
+    "mixtral": ({"num_local_experts": 4, "hidden_size": 64, "intermediate_size": 80}, BATCHED),
+    "llama": ({"hidden_act": "gelu"}, BATCHED),
+    "mamba": (NO_ATTENTION | {"intermediate_size": ...}, ALONE),
+    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "head_dim": ...}, ALONE),
+    "t5": (T5_SIZES, BATCHED),
+    "bart": (BART, BATCHED),
+    "marian": (BART | {"scale_embedding": True}, BATCHED),
+    "pegasus": (BART, BATCHED),
+    "m2m_100": (BART, "batched by length"),
+}
+
+
+def join_and_leave(subject, prompts, lengths):
+    """Each request starts a step after the one before; all match one `forward` of their own."""
+    rig, results = Rig(subject.model), []
+    for prompt, length in zip(prompts, lengths, strict=True):
+        fields = {"min_tokens": length, "max_tokens": length, "temperature": 0, "logits": True}
+        results.append(rig.start(completion(prompt, **fields)))
+        rig.batcher.step()
+    rig.finish()
+    for prompt, result in zip(prompts, results, strict=True):
+        rows = [np.frombuffer(token.logits, "<f4") for token in result.choices[0].tokens]
+        np.testing.assert_allclose(rows, subject.logits(ids(result), prompt), atol=2e-3)
+    return results
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_an_architecture_gives_its_own_logits_in_a_changing_batch(tmp_path, model_type):
+    changes, manner = ARCHITECTURES[model_type]
+    reference = save_tiny_model(tmp_path, model_type, **changes)
+    subject = Subject(model_type, tmp_path, load(tmp_path), reference, [])
+    assert subject.model.runner.info.description.endswith(f", {manner}")
+    prompts = [list(range(10, 10 + length)) for length in (3, 200, 1, 33, 16)]
+    join_and_leave(subject, prompts, (20, 5, 18, 2, 9))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("path", ["kernel", "torch"])
+def test_16_bit_weights_lose_nothing_with_or_without_the_kernel(tmp_path, dtype, path):
+    reference = save_tiny_model(tmp_path, "gpt2", dtype, **PLAIN)
+    subject = Subject("gpt2", tmp_path, load_as(path, tmp_path), reference, [])
+    assert ("kernel" in subject.model.runner.info.description) == (path == "kernel")
+    join_and_leave(subject, [[5] * 40, [6, 7]], (4, 4))
+
+
+@pytest.mark.parametrize("name", [GPT2, "openai-community/gpt2", T5, "facebook/bart-large-cnn"])
+def test_a_real_model_writes_what_transformers_does(name):
+    folder, tokenizer = folder_of(name), tokenizer_of(name)
+    # Not through the caches, so that the large ones are freed again.
+    subject = Subject(name, folder, load.__wrapped__(folder), reference_of.__wrapped__(name), [])
+    assert subject.model.runner.info.description.endswith(BATCHED)
+    texts = ["summarize: The tower is 324 metres tall, and the tallest in Paris. " * 3, "Hello"]
+    prompts = [tokenizer.encode(text) for text in texts]
+    first = {"forced_bos_token_id": subject.reference.generation_config.forced_bos_token_id}
+    for prompt, result in zip(prompts, join_and_leave(subject, prompts, (12, 12)), strict=True):
+        right = subject.generate(prompt, min_new_tokens=12, **first).outputs[0]
+        assert ids(result) == right
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        assert result.choices[0].text == tokenizer.decode(right, **options)
+
+
+@pytest.mark.parametrize("subject", ["bart"], indirect=True)
+def test_an_encoders_input_and_output_can_each_fill_the_context(subject):
+    assert len(ids(subject.complete([5] * 512, min_tokens=512, max_tokens=None))) == 512
+    for prompt, most in (([5] * 513, 1), ([5], 513)):
+        error = subject.complete(prompt, max_tokens=most).error
+        assert error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED
+
+
+def test_a_tokenizer_in_its_older_files_is_converted(tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(folder_of(GPT2) / name)
+    tokenizer_of(GPT2).backend_tokenizer.model.save(str(tmp_path))
+    text = "Hello, wide world"
+    assert load.__wrapped__(folder_of(tmp_path)).tokenizer.encode(text) == tokenizer_of(
+        GPT2
+    ).encode(text)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "told"),
+    [
+        ("bert", "BertForMaskedLM", "BertForMaskedLM"),
+        ("llama", "LlamaForSequenceClassification", "LlamaForSequenceClassification"),
+        ("whisper", "WhisperForConditionalGeneration", "whisper"),
+        ("vit", None, "vit"),
+    ],
+)
+def test_a_model_that_cannot_generate_text_is_refused(tmp_path, model_type, architecture, told):
+    config = AutoConfig.for_model(model_type, architectures=architecture and [architecture])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ModelLoadError, match=told):
+        check_model(open_checkpoint(tmp_path, {}), EngineSettings(), None)
+
+
+def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"hidden_act": "gelu", "mlp_bias": True})
+    )
+    with pytest.raises(ModelLoadError, match="its weights lack"):
+        load(folder)
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "gemma2", "mamba", "m2m_100"])
+def test_16_bit_rounding_is_not_taken_for_a_fault(tmp_path, model_type):
+    """Many layers of many experts, so that rounding sends some token to another."""
+    experts = {"num_local_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 12}
+    changes, manner = ARCHITECTURES.get(
+        model_type, (ROTARY | experts | {"intermediate_size": 80}, BATCHED)
+    )
+    reference = save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes)
+    subject = Subject(model_type, tmp_path, load(tmp_path, dtype="bfloat16"), reference, [3, 9, 27])
+    info = subject.model.runner.info
+    assert info.description.endswith(f", {manner}")
+    assert info.weight_bytes == 2 * reference.num_parameters()
+    result = subject.complete(min_tokens=4, max_tokens=4, logits=True)
+    rows = [np.frombuffer(token.logits, "<f4") for token in result.choices[0].tokens]
+    assert np.corrcoef(np.ravel(rows), subject.logits(ids(result)).ravel())[0, 1] > 0.9
