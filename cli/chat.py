@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import connect
 from websockets.typing import Subprotocol
 
-from torchberry.cli.errors import CommandError
+from torchberry.cli.terminal import CommandError
 
 SUBSCRIPTION = "subscription ($input: ChatInput!) { chat(input: $input) { delta } }"
 # A model's output must not be able to steer the terminal.

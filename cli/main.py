@@ -11,8 +11,8 @@ import typer
 
 from torchberry import DEFAULT_MODEL
 from torchberry.api.archive import Dtype, EngineSettings
-from torchberry.cli.errors import CommandError
 from torchberry.cli.ports import bracketed
+from torchberry.cli.terminal import CommandError
 
 ENGINE = EngineSettings()
 

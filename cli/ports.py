@@ -6,7 +6,7 @@ import ipaddress
 import os
 import socket
 
-from torchberry.cli.errors import CommandError
+from torchberry.cli.terminal import CommandError
 
 LOOPBACK = "127.0.0.1"
 

@@ -1,4 +1,4 @@
-"""What the command says while it works."""
+"""What the command says while it works, and when it fails."""
 
 import contextlib
 import time
@@ -8,11 +8,14 @@ from rich.console import Console
 from rich.text import Text
 
 from torchberry.api.errors import ModelLoadError
-from torchberry.cli.errors import CommandError
 
 LINE_SECONDS = 5.0
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
+
+
+class CommandError(Exception):
+    """The failure that ends a command. Its message is the one line that the user sees."""
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from torchberry.gateway.lookup import Lookup
 from torchberry.gateway.metrics import Metrics
 from torchberry.gateway.quotas import Limits, Quotas
 from torchberry.gateway.request_log import RequestLog, RequestRecord
+from torchberry.gateway.resumable import ResumableGenerations
 from torchberry.gateway.router import Router
 from torchberry.gateway.soft_prompts import SoftPrompts
 
@@ -65,6 +66,7 @@ class Gateway:
         self._metrics = Metrics()
         self._request_log = RequestLog(self._metrics)
         self._closing = False
+        self.resumable = ResumableGenerations(self.generate)
 
     async def authenticate(self, authorization: str | None) -> str:
         """The caller behind an `Authorization` value. APIs ask once for each operation."""

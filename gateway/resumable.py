@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
@@ -10,7 +10,6 @@ from torchberry.api.checks import check_texts
 from torchberry.api.errors import ErrorCode, Failure, RequestError, as_failure, bad_input, error
 from torchberry.api.events import FinishReason
 from torchberry.api.requests import Generate
-from torchberry.gateway.gateway import Gateway
 from torchberry.gateway.generation import Generation
 
 KEY_CHARACTERS = range(16, 129)
@@ -18,6 +17,9 @@ GRACE_SECONDS = 30.0
 RETENTION_SECONDS = 300.0
 MAX_BYTES = 256 << 20
 ENTRY_BYTES, CHOICE_BYTES, TOKEN_BYTES = 4096, 1024, 256
+
+Start = Callable[[Generate, str], contextlib.AbstractAsyncContextManager[Generation]]
+"""`Gateway.generate`."""
 
 
 @dataclass(eq=False)
@@ -56,12 +58,12 @@ class _Shelf:
 class ResumableGenerations:
     def __init__(
         self,
-        gateway: Gateway,
+        start: Start,
         grace_seconds: float = GRACE_SECONDS,
         retention_seconds: float = RETENTION_SECONDS,
         max_bytes: int = MAX_BYTES,
     ) -> None:
-        self._gateway = gateway
+        self._start = start
         self._grace_seconds, self._retention_seconds = grace_seconds, retention_seconds
         self._entries: dict[tuple[str, str], _Entry] = {}
         self._shelves: dict[str, _Shelf] = {}
@@ -72,7 +74,7 @@ class ResumableGenerations:
     ) -> contextlib.AbstractAsyncContextManager[Generation]:
         """Starts it, or attaches to it. With no key, leaving the block cancels it."""
         if key is None:
-            return self._gateway.generate(request, caller)
+            return self._start(request, caller)
         _check_key(key)
         fingerprint = blake2b(repr(request).encode(), digest_size=16).digest()
         entry = self._entries.get((caller, key))
@@ -134,7 +136,7 @@ class ResumableGenerations:
 
     async def _hold(self, entry: _Entry, request: Generate) -> None:
         try:
-            async with self._gateway.generate(request, entry.caller) as generation:
+            async with self._start(request, entry.caller) as generation:
                 generation.key, entry.outcome = entry.key, generation
                 entry.admitted.set()
                 # Nothing is awaited before the block is left, so such work never reaches a worker.

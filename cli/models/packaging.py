@@ -13,12 +13,11 @@ import yaml
 
 from torchberry.api import archive
 from torchberry.api.errors import ModelLoadError
-from torchberry.cli.errors import CommandError
 from torchberry.cli.models.archives import VERSION
 from torchberry.cli.models.gpus import placement
 from torchberry.cli.models.sources import Files, Source, check, fetch
 from torchberry.cli.models.templates import give_template
-from torchberry.cli.terminal import blaming, step
+from torchberry.cli.terminal import CommandError, blaming, step
 
 # It only imports the installed handler, so that old archives gain from new releases.
 HANDLER = "from torchberry.handlers.handler import handle\n"

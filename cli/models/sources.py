@@ -15,10 +15,9 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.loading import CheckRequest, CheckResult
 from torchberry.api.model_files import Tensors
-from torchberry.cli.errors import CommandError
 from torchberry.cli.models.archives import NAME
 from torchberry.cli.models.hub import Snapshot, repository_of
-from torchberry.cli.terminal import console, step
+from torchberry.cli.terminal import CommandError, console, step
 
 FIRST_VERSION = "1.0"
 COMMIT_DIGITS = 12

@@ -8,7 +8,7 @@ import jinja2
 from jinja2.nodes import TemplateData
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from torchberry.cli.errors import CommandError
+from torchberry.cli.terminal import CommandError
 
 FILE = "chat_template.jinja"
 WRAPPINGS = {

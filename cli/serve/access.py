@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from torchberry.cli.errors import CommandError
 from torchberry.cli.ports import check_host, is_loopback
+from torchberry.cli.terminal import CommandError
 from torchberry.gateway.auth import Credentials
 
 SECRET_BYTES = 32

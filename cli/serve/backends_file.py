@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from torchberry.cli.errors import CommandError
 from torchberry.cli.ports import is_loopback
+from torchberry.cli.terminal import CommandError
 from torchberry.gateway.backend import Address
 
 

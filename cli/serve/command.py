@@ -12,15 +12,14 @@ from typing import Any
 
 import uvloop
 
-from torchberry.cli.errors import CommandError
 from torchberry.cli.models.templates import read_template
 from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.cli.serve import state
 from torchberry.cli.serve.backends_file import Remote, read_backends
 from torchberry.cli.serve.listeners import Listeners, open_listeners
-from torchberry.cli.serve.logs import metrics_route, open_logs
+from torchberry.cli.serve.logs import open_logs
 from torchberry.cli.serve.settings import OwnTorchServe, Settings
-from torchberry.cli.terminal import console
+from torchberry.cli.terminal import CommandError, console
 from torchberry.cli.torchserve.model_store import Named, stock
 from torchberry.cli.torchserve.process import TorchServe
 from torchberry.cli.torchserve.snapshots import Registry
@@ -170,7 +169,7 @@ class _Service:
         settings = self._settings
         gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
         await _announce(gateway)
-        async with open_listeners(gateway, self._listeners, [metrics_route(gateway)]) as lines:
+        async with open_listeners(gateway, self._listeners) as lines:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True

@@ -4,20 +4,18 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 import grpc
 import uvicorn
-from starlette.routing import BaseRoute
 
 from torchberry.api.limits import BODY_BYTES
-from torchberry.cli.errors import CommandError
 from torchberry.cli.ports import bracketed, is_loopback, listen
+from torchberry.cli.terminal import CommandError
 from torchberry.compat.grpc_server import grpc_server
-from torchberry.compat.openai import openai_routes
 from torchberry.gateway.gateway import Gateway
-from torchberry.graphql_server.app import create_app
+from torchberry.server.app import create_app
 
 GRACE_SECONDS = 2
 HEADER_BYTES = 128 << 10
@@ -26,23 +24,19 @@ HEADER_BYTES = 128 << 10
 @dataclass(frozen=True)
 class Listeners:
     host: str
-    listener: socket.socket
+    http: socket.socket
     grpc_port: int | None
     """0 takes a free one, and None opens none."""
     allowed_origins: list[str]
 
 
 @contextlib.asynccontextmanager
-async def open_listeners(
-    gateway: Gateway, listeners: Listeners, routes: Sequence[BaseRoute] = ()
-) -> AsyncIterator[list[str]]:
+async def open_listeners(gateway: Gateway, listeners: Listeners) -> AsyncIterator[list[str]]:
     """Gives the lines that say where they are. Close the gateway before leaving the block."""
     own_name = listeners.host if is_loopback(listeners.host) else None
     server = _HttpServer(
         uvicorn.Config(
-            create_app(
-                gateway, own_name, listeners.allowed_origins, [*openai_routes(gateway), *routes]
-            ),
+            create_app(gateway, own_name, listeners.allowed_origins),
             # httptools drops the body of a request that offers `Upgrade: h2c`, as Java's do.
             http="h11",
             h11_max_incomplete_event_size=HEADER_BYTES,
@@ -60,12 +54,10 @@ async def open_listeners(
     rpcs = grpc_server(gateway)
     grpc_address = _bind(rpcs, listeners)
     await rpcs.start()
-    serving = asyncio.create_task(server.serve([listeners.listener]))
+    serving = asyncio.create_task(server.serve([listeners.http]))
     try:
-        yield [
-            f"gRPC: {grpc_address}",
-            f"Ready: http://{_address(listeners.host, listeners.listener.getsockname()[1])}/graphql",
-        ]
+        http_address = _address(listeners.host, listeners.http.getsockname()[1])
+        yield [f"gRPC: {grpc_address}", f"Ready: http://{http_address}/graphql"]
     finally:
         server.should_exit = True
         await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))
@@ -79,7 +71,7 @@ def _bind(rpcs: grpc.aio.Server, listeners: Listeners) -> str:
     listen(listeners.host, listeners.grpc_port, "--grpc-port").close()
     try:
         port = rpcs.add_insecure_port(
-            _address(listeners.listener.getsockname()[0], listeners.grpc_port)
+            _address(listeners.http.getsockname()[0], listeners.grpc_port)
         )
     except RuntimeError:
         raise CommandError(f"Cannot listen on port {listeners.grpc_port} for gRPC.") from None

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchberry.cli.errors import CommandError
+from torchberry.cli.terminal import CommandError
 
 FORMAT = "1"
 

@@ -14,13 +14,12 @@ from msgspec.structs import replace
 
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
-from torchberry.cli.errors import CommandError
 from torchberry.cli.models.archives import Archive, read_archive
 from torchberry.cli.models.gpus import usable_gpus, worker_count
 from torchberry.cli.models.packaging import WORKER_SETTINGS, config_for, write_folder
 from torchberry.cli.models.sources import FIRST_VERSION, Source, check, fetch
 from torchberry.cli.models.templates import give_template
-from torchberry.cli.terminal import blaming, step
+from torchberry.cli.terminal import CommandError, blaming, step
 from torchberry.cli.torchserve.snapshots import Registered, Registry, read_registry, restorable
 
 MARK = "from_command_line.json"

@@ -8,8 +8,7 @@ from typing import NoReturn
 
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.loading import FAILURE_MARK, PROGRESS_MARK
-from torchberry.cli.errors import CommandError
-from torchberry.cli.terminal import blaming, step
+from torchberry.cli.terminal import CommandError, blaming, step
 from torchberry.cli.torchserve.model_store import Named
 from torchberry.cli.torchserve.process import TorchServe
 from torchberry.cli.torchserve.snapshots import Registry, read_registry, restorable

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import typer
 
-from torchberry.cli.errors import CommandError
 from torchberry.cli.main import app
 from torchberry.cli.serve.access import checked_credentials
 from torchberry.cli.serve.backends_file import read_backends
+from torchberry.cli.terminal import CommandError
 from torchberry.gateway.auth import Credentials
 from torchberry.gateway.health import HealthReport
 from torchberry.gateway.metrics import Metrics

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from torchberry.cli.errors import CommandError
 from torchberry.cli.models.templates import give_template, read_template
+from torchberry.cli.terminal import CommandError
 
 SOURCE = "{% for m in messages %}{%- generation -%}é{% break %}{%- endgeneration %}{% endfor %}"
 LINES = "{% for m in messages %}{{ m.role }}\n{{ m.content }}\n{% endfor %}"

@@ -20,8 +20,8 @@ from tests.rigs.models import GPT2, SMOL, T5, reference_of, tokenizer_of
 from tests.rigs.server import wait_until
 from torchberry.api.limits import BODY_BYTES
 from torchberry.api.stubs.vertex_pb2 import ComputeTokensRequest
-from torchberry.cli.errors import CommandError
 from torchberry.cli.serve.listeners import Listeners, open_listeners
+from torchberry.cli.terminal import CommandError
 
 HI = [{"role": "user", "content": "Hi"}]
 STORY = [{"role": "user", "content": "Tell a story."}]

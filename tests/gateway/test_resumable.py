@@ -33,7 +33,7 @@ async def code_of(call):
 
 
 async def test_the_same_input_starts_once_even_while_it_is_being_admitted(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     first, second = await asyncio.gather(
         start(resumable), start(resumable, request=Completion(prompt="a"))
     )
@@ -44,7 +44,7 @@ async def test_the_same_input_starts_once_even_while_it_is_being_admitted(gatewa
 
 
 async def test_a_key_belongs_to_one_input_and_one_caller(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     anns = await start(resumable)
     assert await code_of(start(resumable, request=Completion(prompt="b"))) is ErrorCode.KEY_CONFLICT
     assert await resumable.find(KEY, "bob") is None
@@ -55,13 +55,13 @@ async def test_a_key_belongs_to_one_input_and_one_caller(gateway):
 
 @pytest.mark.parametrize("key", ["", "a" * 15, "a" * 129, "a" * 15 + "\ud83c"])
 async def test_a_malformed_key_is_refused(gateway, key):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     assert await code_of(start(resumable, key)) is ErrorCode.BAD_USER_INPUT
     assert await code_of(resumable.cancel(key, "ann")) is ErrorCode.BAD_USER_INPUT
 
 
 async def test_a_refusal_by_the_gateway_or_by_a_worker_binds_no_key(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     assert await code_of(start(resumable, request=Completion())) is ErrorCode.BAD_USER_INPUT
     (await start(resumable)).apply(overloaded().failure)
     await until(lambda: not gateway.running)
@@ -70,7 +70,7 @@ async def test_a_refusal_by_the_gateway_or_by_a_worker_binds_no_key(gateway):
 
 
 async def test_a_failure_after_the_start_is_kept(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     generation = await start(resumable)
     write(generation, "a")
     generation.apply(Failure(ErrorCode.UNAVAILABLE, "Gone."))
@@ -80,7 +80,7 @@ async def test_a_failure_after_the_start_is_kept(gateway):
 
 
 async def test_cancelling_keeps_the_text_ignores_late_news_and_frees_the_place(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     generation = await start(resumable)
     write(generation, "a")
     assert await resumable.cancel(KEY, "ann") is generation
@@ -92,13 +92,13 @@ async def test_cancelling_keeps_the_text_ignores_late_news_and_frees_the_place(g
 
 
 async def test_cancelling_what_has_ended_changes_nothing(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     write(await start(resumable), "a", end=True)
     assert (await resumable.cancel(KEY, "ann")).status is Status.DONE
 
 
 async def test_a_stop_that_overtakes_its_start_outlasts_a_refused_try(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     assert await resumable.cancel(KEY, "ann") is None
     assert await code_of(start(resumable, request=Completion())) is ErrorCode.BAD_USER_INPUT
     assert (await start(resumable)).status is Status.CANCELLED
@@ -106,14 +106,14 @@ async def test_a_stop_that_overtakes_its_start_outlasts_a_refused_try(gateway):
 
 
 async def test_a_stop_during_admission_stops_it(gateway):
-    resumable = ResumableGenerations(gateway)
+    resumable = gateway.resumable
     started, cancelled = await asyncio.gather(start(resumable), resumable.cancel(KEY, "ann"))
     assert started is cancelled
     assert started.status is Status.CANCELLED
 
 
 async def test_it_is_abandoned_only_once_its_last_reader_has_left(gateway):
-    resumable = ResumableGenerations(gateway, grace_seconds=0.01)
+    resumable = ResumableGenerations(gateway.generate, grace_seconds=0.01)
     async with resumable.generate(KEY, REQUEST, "ann") as generation:
         await resumable.find(KEY, "ann")
         await asyncio.sleep(0.05)
@@ -124,13 +124,13 @@ async def test_it_is_abandoned_only_once_its_last_reader_has_left(gateway):
 
 
 async def test_a_start_that_nobody_ever_reads_is_abandoned(gateway):
-    ResumableGenerations(gateway, grace_seconds=0.01).generate(KEY, REQUEST, "ann")
+    ResumableGenerations(gateway.generate, grace_seconds=0.01).generate(KEY, REQUEST, "ann")
     await until(lambda: gateway.started and not gateway.running)
     assert gateway.started[0].status is Status.CANCELLED
 
 
 async def test_results_and_cancellations_are_forgotten_in_time(gateway):
-    resumable = ResumableGenerations(gateway, retention_seconds=0.01)
+    resumable = ResumableGenerations(gateway.generate, retention_seconds=0.01)
     write(await start(resumable), "a", end=True)
     await until(lambda: not gateway.running)
     await resumable.cancel(KEY * 2, "ann")
@@ -141,7 +141,7 @@ async def test_results_and_cancellations_are_forgotten_in_time(gateway):
 
 
 async def test_a_caller_who_fills_the_memory_loses_only_their_own_oldest(gateway):
-    resumable = ResumableGenerations(gateway, max_bytes=20 * ENTRY_BYTES)
+    resumable = ResumableGenerations(gateway.generate, max_bytes=20 * ENTRY_BYTES)
     write(await start(resumable), "a", end=True)
     await resumable.cancel(KEY * 2, "ann")
     write(await start(resumable, caller="bob"), *"a" * 1000, end=True)

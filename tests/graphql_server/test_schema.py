@@ -7,7 +7,6 @@ from graphql import build_schema, execute, get_introspection_query, parse, speci
 from tests.rigs.scripted import ScriptedGateway, write
 from torchberry.api.events import CallPart, Sampled, Token
 from torchberry.api.requests import Completion
-from torchberry.gateway.resumable import ResumableGenerations
 from torchberry.graphql_server.execution import Operation, prepare
 from torchberry.graphql_server.operations import Context
 from torchberry.graphql_server.schema import executable, schema
@@ -47,8 +46,8 @@ def test_every_type_field_and_value_is_described():
 )
 async def test_results_are_those_of_graphql_cores_own_executor(query):
     gateway = ScriptedGateway()
-    context = Context(gateway, ResumableGenerations(gateway))
-    async with context.resumable.generate(
+    context = Context(gateway)
+    async with gateway.resumable.generate(
         "0123456789abcdef", Completion(prompt="a"), ""
     ) as generation:
         write(generation, "é")
@@ -64,7 +63,7 @@ async def test_results_are_those_of_graphql_cores_own_executor(query):
 async def test_a_stream_keeps_nothing_of_the_chunks_that_it_has_sent():
     gateway = ScriptedGateway()
     query = 'subscription { completion(input: {prompt: "a"}) { delta tokens { text } } }'
-    run = await prepare(Operation(query), Context(gateway, ResumableGenerations(gateway)))
+    run = await prepare(Operation(query), Context(gateway))
     results, counts = run.results(), []
     await anext(results)
     for _ in range(2):

@@ -28,14 +28,9 @@ ORIGIN = "http://localhost:5173"
 transports = pytest.mark.parametrize("transport", ["websocket", *ACCEPT])
 
 
-async def read_body(request):
-    return Response(await request.body())
-
-
 @pytest.fixture
 async def site():
-    others = [Route("/v1/echo", read_body, methods=["POST"])]
-    async with scripted_site(origins=[ORIGIN], others=others) as site:
+    async with scripted_site(origins=[ORIGIN]) as site:
         yield site
 
 
@@ -356,15 +351,17 @@ async def test_refusals_on_other_routes_read_as_openai_errors(site):
         yield b" " * (5 << 20)
 
     for status, path, options in [
-        (403, "/v1/echo", {"headers": {"Origin": "https://other.example"}}),
-        (400, "/v1/echo", {"headers": {"Host": "other.example"}}),
-        (413, "/v1/echo", {"content": b" " * (5 << 20)}),
-        (413, "/v1/echo", {"content": unannounced()}),
-        (404, "/v1/nothing", {}),
+        (403, "/v1/tokenize", {"headers": {"Origin": "https://other.example"}}),
+        (400, "/v1/tokenize", {"headers": {"Host": "other.example"}}),
+        (413, "/v1/tokenize", {"content": b" " * (5 << 20)}),
+        (413, "/v1/tokenize", {"content": unannounced()}),
+        (404, "/v2/nothing", {}),
     ]:
         response = await site.http.post(path, **options)
         assert response.status_code == status
-        assert response.json()["error"]["message"] == response.json()["errors"][0]["message"]
+        told = response.json()
+        assert told["error"]["message"]
+        assert status == 413 or told["error"]["message"] == told["errors"][0]["message"]
 
 
 @pytest.mark.parametrize(

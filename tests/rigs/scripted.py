@@ -15,7 +15,8 @@ from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Starte
 from torchberry.api.limits import BODY_BYTES
 from torchberry.gateway.gateway import Health
 from torchberry.gateway.generation import Generation
-from torchberry.graphql_server.app import create_app
+from torchberry.gateway.resumable import ResumableGenerations
+from torchberry.server.app import create_app
 
 
 class ScriptedGateway:
@@ -23,6 +24,7 @@ class ScriptedGateway:
         self.callers = {None: ""}
         """By their `Authorization`."""
         self.started, self.running, self.refusals = [], [], []
+        self.resumable = ResumableGenerations(self.generate)
 
     async def authenticate(self, authorization):
         if authorization not in self.callers:
@@ -103,9 +105,9 @@ async def subscribe(connection, query, id="1", **variables):
 
 
 @contextlib.asynccontextmanager
-async def scripted_site(host="127.0.0.1", origins=(), others=()):
+async def scripted_site(host="127.0.0.1", origins=()):
     gateway = ScriptedGateway()
-    app = create_app(gateway, host, origins, others)
+    app = create_app(gateway, host, origins)
     config = uvicorn.Config(
         app, lifespan="off", log_config=None, ws_max_size=BODY_BYTES, timeout_graceful_shutdown=1
     )

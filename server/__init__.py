@@ -1,0 +1,1 @@
+"""The HTTP application: every API's routes, behind one guard."""

@@ -1,0 +1,64 @@
+"""Assembles the HTTP application: the APIs, `/health` and `/metrics`, CORS and the guard."""
+
+from collections.abc import Sequence
+from functools import partial
+from http import HTTPStatus
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from torchberry.api.errors import ErrorCode, Failure, RequestError, TooLarge
+from torchberry.compat.openai import openai_routes
+from torchberry.gateway.auth import TOKEN_SUBJECT
+from torchberry.gateway.gateway import Gateway
+from torchberry.graphql_server.over_http import refusal
+from torchberry.graphql_server.routes import graphql_routes
+from torchberry.server.guard import Guard
+
+
+def create_app(gateway: Gateway, host: str | None, allowed_origins: Sequence[str]) -> ASGIApp:
+    routes = [
+        *graphql_routes(gateway),
+        *openai_routes(gateway),
+        Route("/health", partial(_health, gateway)),
+        Route("/metrics", partial(_metrics, gateway)),
+    ]
+    app = CORSMiddleware(
+        Starlette(routes=routes, exception_handlers={HTTPException: _refuse, TooLarge: _refuse}),
+        allow_origins=allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After"],
+    )
+    return Guard(app, host, allowed_origins)
+
+
+async def _health(gateway: Gateway, _request: Request) -> Response:
+    ready = (await gateway.health()).ready
+    return JSONResponse({"ready": ready}, 200 if ready else 503)
+
+
+async def _metrics(gateway: Gateway, request: Request) -> Response:
+    try:
+        caller = await gateway.authenticate(request.headers.get("authorization"))
+    except RequestError as problem:
+        return PlainTextResponse(f"{problem}\n", 401, {"WWW-Authenticate": "Bearer"})
+    if caller.startswith(TOKEN_SUBJECT):  # any visitor may hold one
+        return PlainTextResponse("Metrics need an API key.\n", 403)
+    return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _refuse(_request: Request, problem: Exception) -> Response:
+    if isinstance(problem, TooLarge):
+        return refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem.failure)
+    assert isinstance(problem, HTTPException)
+    response = refusal(problem.status_code, Failure(ErrorCode.BAD_USER_INPUT, problem.detail))
+    response.headers.update(problem.headers or {})
+    return response
