@@ -14,6 +14,7 @@ from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.network.config import read_architecture
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import Segment, pages_for
 
 PASSAGES, LENGTH = 4, 500
@@ -35,7 +36,10 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", text: Path | None =
             WeightLoader(open_checkpoint(folder), shape), kernel, usable_cores(), quantize
         )
         runner.allocate(len(pages))
-        logits = [runner.run([Segment(ids, 0, LENGTH, pages, LENGTH)]) for ids in passages]
+        logits = [
+            runner.run(StepInput.of([Segment(ids, 0, LENGTH, pages, LENGTH)])).logits
+            for ids in passages
+        ]
         found = torch.cat(logits).log_softmax(-1)
         divergence = (right.exp() * (right - found)).sum(-1).mean()
         same = (right.argmax(-1) == found.argmax(-1)).float().mean()

@@ -16,6 +16,7 @@ from torchberry.engine.kernel import binding
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import Segment
 
 TOKENS = list(range(1000, 1128))
@@ -52,9 +53,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None 
             print(f"| {name} | {quantize or 'as stored'} | {1000 * seconds:.1f} | {shares} |")
 
 
-def _batch(sequences: int, past: int, end: int, logits: int) -> list[Segment]:
+def _batch(sequences: int, past: int, end: int, logits: int) -> StepInput:
     tables = (range(PAGES_EACH * each, PAGES_EACH * (each + 1)) for each in range(sequences))
-    return [Segment(TOKENS, past, end, list(pages), logits) for pages in tables]
+    return StepInput.of([Segment(TOKENS, past, end, list(pages), logits) for pages in tables])
 
 
 def _measure_machine() -> dict[str, float]:

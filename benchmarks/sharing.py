@@ -20,6 +20,7 @@ from torchberry.engine.kernel import binding
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import Segment
 
 SECONDS = 0.3
@@ -54,8 +55,10 @@ def _step_of_16_streams(folder: Path) -> Callable[[], object]:
     runner = CpuRunner(WeightLoader(open_checkpoint(folder), shape), kernel, usable_cores())
     runner.allocate(16 * 8)
     tokens, tables = list(range(1000, 1097)), [[*range(8 * n, 8 * n + 8)] for n in range(16)]
-    runner.run([Segment(tokens, 0, 96, pages, 0) for pages in tables])
-    return partial(runner.run, [Segment(tokens, 96, 97, pages, 1) for pages in tables])
+    runner.run(StepInput.of([Segment(tokens, 0, 96, pages, 0) for pages in tables]))
+    return partial(
+        runner.run, StepInput.of([Segment(tokens, 96, 97, pages, 1) for pages in tables])
+    )
 
 
 def _bursts(seconds: float) -> Callable[[], object]:

@@ -3,16 +3,14 @@
 import copy
 import marshal
 from hashlib import blake2b
-from typing import Any
 
 from torchberry.engine.scheduling.batch import PAGE_SIZE, PLAIN, Layout, Segment, pages_for
 
 
 class Sequence:
-    def __init__(self, tokens: list[int], layout: Layout = PLAIN, owner: Any = None) -> None:
+    def __init__(self, tokens: list[int], layout: Layout = PLAIN) -> None:
         self.tokens = tokens
         self.layout = layout
-        self.owner = owner
         self.computed = 0
         self.cached = 0
         """How many of the computed tokens came from the prefix cache."""
@@ -50,12 +48,10 @@ class Sequence:
         wants_logits = end == len(self.tokens)
         return Segment(self.tokens, self.computed, end, self.pages, wants_logits, self.layout)
 
-    def guessing(self, guesses: list[int]) -> Segment:
-        """The last token and guesses at the next, which must fit the rest of its page."""
-        tokens = self.tokens + guesses
-        return Segment(
-            tokens, self.computed, len(tokens), self.pages, 1 + len(guesses), self.layout
-        )
+    def segment_with(self, draft: list[int]) -> Segment:
+        """The last token and a draft of the next ones, which must fit the rest of its page."""
+        tokens = self.tokens + draft
+        return Segment(tokens, self.computed, len(tokens), self.pages, 1 + len(draft), self.layout)
 
     def _root(self) -> bytes:
         # An encoder reads both ways, so all of its input decides even the first page.

@@ -1,4 +1,4 @@
-"""Gives generations their places in the batch, and takes the engine's steps."""
+"""Gives tasks their places in the batch, by turns among callers."""
 
 import math
 from collections import Counter, deque
@@ -6,18 +6,20 @@ from collections import Counter, deque
 from torchberry.api.events import Accepted
 from torchberry.api.requests import Generate
 from torchberry.engine.cache.pages import PagePool
-from torchberry.engine.core.device_steps import DeviceSteps
-from torchberry.engine.core.host_steps import HostSteps
+from torchberry.engine.core.drafter import PromptLookupDrafter
+from torchberry.engine.core.step_loop import StepLoop
 from torchberry.engine.inputs.plan import plan_generation
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.runners.interface import RunnerInfo
+from torchberry.engine.sampling.device import DeviceSampler
+from torchberry.engine.sampling.host import HostSampler
 from torchberry.engine.scheduling.scheduler import Scheduler
 from torchberry.engine.tasks.beam_search import BeamSearchTask
 from torchberry.engine.tasks.samples import SampleTask
 from torchberry.engine.tasks.task import Outlet, Task
 
 
-def picks_on_device(info: RunnerInfo) -> bool:
+def samples_on_device(info: RunnerInfo) -> bool:
     return info.runs_ahead or info.device.type != "cpu"
 
 
@@ -37,8 +39,10 @@ class Batcher:
 
     def __init__(self, model: LoadedModel, max_running: int) -> None:
         self.scheduler = Scheduler(PagePool(model.page_count, model.max_idle_pages))
-        steps = DeviceSteps if picks_on_device(model.runner.info) else HostSteps
-        self._steps = steps(model, self.scheduler)
+        on_device = samples_on_device(model.runner.info)
+        sampler = (DeviceSampler if on_device else HostSampler)(model.vocabulary, model.tokenizer)
+        drafter = PromptLookupDrafter() if model.speculates and not on_device else None
+        self._loop = StepLoop(model.runner, self.scheduler, sampler, drafter)
         self._max_running = max_running
         self._queue: deque[Task] = deque()
         self._started: set[Task] = set()
@@ -46,7 +50,8 @@ class Batcher:
     @property
     def running(self) -> int:
         """Any thread may read this."""
-        return len({sequence.owner for sequence in self.scheduler.running[:]})
+        running = set(self.scheduler.running[:])
+        return sum(not running.isdisjoint(task.sequences) for task in list(self._started))
 
     @property
     def idle(self) -> bool:
@@ -81,7 +86,6 @@ class Batcher:
             task.start(self.scheduler)
             if task.sequences:  # or an earlier attempt delivered all of it
                 self._started.add(task)
-        paused = {s for each in self._started if each.outlet.full for s in each.sequences}
-        ran = self._steps.step(paused)
+        ran = self._loop.step(self._started)
         self._started = {task for task in self._started if task.sequences}
         return ran

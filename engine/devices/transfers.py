@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -33,3 +34,11 @@ class Download:
         if self._arrival is not None:
             self._arrival.synchronize()
         return {name: copy.numpy() for name, copy in self._copies.items()}
+
+
+def replace_rows(embedded: torch.Tensor, vectors: dict[int, bytes]) -> None:
+    """`vectors` are packed float32, by row."""
+    if vectors:
+        values = np.frombuffer(bytearray().join(vectors.values()), np.float32)
+        rows = upload(values.reshape(len(vectors), -1), embedded.device).to(embedded.dtype)
+        embedded.index_copy_(0, upload(np.array(list(vectors)), embedded.device), rows)

@@ -20,7 +20,7 @@ class Rules:
 
     Thinking is free. Any other phase that is not listed goes on as the one before.
     """
-    end_tokens: Mask
+    eos_tokens: Mask
     binds_answer: bool
     """If so, it may not end while it is thinking. If not, its text is free once it has opened."""
 
@@ -44,7 +44,7 @@ class Guide:
         if self._live is not None:
             mask = self._allowed(self._live, drops_space)
         elif rules.binds_answer:
-            mask = vocabulary.everything & ~rules.end_tokens
+            mask = vocabulary.everything & ~rules.eos_tokens
         elif banned:
             mask = vocabulary.everything
         else:
@@ -72,7 +72,7 @@ class Guide:
         self._live = None if grammars is None else {each: each.start() for each in grammars}
 
     def _allowed(self, live: dict[Grammar, LLMatcher], drops_space: bool) -> Mask:
-        vocabulary, ends = self._vocabulary, self._rules.end_tokens
+        vocabulary, ends = self._vocabulary, self._rules.eos_tokens
         mask, may_end = np.zeros_like(ends), False
         for grammar, matcher in live.items():
             may_end |= matcher.is_accepting()

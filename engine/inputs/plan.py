@@ -11,10 +11,9 @@ from torchberry.engine.inputs.lengths import output_lengths
 from torchberry.engine.inputs.prompts import Prompt, check_ids, read_prompt
 from torchberry.engine.inputs.replies import reply_form, reply_rules
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.sampling.endings import Endings
 from torchberry.engine.sampling.host_ops import Mask
 from torchberry.engine.sampling.logits_processors import LogitsProcessors
-from torchberry.engine.sampling.params import SamplingParams, sampling_params
+from torchberry.engine.sampling.params import SamplingParams, StopCriteria, sampling_params
 from torchberry.engine.text.output import Stops
 from torchberry.engine.text.reply import ReplyForm, ReplyParser
 
@@ -23,8 +22,8 @@ from torchberry.engine.text.reply import ReplyForm, ReplyParser
 class Plan:
     prompt: Prompt
     controls: SamplingParams
-    chain: LogitsProcessors
-    endings: Endings
+    logits_processors: LogitsProcessors
+    stop_criteria: StopCriteria
     stops: Stops
     drops_first_space: bool
     form: ReplyForm | None
@@ -40,29 +39,32 @@ def plan_generation(model: LoadedModel, request: Generate) -> Plan:
     prompt, is_chat = read_prompt(model, request), isinstance(request, Chat)
     least, most = output_lengths(model, prompt, controls)
     if controls.forced_output_tokens:
-        endings, stops = Endings(least, least, [], []), []
+        stop_criteria, stops = StopCriteria(least, least, [], []), []
     else:
         own = model.defaults.chat_eos_tokens if is_chat else model.defaults.eos_tokens
-        end_tokens = [] if controls.ignore_eos else controls.eos_tokens or own
-        end_tokens = end_tokens + controls.extra_eos_tokens
-        endings, stops = Endings(least, most, end_tokens, controls.stop_tokens), controls.stop
+        eos_tokens = [] if controls.ignore_eos else controls.eos_tokens or own
+        eos_tokens = eos_tokens + controls.extra_eos_tokens
+        stop_criteria, stops = (
+            StopCriteria(least, most, eos_tokens, controls.stop_tokens),
+            controls.stop,
+        )
     # A completion carries on from its prompt; anything else is a text of its own.
     opens_text = is_chat or model.has_encoder
     drops_space = opens_text and model.tokenizer.drops_first_space
     form = reply_form(model, request, prompt)
-    rules = reply_rules(model, request, form, endings)
+    rules = reply_rules(model, request, form, stop_criteria)
     return Plan(
         prompt=prompt,
         controls=controls,
-        chain=LogitsProcessors(
+        logits_processors=LogitsProcessors(
             controls,
             vocabulary=model.vocabulary,
-            endings=endings,
+            stop_criteria=stop_criteria,
             bad_words=controls.bad_word_tokens + _spell(model, controls.bad_words),
             source=prompt.ids[: prompt.layout.source_length],
             forced_first_token=model.defaults.forced_first_token,
         ),
-        endings=endings,
+        stop_criteria=stop_criteria,
         stops=Stops(stops, model.tokenizer.special),
         drops_first_space=drops_space,
         form=form,

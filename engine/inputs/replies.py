@@ -7,7 +7,7 @@ from torchberry.api.requests import Chat, Generate
 from torchberry.engine.grammars.guide import Rules
 from torchberry.engine.inputs.prompts import Prompt
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.sampling.endings import Endings
+from torchberry.engine.sampling.params import StopCriteria
 from torchberry.engine.text.reply import GAP, HEAD, TAIL, Phase, ReplyForm
 
 NO_OPENING_TAG = ResponseFormat(regex=r"\s*([^<\s](?s:.*))?")
@@ -45,7 +45,7 @@ def reply_form(model: LoadedModel, request: Generate, prompt: Prompt) -> ReplyFo
 
 
 def reply_rules(
-    model: LoadedModel, request: Generate, form: ReplyForm | None, endings: Endings
+    model: LoadedModel, request: Generate, form: ReplyForm | None, stop_criteria: StopCriteria
 ) -> Rules | None:
     controls, compiler, template = request.controls, model.grammars, model.chat_template
     answers = [compiler.format(controls.response_format)] if controls.response_format else []
@@ -69,7 +69,9 @@ def reply_rules(
         phases[Phase.GAP] = [compiler.marker(GAP.decode())]
     vocabulary = compiler.vocabulary
     first = form.first if form else Phase.OPENING
-    return Rules(vocabulary, first, phases, vocabulary.mask_of(endings.end_tokens), bool(answers))
+    return Rules(
+        vocabulary, first, phases, vocabulary.mask_of(stop_criteria.eos_tokens), bool(answers)
+    )
 
 
 def _would_echo_tags(model: LoadedModel, request: Generate) -> bool:

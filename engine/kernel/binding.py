@@ -50,9 +50,9 @@ class Model(Structure):
     )
 
 
-class Batch(Structure):
-    _fields_ = _fields(c_int32, "rows segment_count wanted_count") + _fields(
-        c_void_p, "tokens positions pages wanted segments vectors logits"
+class CStepInput(Structure):
+    _fields_ = _fields(c_int32, "rows span_count wanted_count replaced_count") + _fields(
+        c_void_p, "tokens positions spans pages wanted replaced embeddings"
     )
 
 
@@ -73,7 +73,7 @@ def open_library(file: str) -> ctypes.CDLL:
     kernel.open_workspace.restype = c_void_p
     kernel.close_workspace.argtypes = [c_void_p]
     kernel.pack.argtypes = [c_int, c_void_p, POINTER(Source), c_int, POINTER(Matrix)]
-    kernel.step.argtypes = [c_int, c_void_p, POINTER(Model), POINTER(Batch)]
+    kernel.step.argtypes = [c_int, c_void_p, POINTER(Model), POINTER(CStepInput), c_void_p]
     kernel.multiply.argtypes = [c_int, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p]
     kernel.weigh.argtypes = [c_int, POINTER(Probs), c_float, c_float]
     kernel.keep_ahead.argtypes = [c_int, POINTER(Probs), c_float, c_int]

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from torchberry.api.archive import EngineSettings
 from torchberry.engine.grammars.compiler import Compiler
 from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
-from torchberry.engine.loading.pool_size import fitting_pages
+from torchberry.engine.loading.pool_size import fitting_pages, warm_up
 from torchberry.engine.loading.preflight import check_model, context_limit
 from torchberry.engine.loading.selection import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -50,6 +50,8 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     tokenizer, info, config = Tokenizer(pretrained), runner.info, checkpoint.config
 
     positions, parts = context_limit(checkpoint, settings), 1 + config.is_encoder_decoder
+    if device.type == "cuda" and info.runs_ahead:
+        warm_up(runner, tokenizer)
     page_count = fitting_pages(runner, settings, parts * pages_for(positions))
     runner.allocate(page_count)
     # Main memory is taken page by page, and a GPU's all at once.

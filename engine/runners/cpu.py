@@ -11,7 +11,8 @@ from torchberry.engine.kernel.binding import WeightFormat
 from torchberry.engine.kernel.packing import FORMATS, pack
 from torchberry.engine.network.weights import Linear, WeightLoader
 from torchberry.engine.runners.interface import RunnerInfo
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.step import StepInput, StepOutput
+from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: WeightFormat.CODED_BFLOAT16}
 WARM_BYTES = 256 << 20
@@ -66,27 +67,21 @@ class CpuRunner:
         self._cache = block[-block.ctypes.data % 64 :][:size].reshape(page_count, -1)
         self._model.cache = self._cache.ctypes.data
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._cache[target] = self._cache[source]
-
-    def run(self, batch: list[Segment]) -> torch.Tensor:
-        tokens, positions, pages, wanted, segments = arrays = [array("i") for _ in range(5)]
-        vectors = array("f")
-        for segment in batch:
-            first_row = len(tokens)
-            segments.extend((len(segment), segment.past, len(pages)))
-            tokens.extend(segment.tokens)
-            positions.extend(segment.positions)
-            pages.extend(segment.pages)
-            for row, vector in segment.embeddings.items():
-                tokens[first_row + row] = ~len(vectors)
-                vectors.frombytes(vector)
-            wanted.extend(range(len(tokens) - segment.wants_logits, len(tokens)))
-        logits = np.empty((len(wanted), self._model.lm_head.outputs), np.float32)
-        addresses = [values.buffer_info()[0] for values in arrays] + [vectors.buffer_info()[0]]
-        call = binding.Batch(len(tokens), len(batch), len(wanted), *addresses, logits.ctypes.data)
-        self._workspace.step(self._model, call)
-        return torch.from_numpy(logits[:, : self._shape.vocabulary])
+    def run(self, step: StepInput) -> StepOutput:
+        for source, target in step.copies:
+            self._cache[target] = self._cache[source]
+        replaced, vectors = (
+            array("i", step.embeddings),
+            array("f", b"".join(step.embeddings.values())),
+        )
+        logits = np.empty((len(step.wanted), self._model.lm_head.outputs), np.float32)
+        counts = len(step.tokens), len(step.segments), len(step.wanted), len(replaced)
+        arrays = step.tokens, step.positions, step.spans, step.pages, step.wanted, replaced, vectors
+        addresses = [values.buffer_info()[0] for values in arrays]
+        self._workspace.step(
+            self._model, binding.CStepInput(*counts, *addresses), logits.ctypes.data
+        )
+        return StepOutput(torch.from_numpy(logits[:, : self._shape.vocabulary]))
 
     def _load(self) -> binding.Model:
         shape = self._shape

@@ -5,12 +5,7 @@ from typing import Protocol
 
 import torch
 
-from torchberry.engine.scheduling.batch import Segment
-
-MAX_PREFILL_TOKENS = 2048
-"""Tokens of prompts in one step."""
-MAX_SEQUENCES = 512
-"""In one step on a device. Younger ones wait."""
+from torchberry.engine.runners.step import StepInput, StepOutput
 
 
 @dataclass(frozen=True)
@@ -26,7 +21,7 @@ class RunnerInfo:
     verifies_drafts: bool = False
     """It gives the logits of a segment's last few rows cheaply, and exactly as it would singly."""
     runs_ahead: bool = False
-    """It is an `AheadRunner`."""
+    """It takes `StepInput.carried`, so a step can start before the last one's tokens are known."""
 
 
 class Runner(Protocol):
@@ -35,16 +30,7 @@ class Runner(Protocol):
     info: RunnerInfo
 
     def allocate(self, page_count: int) -> None:
-        """Makes room for the pages that segments will name."""
+        """Makes room for the pages that steps will name."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
-
-    def run(self, batch: list[Segment]) -> torch.Tensor:
-        """Caches the segments' tokens; returns the float32 rows of logits that they want."""
-
-
-class AheadRunner(Runner, Protocol):
-    """Can start a step before the host knows the tokens that the last one picked."""
-
-    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
-        """A segment's last token may be `~r`, which stands for `picks[r]`."""
+    def run(self, step: StepInput) -> StepOutput:
+        """Caches the step's tokens. The next step may write over this one's output."""

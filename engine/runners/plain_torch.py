@@ -1,17 +1,17 @@
 """The Llama forward pass in plain torch: the oracle of every kernel, and the path with none."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.nn import functional
 
-from torchberry.engine.devices.transfers import upload
+from torchberry.engine.devices.transfers import replace_rows, upload
 from torchberry.engine.network.weights import Linear, WeightLoader
 from torchberry.engine.runners.interface import RunnerInfo
-from torchberry.engine.runners.vectors import batch_embeddings, page_rows, replace_rows, slots_of
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.step import StepInput, StepOutput
+from torchberry.engine.scheduling.batch import PAGE_SIZE, page_rows
 
 
 class TorchRunner:
@@ -45,21 +45,21 @@ class TorchRunner:
         )
         self.layer_caches = [(keys, values) for keys, values in self._cache]
 
-    @torch.inference_mode()
-    def copy_page(self, source: int, target: int) -> None:
-        self._cache[:, :, page_rows(target)] = self._cache[:, :, page_rows(source)]
+    def copy_pages(self, step: StepInput) -> None:
+        for source, target in step.copies:
+            self._cache[:, :, page_rows(target)] = self._cache[:, :, page_rows(source)]
 
     @torch.inference_mode()
-    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
+    def run(self, step: StepInput) -> StepOutput:
+        self.copy_pages(step)
         shape, weights, rank = self.shape, self.weights, self.rank
-        positions = self._integers([place for segment in batch for place in segment.positions])
-        angles = positions[:, None, None] * self.frequencies
+        angles = self._integers(step.positions)[:, None, None] * self.frequencies
         rotation = angles.cos() * shape.rotary_scale, angles.sin() * shape.rotary_scale
-        lengths = [len(segment) for segment in batch]
-        slots = [slots_of(segment, 0, segment.end, self.device) for segment in batch]
-        new_slots = torch.cat([own[-length:] for own, length in zip(slots, lengths, strict=True)])
+        lengths = [span.rows for span in step.each_span()]
+        slots = [self._integers(step.context_slots(span)) for span in step.each_span()]
+        new_slots = self._integers(step.slots())
 
-        residual = self._embed(batch, picks)
+        residual = self._embed(step)
         rank.spread(residual)
         for layer, window, (keys, values) in zip(
             weights.layers, shape.windows, self.layer_caches, strict=True
@@ -79,18 +79,16 @@ class TorchRunner:
             gate, up = linear(layer.gate_up, self._rms_norm(residual, layer.mlp_norm)).chunk(2, 1)
             residual += rank.sum(linear(layer.down, functional.silu(gate) * up))
 
-        ends = zip(batch, itertools.accumulate(lengths), strict=True)
-        wanted = self._integers([end - 1 for s, end in ends if s.wants_logits and rank.leads])
-        return linear(weights.lm_head, self._rms_norm(residual[wanted], weights.final_norm))
+        last = residual[self._integers(step.wanted if rank.leads else [])]
+        return StepOutput(linear(weights.lm_head, self._rms_norm(last, weights.final_norm)))
 
-    def _embed(self, batch: list[Segment], picks: torch.Tensor | None) -> torch.Tensor:
-        if not self.rank.leads:
-            return torch.empty((sum(map(len, batch)), self.shape.hidden), device=self.device)
-        tokens = self._integers([token for segment in batch for token in segment.tokens])
-        if picks is not None:
-            tokens = tokens.where(tokens >= 0, picks[(~tokens).clamp(min=0)])
+    def _embed(self, step: StepInput) -> torch.Tensor:
+        tokens = self._integers(step.tokens)
+        if step.carried:
+            token_ids, sources = step.carried
+            tokens[self._integers([*sources])] = token_ids[self._integers([*sources.values()])]
         residual = self.weights.embedding.weight[tokens].float()
-        replace_rows(residual, batch_embeddings(batch))
+        replace_rows(residual, step.embeddings)
         return residual
 
     def _rms_norm(self, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
@@ -98,7 +96,7 @@ class TorchRunner:
             return x
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.shape.norm_epsilon) * weight
 
-    def _integers(self, values: list[int]) -> torch.Tensor:
+    def _integers(self, values: ArrayLike) -> torch.Tensor:
         return upload(np.array(values, np.int64), self.device)
 
     def _keep(self, matrix: Linear, _gated: bool) -> Linear:

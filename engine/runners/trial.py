@@ -5,6 +5,7 @@ import random
 import torch
 
 from torchberry.engine.runners.interface import Runner
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ENDS = ((1, 2, 3), (2, 16, 17), (33, 34, 35), (70, 149, 150))
@@ -31,7 +32,8 @@ def trial_logits(runner: Runner) -> torch.Tensor:
     shared = longest.end - longest.end % PAGE_SIZE
     fork = Segment([*text[:shared], 0], shared, shared + 1, [*own[:-1], pages[-1]], True)
     batches += [longest, fork], [fork]
-    return torch.cat([runner.run(batch).to("cpu", copy=True) for batch in batches])
+    steps = map(StepInput.of, batches)
+    return torch.cat([runner.run(step).logits.to("cpu", copy=True) for step in steps])
 
 
 def difference(found: torch.Tensor, right: torch.Tensor, tolerance: float) -> str | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torchberry.api import limits
 from torchberry.api.controls import Beams, BeamSearchType
 from torchberry.api.events import FinishReason, Token
-from torchberry.engine.sampling.endings import Endings
+from torchberry.engine.sampling.host import TokenReport
 from torchberry.engine.sampling.host_ops import (
     allowed,
     best_first,
@@ -18,9 +18,8 @@ from torchberry.engine.sampling.host_ops import (
     log_softmax,
 )
 from torchberry.engine.sampling.logits_processors import LogitsProcessors
-from torchberry.engine.sampling.params import SamplingParams
+from torchberry.engine.sampling.params import SamplingParams, StopCriteria
 from torchberry.engine.sampling.probs import Scores
-from torchberry.engine.sampling.report import Report
 
 
 @dataclass(eq=False)
@@ -40,7 +39,7 @@ class Beam:
 class _Offer:
     """A live beam's best continuations."""
 
-    report: Report
+    report: TokenReport
     ids: list[int]
     totals: list[float]
     keys: list[float]
@@ -48,24 +47,28 @@ class _Offer:
 
 class BeamSearch:
     def __init__(
-        self, controls: SamplingParams, beams: Beams, chain: LogitsProcessors, endings: Endings
+        self,
+        controls: SamplingParams,
+        beams: Beams,
+        logits_processors: LogitsProcessors,
+        stop_criteria: StopCriteria,
     ) -> None:
         self.live = [Beam()]
         self.finished: list[Beam] = []
         """Best first."""
-        self._controls, self._beams, self._processors, self._endings = (
+        self._controls, self._beams, self._logits_processors, self._stop_criteria = (
             controls,
             beams,
-            chain,
-            endings,
+            logits_processors,
+            stop_criteria,
         )
         self._offers: dict[Beam, _Offer] = {}
         self._stochastic = beams.type is BeamSearchType.STOCHASTIC
         # So many that a whole width is left to go on, even if every end token is among them.
-        self._per_beam = max(2, 1 + len(endings.end_tokens))
+        self._per_beam = max(2, 1 + len(stop_criteria.eos_tokens))
         self._candidates = beams.width * (1 if self._stochastic else self._per_beam)
 
-    def offer(self, beam: Beam, logits: Scores, history: list[int], report: Report) -> bool:
+    def offer(self, beam: Beam, logits: Scores, history: list[int], report: TokenReport) -> bool:
         """Takes a live beam's logits. True when all have given theirs, and the search has moved."""
         totals = beam.total + self._values(logits, history, len(beam.output))
         keys = totals
@@ -87,7 +90,7 @@ class BeamSearch:
     def _values(self, logits: Scores, history: list[int], written: int) -> NDArray[np.float64]:
         controls, beams = self._controls, self._beams
         scores = log_softmax(logits) if beams.compat_pre_normalization else logits
-        scores = self._processors.apply(scores, history, written)
+        scores = self._logits_processors.apply(scores, history, written)
         values = scores.astype(np.float64)
         if likeliest(scores) is None:
             return values
@@ -108,7 +111,7 @@ class BeamSearch:
             offer, parent.parent = self._offers[parent], None  # or every ancestor would stay alive
             output = [*parent.output, offer.ids[i]]
             tokens = [*parent.tokens, offer.report.token(offer.ids[i])]
-            reason = self._endings.reason(output)
+            reason = self._stop_criteria.reason(output)
             children.append(Beam(output, tokens, offer.totals[i], offer.keys[i], parent, reason))
         return children
 

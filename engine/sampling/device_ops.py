@@ -1,4 +1,4 @@
-"""`edits.py` and `sampling.py` for many rows at once, in torch, on any device.
+"""What `host_ops.py` and the edits do, for many rows at once, in torch, on any device.
 
 No shape or branch here depends on a tensor's values, so nothing waits for the device.
 """
@@ -13,9 +13,9 @@ import torch
 from torch.nn import functional
 
 from torchberry.engine.devices.transfers import upload
-from torchberry.engine.sampling.edits import MAX_SCORE, Edit, Stage
-from torchberry.engine.sampling.host import SampleRequest
 from torchberry.engine.sampling.host_ops import inverse_temperature
+from torchberry.engine.sampling.interface import SampleRequest
+from torchberry.engine.sampling.logits_processors import MAX_SCORE, Edit, Stage
 from torchberry.engine.sampling.probs import BLOCK
 
 SORTED_ROWS = 128
@@ -25,7 +25,7 @@ STRIDE = 0x9E3779B97F4A7C15 - 2**64
 MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-class Rows:
+class RowSelection:
     """Some rows of a tensor, in order. When they are all of them, nothing is copied."""
 
     def __init__(self, chosen: list[int], of: torch.Tensor) -> None:
@@ -48,11 +48,11 @@ def column(values: Sequence[float], dtype: Any, beside: torch.Tensor) -> torch.T
     return upload(np.array(values, dtype)[:, None], beside.device)
 
 
-def edit(scores: torch.Tensor, draws: list[SampleRequest]) -> None:
+def edit(scores: torch.Tensor, requests: list[SampleRequest]) -> None:
     """In place. Each stage is a few calls, however many rows have it."""
     stages: dict[Stage, list[tuple[int, Edit]]] = defaultdict(list)
-    for row, draw in enumerate(draws):
-        for each in draw.edits:
+    for row, request in enumerate(requests):
+        for each in request.edits:
             stages[each.stage].append((row, each))
     flat, device = scores.view(-1), scores.device
     for stage, edits in sorted(stages.items()):
@@ -78,20 +78,20 @@ def edit(scores: torch.Tensor, draws: list[SampleRequest]) -> None:
             flat.index_copy_(0, index, new.clamp(-MAX_SCORE, MAX_SCORE).float())
 
 
-def ban_outside(scores: torch.Tensor, draws: list[SampleRequest]) -> None:
+def ban_outside(scores: torch.Tensor, requests: list[SampleRequest]) -> None:
     """The masks travel packed."""
     width = scores.shape[1]
-    masks = {row: d.mask[: -(-width // 8)] for row, d in enumerate(draws) if d.mask is not None}
+    masks = {row: d.mask[: -(-width // 8)] for row, d in enumerate(requests) if d.mask is not None}
     if masks:
-        rows, device = Rows(list(masks), scores), scores.device
+        rows, device = RowSelection(list(masks), scores), scores.device
         bits = upload((1 << np.arange(8)).astype(np.uint8), device)
         banned = upload(np.stack(list(masks.values())), device)[:, :, None] & bits == 0
         rows.put(scores, rows.take(scores).masked_fill_(banned.flatten(1)[:, :width], -math.inf))
 
 
-def weigh(scores: torch.Tensor, best: torch.Tensor, draws: list[SampleRequest]) -> torch.Tensor:
+def weigh(scores: torch.Tensor, best: torch.Tensor, requests: list[SampleRequest]) -> torch.Tensor:
     """Each token's probability as a share of the likeliest one's; 0 if a filter drops it."""
-    controls, width = [draw.controls for draw in draws], scores.shape[1]
+    controls, width = [request.controls for request in requests], scores.shape[1]
     weights = scores - best[:, None]
     if any(each.temperature != 1 for each in controls):
         weights *= column([inverse_temperature(each) for each in controls], np.float32, scores)
@@ -99,7 +99,7 @@ def weigh(scores: torch.Tensor, best: torch.Tensor, draws: list[SampleRequest]) 
     ranked = [row for row, c in enumerate(controls) if 0 < c.top_k < width or c.top_p < 1]
     for start in range(0, len(ranked), SORTED_ROWS):
         some = ranked[start : start + SORTED_ROWS]
-        rows, own = Rows(some, scores), [controls[row] for row in some]
+        rows, own = RowSelection(some, scores), [controls[row] for row in some]
         top_k = [each.top_k if 0 < each.top_k < width else width for each in own]
         top_p = [each.top_p if each.top_p < 1 else math.inf for each in own]
         rows.put(weights, _keep_top(rows.take(scores), rows.take(weights), top_k, top_p))
@@ -120,21 +120,21 @@ def _keep_top(
     return weights.scatter_(1, order, kept)
 
 
-def race(weights: torch.Tensor, draws: list[SampleRequest]) -> torch.Tensor:
+def race(weights: torch.Tensor, requests: list[SampleRequest]) -> torch.Tensor:
     """An id for each row: a race of exponential clocks among blocks of ids, then inside one."""
     if padding := -weights.shape[1] % BLOCK:
         weights = functional.pad(weights, (0, padding))
     blocks = weights.unflatten(1, (-1, BLOCK))
-    clocks = _clocks(draws, BLOCK + blocks.shape[1], weights.device)
+    clocks = _clocks(requests, BLOCK + blocks.shape[1], weights.device)
     block = (blocks.sum(2) / clocks[:, BLOCK:]).argmax(1)
     inside = blocks.gather(1, block[:, None, None].expand(-1, 1, BLOCK))[:, 0]
     return torch.add((inside / clocks[:, :BLOCK]).argmax(1), block, alpha=BLOCK)
 
 
-def _clocks(draws: list[SampleRequest], count: int, device: torch.device) -> torch.Tensor:
+def _clocks(requests: list[SampleRequest], count: int, device: torch.device) -> torch.Tensor:
     """They depend on seed and position alone, so a resumed choice draws what it would have."""
-    seeds = np.array([draw.seed for draw in draws], np.uint64).view(np.int64)
-    positions = np.array([draw.position for draw in draws], np.int64)
+    seeds = np.array([request.seed for request in requests], np.uint64).view(np.int64)
+    positions = np.array([request.position for request in requests], np.int64)
     keys = _mix(_mix(torch.from_numpy(seeds)) + torch.from_numpy(positions * STRIDE))
     counters = upload(np.arange(1, count + 1) * STRIDE, device)
     bits = _mix(upload(keys.numpy(), device)[:, None] + counters)

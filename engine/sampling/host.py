@@ -1,57 +1,91 @@
-"""All that decides a choice's next token but the logits, and the host's way to pick it."""
+"""The sampler for logits that are in main memory."""
 
+import sys
 from dataclasses import dataclass
 
-from torchberry.api.errors import RequestError, bad_input
+import numpy as np
+import torch
+
+from torchberry.api.controls import Controls
 from torchberry.api.events import Token
-from torchberry.engine.sampling.edits import Edit, edit
-from torchberry.engine.sampling.host_ops import Mask, ban_outside, choose, sampled_logprob
-from torchberry.engine.sampling.params import SamplingParams
+from torchberry.engine.sampling import host_ops
+from torchberry.engine.sampling.host_ops import best_first, likeliest, log_softmax
+from torchberry.engine.sampling.interface import (
+    MIN_LOGPROB,
+    RequestsByRow,
+    SampleRequest,
+    nothing_allowed,
+)
+from torchberry.engine.sampling.logits_processors import edit
 from torchberry.engine.sampling.probs import Scores
-from torchberry.engine.sampling.report import Report
 from torchberry.engine.text.tokenizer import Tokenizer
 
-Outcome = list[Token] | Scores
-"""Of a row of logits: a token for each of its draws or, if it has none, the row itself."""
+
+@dataclass
+class HostSampler:
+    vocabulary: int
+    tokenizer: Tokenizer
+    max_sequences: int = sys.maxsize
+
+    def sample(self, logits: torch.Tensor, requests: RequestsByRow) -> "HostSamples":
+        return HostSamples(self, logits.numpy(), requests)
 
 
-@dataclass(slots=True)
-class SampleRequest:
-    controls: SamplingParams
-    seed: int
-    position: int
-    edits: list[Edit]
-    mask: Mask | None = None
-    forced: int | None = None
+class HostSamples:
+    """A row is sampled only when it is asked for, so a draft's row sees the tokens before it."""
+
+    token_ids: torch.Tensor | None = None
+
+    def __init__(self, sampler: HostSampler, logits: Scores, requests: RequestsByRow) -> None:
+        self._sampler, self._logits, self._requests = sampler, logits, requests
+
+    def wait(self) -> None:
+        """The logits are here already."""
+
+    def tokens(self, row: int) -> list[Token]:
+        logits = self._logits[row]
+        *others, last = self._requests[row]()
+        report = TokenReport(logits, last.controls, self._sampler.tokenizer)
+        tokens = [self._sample(logits.copy(), request, report) for request in others]
+        return [*tokens, self._sample(logits, last, report)]
+
+    def logits(self, row: int) -> Scores:
+        scores: Scores = self._logits[row]
+        return scores
+
+    def _sample(self, logits: Scores, request: SampleRequest, report: "TokenReport") -> Token:
+        if request.forced is not None:
+            return report.token(request.forced)
+        edit(logits, request.edits)
+        scores = logits[: self._sampler.vocabulary]
+        if request.mask is not None:
+            host_ops.ban_outside(scores, request.mask)
+        id = host_ops.choose(scores, request.controls, request.seed, request.position)
+        if id is None:
+            raise nothing_allowed()
+        if request.controls.sampled_logprobs:
+            return Token(id, b"", host_ops.sampled_logprob(scores, request.controls, id))
+        return report.token(id)
 
 
-def outcome_of(
-    logits: Scores, draws: list[SampleRequest], vocabulary: int, tokenizer: Tokenizer
-) -> Outcome:
-    """The draws are one request's. The logits may be changed."""
-    if not draws:
-        return logits
-    report = Report(logits, draws[0].controls, tokenizer)
-    return [
-        _pick(logits if draw is draws[-1] else logits.copy(), draw, vocabulary, report)
-        for draw in draws
-    ]
+class TokenReport:
+    """What a request asks to be told about each token, read from the logits before any control."""
 
+    def __init__(self, logits: Scores, controls: Controls, tokenizer: Tokenizer) -> None:
+        if controls.logits or controls.logprobs:
+            likeliest(logits)  # which refuses NaN, so that none is reported as a score
+        self._logits = logits.astype("<f4").tobytes() if controls.logits else None
+        self._logprobs = log_softmax(logits) if controls.logprobs else None
+        self._alternatives = None
+        if self._logprobs is not None and controls.top_logprobs:
+            best = best_first(self._logprobs, controls.top_logprobs).tolist()
+            self._alternatives = [Token(id, tokenizer.data(id), self._logprob(id)) for id in best]
 
-def _pick(logits: Scores, draw: SampleRequest, vocabulary: int, report: Report) -> Token:
-    if draw.forced is not None:
-        return report.token(draw.forced)
-    edit(logits, draw.edits)
-    scores = logits[:vocabulary]
-    if draw.mask is not None:
-        ban_outside(scores, draw.mask)
-    id = choose(scores, draw.controls, draw.seed, draw.position)
-    if id is None:
-        raise nothing_allowed()
-    if draw.controls.sampled_logprobs:
-        return Token(id, b"", sampled_logprob(scores, draw.controls, id))
-    return report.token(id)
+    def token(self, id: int) -> Token:
+        """Its bytes are left for whoever writes it."""
+        return Token(id, b"", self._logprob(id), self._alternatives, self._logits)
 
-
-def nothing_allowed() -> RequestError:
-    return bad_input(None, "The request's bans leave no token that could come next.")
+    def _logprob(self, id: int) -> float | None:
+        if self._logprobs is None:
+            return None
+        return float(np.fmax(self._logprobs[id], MIN_LOGPROB))

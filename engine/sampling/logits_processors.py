@@ -1,18 +1,60 @@
 """Bias, penalties and bans, in transformers' order. Each costs nothing unless it is asked for.
 
-The chain keeps no state: all it needs is a choice's tokens. So forks and resumptions need no care.
+They keep no state: all they need is a choice's tokens, so forks and resumptions need no care. What
+they do to a row of scores is data, a list of edits, which the host or a device can make.
 """
 
+import enum
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from torchberry.engine.sampling.edits import Edit, Ids, Stage, edit
-from torchberry.engine.sampling.endings import Endings
-from torchberry.engine.sampling.params import SamplingParams
+from torchberry.engine.sampling.params import SamplingParams, StopCriteria
 from torchberry.engine.sampling.probs import Scores
 
 NO_IDS = np.empty(0, np.int64)
+Ids = NDArray[np.int64]
+MAX_SCORE = 1e38
+"""The difference of two such scores still fits float32."""
+
+
+class Stage(enum.IntEnum):
+    """In the order they apply. Only FREQUENCY counts an id as often as it is named."""
+
+    BIAS = enum.auto()
+    SOURCE_PENALTY = enum.auto()
+    PENALTY = enum.auto()
+    PRESENCE = enum.auto()
+    FREQUENCY = enum.auto()
+    BAN = enum.auto()
+    ONLY = enum.auto()
+
+
+class Edit(NamedTuple):
+    stage: Stage
+    ids: Ids
+    amount: float | Scores = 0.0
+    """What is added to the scores; for a penalty, its factor."""
+
+
+def edit(scores: Scores, edits: list[Edit]) -> None:
+    for stage, ids, amount in edits:
+        match stage:
+            case Stage.BAN:
+                scores[ids] = -np.inf
+            case Stage.BIAS | Stage.PRESENCE:
+                scores[ids] += amount
+            case Stage.FREQUENCY:
+                np.add.at(scores, ids, np.float32(amount))
+            case Stage.SOURCE_PENALTY | Stage.PENALTY:
+                old = scores[ids].astype(np.float64)
+                new = np.where(old > 0, old / amount, old * amount)
+                scores[ids] = np.minimum(np.maximum(new, -MAX_SCORE), MAX_SCORE)
+            case Stage.ONLY:
+                scores.fill(-np.inf)
+                scores[ids] = 0
 
 
 class LogitsProcessors:
@@ -20,15 +62,17 @@ class LogitsProcessors:
         self,
         controls: SamplingParams,
         vocabulary: int,
-        endings: Endings,
+        stop_criteria: StopCriteria,
         bad_words: list[list[int]],
         source: list[int],
         forced_first_token: int | None,
     ) -> None:
         self._controls = controls
         self._vocabulary = vocabulary
-        self._least = endings.least
-        self._end_tokens = np.array([id for id in endings.end_tokens if id < vocabulary], np.int64)
+        self._min_tokens = stop_criteria.min_tokens
+        self._eos_tokens = np.array(
+            [id for id in stop_criteria.eos_tokens if id < vocabulary], np.int64
+        )
         self._source = np.array(source, np.int64)
         self._forced_first_token = forced_first_token
         self._biased = np.array([id for id, _ in controls.logit_bias], np.int64)
@@ -67,8 +111,8 @@ class LogitsProcessors:
         for length in self._beginning_lengths:
             if banned := self._banned_after.get(tuple(history[-length:]) if length else ()):
                 edits.append(Edit(Stage.BAN, np.array(banned, np.int64)))
-        if written < self._least:
-            edits.append(Edit(Stage.BAN, self._end_tokens))
+        if written < self._min_tokens:
+            edits.append(Edit(Stage.BAN, self._eos_tokens))
         if written == 0 and self._forced_first_token is not None:
             edits.append(Edit(Stage.ONLY, np.array([self._forced_first_token], np.int64)))
         return edits

@@ -1,8 +1,9 @@
-"""A request's controls, with the model's own sampling wherever the client chose none."""
+"""How a request samples, with the model's own values where the client chose none, and stops."""
 
 import msgspec
 
 from torchberry.api.controls import BeamSearchType, Controls
+from torchberry.api.events import FinishReason
 
 RECOMMENDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -28,3 +29,28 @@ def sampling_params(controls: Controls, recommended: dict[str, float]) -> Sampli
         del defaults["temperature"]  # to ask for such beams is to ask for sampling
     given = {n: each for n, each in msgspec.structs.asdict(controls).items() if each is not None}
     return SamplingParams(**defaults | given)  # type: ignore[arg-type]
+
+
+class StopCriteria:
+    """When a token ends its choice. Stop texts are `engine.text.output`'s."""
+
+    def __init__(
+        self, min_tokens: int, max_tokens: int, eos_tokens: list[int], stop_tokens: list[list[int]]
+    ) -> None:
+        self.min_tokens = min_tokens
+        self.max_tokens = max_tokens
+        self.eos_tokens = frozenset(eos_tokens)
+        self._stops = {tuple(sequence) for sequence in stop_tokens}
+        self._stop_lengths = {len(sequence) for sequence in stop_tokens}
+
+    def reason(self, output: list[int], may_stop: bool = True) -> FinishReason | None:
+        if output[-1] in self.eos_tokens:
+            return FinishReason.STOP
+        for length in self._stop_lengths:
+            if (
+                may_stop
+                and len(output) >= self.min_tokens
+                and tuple(output[-length:]) in self._stops
+            ):
+                return FinishReason.STOP
+        return FinishReason.LENGTH if len(output) == self.max_tokens else None

@@ -53,7 +53,7 @@ class Segment:
     pages: list[int]
     """Token i of the sequence is cached in `pages[i // PAGE_SIZE]`."""
     wants_logits: int
-    """Of so many last tokens. It is above 1 only for a runner that checks guesses."""
+    """Of so many last tokens. It is above 1 only for a runner that verifies drafts."""
     layout: Layout = PLAIN
 
     def __len__(self) -> int:
@@ -70,3 +70,7 @@ class Segment:
     @property
     def embeddings(self) -> dict[int, bytes]:
         return self.layout.embeddings_of(self.past, self.end)
+
+
+def page_rows(page: int) -> slice:
+    return slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)

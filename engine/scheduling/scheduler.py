@@ -65,7 +65,7 @@ class Scheduler:
             self.confirm(sequence, min(segment.end, len(sequence.tokens)))
 
     def confirm(self, sequence: Sequence, end: int) -> None:
-        """The cache holds the tokens up to `end`. A guess counts only once it has come true."""
+        """The cache holds the tokens up to `end`. A draft counts only once it has come true."""
         for index in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
             self.pool.publish(sequence.pages[index], sequence.key(index))
         sequence.computed = end

@@ -5,8 +5,8 @@ from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.beams import Beam, BeamSearch
-from torchberry.engine.sampling.host import Outcome, nothing_allowed
-from torchberry.engine.sampling.report import Report
+from torchberry.engine.sampling.host import TokenReport
+from torchberry.engine.sampling.interface import Samples, nothing_allowed
 from torchberry.engine.tasks.output_processor import OutputProcessor
 from torchberry.engine.tasks.task import Outlet, Task, history_of
 
@@ -14,15 +14,15 @@ from torchberry.engine.tasks.task import Outlet, Task, history_of
 class BeamSearchTask(Task):
     def __init__(self, model: LoadedModel, plan: Plan, outlet: Outlet, beams: Beams) -> None:
         super().__init__(model, plan, outlet)
-        self._search = BeamSearch(plan.controls, beams, plan.chain, plan.endings)
+        self._search = BeamSearch(plan.controls, beams, plan.logits_processors, plan.stop_criteria)
         self._beams: dict[Sequence, Beam] = {}
 
     def _begin(self) -> None:
         self._beams = {self._add([]): self._search.live[0]}
 
-    def _take(self, sequence: Sequence, logits: Outcome) -> None:
-        assert not isinstance(logits, list)
-        report = Report(logits, self._plan.controls, self._model.tokenizer)
+    def _take(self, sequence: Sequence, samples: Samples, row: int) -> None:
+        logits = samples.logits(row)
+        report = TokenReport(logits, self._plan.controls, self._model.tokenizer)
         if self._search.offer(self._beams[sequence], logits, history_of(sequence), report):
             self._follow_search()
             if not self._beams:

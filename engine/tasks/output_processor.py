@@ -34,21 +34,21 @@ class OutputProcessor:
         return self._guide.mask(self._parser, self._drops_space) if self._guide else None
 
     def write(self, token: Token, score: float | None = None) -> Sampled:
-        endings, guide, parser = self._plan.endings, self._guide, self._parser
+        stop_criteria, guide, parser = self._plan.stop_criteria, self._guide, self._parser
         self.output.append(token.id)
-        is_end = token.id in endings.end_tokens
+        is_end = token.id in stop_criteria.eos_tokens
         silent = is_end or token.id in self._tokenizer.special
         data = b"" if silent else self._tokenizer.data(token.id)
         piece = Piece() if is_end else self._read(token.id, data)
 
         # A search has ended its beams by their tokens alone.
         in_text = not parser or parser.in_text or bool(self._plan.controls.beams)
-        reason = endings.reason(self.output, may_stop=in_text)
+        reason = stop_criteria.reason(self.output, may_stop=in_text)
         if guide and (is_end or guide.complete):
             reason = FinishReason.TOOL_CALLS if guide.in_calls else FinishReason.STOP
         if parser and reason:
             parser.finish(piece)
-        may_stop = len(self.output) >= endings.least
+        may_stop = len(self.output) >= stop_criteria.min_tokens
         mark = self._plan.stops.marks.get(token.id, "") if in_text else ""
         delta, stopped = self._text.add(piece.text, may_stop, reason is not None, mark)
         if stopped:

@@ -1,14 +1,13 @@
 """A task of independent samples. They share their prompt's pages."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 
 from torchberry.api.events import Token
 from torchberry.engine.cache.sequence import Sequence
-from torchberry.engine.core.drafter import PromptLookupDrafter
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.sampling.host import Outcome, SampleRequest
+from torchberry.engine.sampling.interface import SampleRequest, Samples
 from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 from torchberry.engine.tasks.output_processor import OutputProcessor
 from torchberry.engine.tasks.task import Outlet, Task, history_of
@@ -32,44 +31,41 @@ class SampleTask(Task):
         )
         self._unbegun = deque(processor for processor in processors if not processor.output)
         self._processors: dict[Sequence, OutputProcessor] = {}
-        self._guessers: dict[Sequence, PromptLookupDrafter] = defaultdict(PromptLookupDrafter)
         # The prompt alone. It runs once, and each choice forks from it with its first token.
         self._trunk: Sequence | None = None
         self._first_tokens: deque[Token] = deque()
         # However long they grow, they leave half of the pages to other requests.
         spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
-        self._at_once = max(1, min(MAX_AT_ONCE, spare // (pages_for(plan.endings.most) + 1)))
+        self._at_once = max(
+            1, min(MAX_AT_ONCE, spare // (pages_for(plan.stop_criteria.max_tokens) + 1))
+        )
 
     @property
     def tokens_left(self) -> float:
         written = [len(processor.output) for processor in list(self._processors.values())]
         if self._unbegun or self._resumed:
             return math.inf
-        return self._plan.endings.most - min(written) if written else 0
+        return self._plan.stop_criteria.max_tokens - min(written) if written else 0
 
-    def guess(self, sequence: Sequence, caution: int) -> list[int]:
-        if sequence is self._trunk:
-            return []
-        written = len(self._processors[sequence].output)
-        forced = self._plan.controls.forced_output_tokens[written : written + PAGE_SIZE]
-        guesses = forced or self._guessers[sequence].guess(sequence.tokens, caution)
-        return guesses[: self._plan.endings.most - written - 1]
-
-    def draws(self, sequence: Sequence) -> list[SampleRequest]:
-        processors = self._unbegun if sequence is self._trunk else [self._processors[sequence]]
-        return [self._draw(processor, sequence) for processor in processors]
-
-    def goes_on(self, sequence: Sequence) -> bool:
+    def room_after_next(self, sequence: Sequence) -> int:
         processor = self._processors.get(sequence)
-        return processor is not None and len(processor.output) + 1 < self._plan.endings.most
+        return self._plan.stop_criteria.max_tokens - len(processor.output) - 1 if processor else 0
+
+    def forced_tokens(self, sequence: Sequence) -> list[int]:
+        written = len(self._processors[sequence].output)
+        return self._plan.controls.forced_output_tokens[written : written + PAGE_SIZE]
+
+    def sample_requests(self, sequence: Sequence) -> list[SampleRequest]:
+        processors = self._unbegun if sequence is self._trunk else [self._processors[sequence]]
+        return [self._request(processor, sequence) for processor in processors]
 
     def _begin(self) -> None:
         self._fill_places()
         if self._unbegun:
             self._trunk = self._add([])
 
-    def _take(self, sequence: Sequence, tokens: Outcome) -> None:
-        assert isinstance(tokens, list)
+    def _take(self, sequence: Sequence, samples: Samples, row: int) -> None:
+        tokens = samples.tokens(row)
         if sequence is self._trunk:
             # It has them already if it was preempted, and has been read again.
             self._first_tokens = self._first_tokens or deque(tokens)
@@ -80,7 +76,6 @@ class SampleTask(Task):
             if not processor.finished:
                 return
             del self._processors[sequence]
-            self._guessers.pop(sequence, None)
             self._remove(sequence)
         self._fill_places()
 
@@ -99,13 +94,13 @@ class SampleTask(Task):
             self._remove(self._trunk)
             self._trunk = None
 
-    def _draw(self, processor: OutputProcessor, sequence: Sequence) -> SampleRequest:
+    def _request(self, processor: OutputProcessor, sequence: Sequence) -> SampleRequest:
         controls, written = self._plan.controls, len(processor.output)
         if controls.forced_output_tokens:
             return SampleRequest(
                 controls, 0, written, [], forced=controls.forced_output_tokens[written]
             )
-        edits = self._plan.chain.edits(history_of(sequence), written)
+        edits = self._plan.logits_processors.edits(history_of(sequence), written)
         return SampleRequest(
             controls, controls.seed_of(processor.index), written, edits, processor.mask()
         )

@@ -9,7 +9,7 @@ from torchberry.api.events import Ended, Event, Started
 from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.sampling.host import Outcome, SampleRequest
+from torchberry.engine.sampling.interface import SampleRequest, Samples
 from torchberry.engine.scheduling.scheduler import Scheduler
 
 
@@ -46,23 +46,23 @@ class Task(abc.ABC):
     def holds(self, sequence: Sequence) -> bool:
         return sequence in self.sequences
 
-    def draws(self, sequence: Sequence) -> list[SampleRequest]:
-        """What to pick from the sequence's next logits. Asking changes nothing."""
+    def sample_requests(self, sequence: Sequence) -> list[SampleRequest]:
+        """For the sequence's next row. With none, it takes the logits. Asking changes nothing."""
         return []
 
-    def goes_on(self, sequence: Sequence) -> bool:
-        """Whether the token now being picked joins this sequence, with room for more after it."""
-        return False
-
-    def advance(self, sequence: Sequence, outcome: Outcome) -> None:
+    def advance(self, sequence: Sequence, samples: Samples, row: int) -> None:
         if not self._announced:
             self._announced = True
             self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
-        self._take(sequence, outcome)
+        self._take(sequence, samples, row)
         self._end_if_over()
 
-    def guess(self, sequence: Sequence, caution: int) -> list[int]:
-        """Tokens that may well come next."""
+    def room_after_next(self, sequence: Sequence) -> int:
+        """How many more tokens the sequence may take after its next, if that one joins it."""
+        return 0
+
+    def forced_tokens(self, sequence: Sequence) -> list[int]:
+        """Some that are known to come next. They are their own draft."""
         return []
 
     def stop(self) -> None:
@@ -77,10 +77,10 @@ class Task(abc.ABC):
     def _begin(self) -> None: ...
 
     @abc.abstractmethod
-    def _take(self, sequence: Sequence, outcome: Outcome) -> None: ...
+    def _take(self, sequence: Sequence, samples: Samples, row: int) -> None: ...
 
     def _add(self, output: list[int]) -> Sequence:
-        sequence = Sequence(self._plan.prompt.start + output, self._plan.prompt.layout, self)
+        sequence = Sequence(self._plan.prompt.start + output, self._plan.prompt.layout)
         self._scheduler.add(sequence)
         self.sequences.add(sequence)
         return sequence

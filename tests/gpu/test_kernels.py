@@ -10,8 +10,8 @@ from tests.rigs.gpu import DEVICE, DTYPES, PAGES, ragged_steps
 from torchberry.engine.runners import plain_torch
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
-from torchberry.engine.runners.cuda.metadata import BatchMetadata, Inputs
-from torchberry.engine.runners.vectors import slots_of
+from torchberry.engine.runners.cuda.metadata import BatchMetadata, DeviceMetadata
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -30,9 +30,10 @@ def assert_close(found, right):
 
 def test_embed(dtype):
     table, residual = normal(50, 300, dtype=dtype), normal(6, 300)
-    tokens = torch.tensor([49, ~2, 0, ~0, 7], dtype=torch.int32, device=DEVICE)
+    tokens = torch.tensor([49, 0, 0, 0, 7], dtype=torch.int32, device=DEVICE)
+    sources = torch.tensor([-1, 2, -1, 0, -1], dtype=torch.int32, device=DEVICE)
     right = torch.cat([table[[49, 30, 0, 10, 7]].float(), residual[5:]])
-    rowwise.embed(tokens, torch.tensor([10, 20, 30], device=DEVICE), table, residual[:5])
+    rowwise.embed(tokens, sources, torch.tensor([10, 20, 30], device=DEVICE), table, residual[:5])
     assert torch.equal(residual, right)
 
 
@@ -94,7 +95,9 @@ def test_attention(dtype, heads, kv_heads, dim, window):
     ends = [(400, 401), (0, 1), (15, 16), (16, 17), (5, 40), (128, 129), (0, 35)]
     _, batch = ragged_steps(ends)
     cache = torch.full((2, PAGES * PAGE_SIZE, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE)
-    slots = [slots_of(segment, 0, segment.end, DEVICE) for segment in batch]
+    slots = [
+        [s.pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(s.end)] for s in batch
+    ]
     for own in slots:
         cache[:, own] = normal(2, len(own), kv_heads, dim, dtype=dtype)
     lengths = [len(segment) for segment in batch]
@@ -106,9 +109,9 @@ def test_attention(dtype, heads, kv_heads, dim, window):
 
     shape = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=dim)
     attention = Attention(shape, dtype, DEVICE, max_parts=8)
-    metadata = BatchMetadata(batch, attention.tile_tokens, max_parts=8)
+    metadata = BatchMetadata(StepInput.of(batch), attention.tile_tokens, max_parts=8)
     assert metadata.extent.decode_tiles == metadata.extent.singles + 4
-    inputs = Inputs.within(
+    inputs = DeviceMetadata.within(
         torch.from_numpy(metadata.packed(metadata.extent)).to(DEVICE), metadata.extent
     )
     out = torch.full((len(qkv), heads * dim), torch.nan, dtype=dtype, device=DEVICE)

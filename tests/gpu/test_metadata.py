@@ -2,7 +2,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, BatchMetadata, Extent, Inputs
+from torchberry.engine.runners.cuda.metadata import (
+    TILE_FIELDS,
+    BatchMetadata,
+    DeviceMetadata,
+    Extent,
+)
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import Segment, pages_for
 
 PARTS = 64
@@ -13,7 +19,9 @@ PARTS = 64
 def test_any_contexts_fit_a_graphs_tiles_and_no_two_parts_share_a_result(ends):
     batch = [Segment(range(end), end - 1, end, [0] * pages_for(end), True) for end in ends]
     extent = Extent(80, 80, 80, 80 + PARTS, 0)
-    inputs = Inputs.within(torch.from_numpy(BatchMetadata(batch, 16, PARTS).packed(extent)), extent)
+    inputs = DeviceMetadata.within(
+        torch.from_numpy(BatchMetadata(StepInput.of(batch), 16, PARTS).packed(extent)), extent
+    )
     tiles = [tile for tile in inputs.decode_tiles.view(-1, TILE_FIELDS).tolist() if tile[1]]
     results = [first + part for _, _, _, _, part, parts, first, _ in tiles if parts > 1]
     assert len(set(results)) == len(results) and max(results, default=0) < 2 * PARTS

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from tests.engine.runners.test_native import MODELS
+from tests.rigs.engine import logits_of
 from tests.rigs.gpu import DEVICE, DTYPES, cuda_runner, ragged_steps, torch_runner
 from tests.rigs.models import save_tiny_model
 from torchberry.api.embeddings import pack
+from torchberry.engine.runners.step import Carried, StepInput
 from torchberry.engine.scheduling.batch import Layout, Segment
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 0.2}
@@ -28,19 +30,22 @@ def test_logits_match_transformers(tmp_path, name, dtype):
         with torch.no_grad():
             texts = [torch.tensor([s.sequence[: s.end]]) for s in batch if s.wants_logits]
             right = torch.stack([reference(text).logits[0, -1] for text in texts])
-        torch.testing.assert_close(runner.run(batch).cpu(), right, atol=TOLERANCES[dtype], rtol=0)
+        torch.testing.assert_close(
+            logits_of(runner, batch).cpu(), right, atol=TOLERANCES[dtype], rtol=0
+        )
 
 
-def test_soft_prompts_positions_picks_and_copied_pages_match_the_torch_pass(tmp_path):
+def test_soft_prompts_positions_carried_tokens_and_copied_pages_match_the_torch_pass(tmp_path):
     save_tiny_model(tmp_path, num_hidden_layers=1)
     soft = Layout({0: pack([0.1] * 60), 2: pack(range(60))}, positions=[0, 0, 7, 300])
     results = []
     for runner in (cuda_runner(tmp_path), torch_runner(tmp_path)):
-        runner.run([Segment([5, 6, 7], 0, 1, [3], False, soft)])
-        runner.run([Segment([5, 6, 7], 1, 3, [3], False, soft)])
-        runner.copy_page(3, 9)
-        known = runner.run([Segment([5, 6, 7, 200], 3, 4, [3], True, soft)]).clone()
-        batch = [Segment([1], 0, 1, [4], True), Segment([5, 6, 7, ~1], 3, 4, [9], True, soft)]
-        results.append(runner.run(batch, torch.tensor([100, 200], device=DEVICE)))
+        logits_of(runner, [Segment([5, 6, 7], 0, 1, [3], False, soft)])
+        logits_of(runner, [Segment([5, 6, 7], 1, 3, [3], False, soft)])
+        known = logits_of(runner, [Segment([5, 6, 7, 200], 3, 4, [3], True, soft)]).clone()
+        batch = [Segment([1], 0, 1, [4], True), Segment([5, 6, 7, 0], 3, 4, [9], True, soft)]
+        step = StepInput.of(batch, copies=[(3, 9)])
+        step.carried = Carried(torch.tensor([100, 200], device=DEVICE), {1: 1})
+        results.append(runner.run(step).logits)
         torch.testing.assert_close(results[-1][1:], known, atol=1e-4, rtol=0)
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""DeviceSamples on the device, against transformers' filters and against the host's way."""
+"""The device's sampler, against transformers' filters and against the host's way."""
 
 from types import SimpleNamespace
 
@@ -13,10 +13,11 @@ from tests.engine.sampling.test_sampling import random_scores, transformers_prob
 from tests.rigs.gpu import DEVICE
 from torchberry.api.errors import RequestError
 from torchberry.engine.sampling import device, device_ops
-from torchberry.engine.sampling.device import DeviceSamples
-from torchberry.engine.sampling.edits import Edit, Stage
-from torchberry.engine.sampling.host import SampleRequest, outcome_of
+from torchberry.engine.sampling.device import DeviceSampler
+from torchberry.engine.sampling.host import HostSampler
 from torchberry.engine.sampling.host_ops import allowed
+from torchberry.engine.sampling.interface import SampleRequest
+from torchberry.engine.sampling.logits_processors import Edit, Stage
 from torchberry.engine.sampling.params import SamplingParams
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -31,15 +32,19 @@ FILTERS = st.fixed_dictionaries(
 )
 
 
+def sampled(logits, draws, vocabulary=None, kind=DeviceSampler):
+    requests = {row: own.copy for row, own in draws.items()}
+    return kind(vocabulary or logits.shape[1], TOKENIZER).sample(logits, requests)
+
+
 def picked(rows, draws, vocabulary=None):
-    logits = torch.tensor(np.array(rows), device=DEVICE)
-    result = DeviceSamples(logits, draws, vocabulary or logits.shape[1])
+    result = sampled(torch.tensor(np.array(rows), device=DEVICE), draws, vocabulary)
     result.wait()
     return result
 
 
 def drawn(scores, draws):
-    return [token.id for token in picked([scores], {0: draws}).outcome(0, TOKENIZER)]
+    return [token.id for token in picked([scores], {0: draws}).tokens(0)]
 
 
 @SEEDED
@@ -120,12 +125,13 @@ def test_a_mixed_batch_gets_the_hosts_tokens_and_reports(seed, monkeypatch):
     rows = [random_scores(seed * 100 + row, 100) for row in range(rng.integers(1, 12))]
     draws = {row: random_draws(rng, 91) for row in range(len(rows)) if rng.random() < 0.9}
     result = picked(rows, draws, 91)
+    on_host = sampled(torch.tensor(np.array(rows)), draws, 91, HostSampler)
     for row, own in draws.items():
-        found, right = result.outcome(row, TOKENIZER), outcome_of(rows[row], own, 91, TOKENIZER)
         if not own:
-            assert np.array_equal(found, right)
+            assert np.array_equal(result.logits(row), rows[row])
             continue
-        assert result.picks[row] == right[0].id
+        found, right = result.tokens(row), on_host.tokens(row)
+        assert result.token_ids[row] == right[0].id
         for token, twin in zip(found, right, strict=True):
             assert token.logits == twin.logits
             ours, theirs = ([t, *(t.alternatives or [])] for t in (token, twin))
@@ -141,21 +147,31 @@ def test_a_row_that_gives_no_token_fails_alone(temperature):
         rows, {row: [SampleRequest(controls, 0, 0, [ban] * (row == 1))] for row in range(3)}
     )
     with pytest.raises(FloatingPointError):
-        result.outcome(0, TOKENIZER)
+        result.tokens(0)
     with pytest.raises(RequestError, match="bans"):
-        result.outcome(1, TOKENIZER)
-    assert result.outcome(2, TOKENIZER)[0].id == 1
-    assert all(0 <= id < 3 for id in result.picks.tolist())  # the next step looks them up
+        result.tokens(1)
+    assert result.tokens(2)[0].id == 1
+    assert all(0 <= id < 3 for id in result.token_ids.tolist())  # the next step looks them up
 
 
-def test_picking_reads_no_value_from_the_device(monkeypatch):
+def test_sampling_reads_no_value_from_the_device(monkeypatch):
     """Tensors on torch's meta device have none, so any reading raises."""
     downloads = []
     monkeypatch.setattr(device, "Download", lambda tensors, _: downloads.extend(tensors.values()))
     rng = np.random.default_rng(0)
     draws = {row: random_draws(rng, 91) for row in range(60)}
-    DeviceSamples(torch.empty((60, 100), device="meta"), draws, 91)
+    sampled(torch.empty((60, 100), device="meta"), draws, 91)
     downloads.clear()
     plain = {row: [SampleRequest(SamplingParams(top_p=0.9), 0, 0, [])] for row in range(60)}
-    DeviceSamples(torch.empty((60, 100), device="meta"), plain, 91)
+    sampled(torch.empty((60, 100), device="meta"), plain, 91)
     assert [tensor.shape for tensor in downloads] == [(60,), (60,)]
+
+
+def test_a_row_whose_requests_cannot_be_made_fails_alone():
+    requests = {0: lambda: 1 / 0, 1: lambda: [SampleRequest(SamplingParams(), 0, 0, [])]}
+    logits = torch.tensor([[0.0, 90], [0, 90]], device=DEVICE)
+    result = DeviceSampler(2, TOKENIZER).sample(logits, requests)
+    result.wait()
+    with pytest.raises(ZeroDivisionError):
+        result.tokens(0)
+    assert result.tokens(1)[0].id == 1

@@ -13,7 +13,6 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.loading import pool_size
 from torchberry.engine.loading.model import load_model
-from torchberry.engine.loading.warm_up import warm_up
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
 from torchberry.engine.runners.plain_torch import TorchRunner
@@ -58,8 +57,8 @@ def test_when_the_kernels_fail_their_trial_torch_serves_and_says_why(
 def test_the_pool_takes_half_of_what_the_largest_step_leaves(tiny, monkeypatch):
     runner, steps = torch_runner(tiny.folder), []
     run, page = runner.run, runner.info.page_bytes
-    monkeypatch.setattr(runner, "run", lambda batch: steps.append(batch) or run(batch))
-    monkeypatch.setattr(pool_size, "warm_up", lambda _: warm_up(runner))
+    monkeypatch.setattr(runner, "run", lambda step: steps.append(step.segments) or run(step))
+    pool_size.warm_up(runner, None)
     free = [10**6 * page, (256 << 20) + 1016 * page]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free[len(steps)], 0))
     info = SimpleNamespace(device=torch.device("cuda"), runs_ahead=True, page_bytes=page)

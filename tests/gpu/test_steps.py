@@ -1,4 +1,4 @@
-"""The engine with tokens picked on the device, and the next step launched before they are known.
+"""The engine with tokens sampled on the device, and the next step launched before they are known.
 
 Without a GPU the torch forward pass stands in for the kernels, which are too slow there.
 """
@@ -20,9 +20,9 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.controls import Beams
 from torchberry.api.errors import ErrorCode
 from torchberry.api.formats import ResponseFormat
-from torchberry.engine.core import device_steps
 from torchberry.engine.loading.model import load_model
 from torchberry.engine.runners.plain_torch import TorchRunner
+from torchberry.engine.sampling import device
 from torchberry.engine.sampling.device import DeviceSamples
 from torchberry.gateway.generation import Status
 
@@ -38,7 +38,7 @@ def load(folder, kv_tokens=4096):
 @pytest.fixture
 def subject(request, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(subjects, "load", load)
-    monkeypatch.setattr("torchberry.engine.core.batcher.picks_on_device", lambda _traits: True)
+    monkeypatch.setattr("torchberry.engine.core.batcher.samples_on_device", lambda _info: True)
     root = tmp_path_factory.getbasetemp() / "device"
     return subjects.subject_named(getattr(request, "param", "torch"), root)
 
@@ -136,20 +136,21 @@ def starve(monkeypatch, owner, name, short):
     real = getattr(owner, name)
 
     def call(*arguments):
-        if short(arguments[0]):
+        # A step's segments, or the rows of logits after the sampler itself.
+        if short(arguments[0].segments if name == "run" else arguments[1]):
             raise torch.OutOfMemoryError
         return real(*arguments)
 
     monkeypatch.setattr(owner, name, call)
 
 
-@pytest.mark.parametrize("where", ["forward", "picking"])
+@pytest.mark.parametrize("where", ["forward", "sampling"])
 @pytest.mark.parametrize("limit", ["fixed", "now and then"])
 def test_a_step_that_runs_out_of_memory_costs_only_time(subject, monkeypatch, caplog, where, limit):
     rng, rig = random.Random(5), Rig(subject.model)
     requests = [mixed.random_request(rng, subject.model, True) for _ in range(8)]
     right = [mixed.summary(result) for result in rig.run(*requests)]
-    place = (subject.model.runner, "run") if where == "forward" else (device_steps, "DeviceSamples")
+    place = (subject.model.runner, "run") if where == "forward" else (device, "DeviceSamples")
     most, chance = (3, 1) if limit == "fixed" else (1, 0.2)
     starve(monkeypatch, *place, lambda rows: len(rows) > most and rng.random() < chance)
     assert [mixed.summary(result) for result in Rig(subject.model).run(*requests)] == right

@@ -8,8 +8,6 @@ import socket
 import threading
 
 import pytest
-from starlette.responses import Response
-from starlette.routing import Route
 from websockets.exceptions import ConnectionClosed
 
 from tests.rigs.scripted import scripted_site, subscribe, until, write

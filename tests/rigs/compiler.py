@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu_models import config_of
+from tests.rigs.engine import logits_of
 from torchberry.engine.network import weights
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import read_architecture
@@ -75,12 +76,12 @@ def main(capability, shape, dtype, changes="{}"):
     JITFunction.run = compile_only
     config = config_of(shape, num_hidden_layers=2, **json.loads(changes))
     runner = hollow_runner(config, getattr(torch, dtype))
-    runner.run(batch_of(ends[:2] for ends in trial.ENDS))
+    logits_of(runner, batch_of(ends[:2] for ends in trial.ENDS))
     phase = "service"
     for singles in (0, 1, 3, 16, 255, 257):
         for prompts in ([], [(0, 2)], [(16, 32), (5, 2037)]):
             if batch := batch_of([(40 * i, 40 * i + 1) for i in range(singles)] + prompts):
-                runner.run(batch)
+                logits_of(runner, batch)
     for kernel, first_used in kernels.values():
         print(json.dumps(describe(kernel) | {"first_used": first_used}))
 

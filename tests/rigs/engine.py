@@ -11,6 +11,7 @@ from torchberry.api.errors import RequestError
 from torchberry.api.requests import Completion
 from torchberry.engine.core.batcher import Batcher, prepare
 from torchberry.engine.loading.model import load_model
+from torchberry.engine.runners.step import StepInput
 from torchberry.gateway.generation import Generation as Result
 
 
@@ -23,6 +24,10 @@ def completion(prompt, **controls):
     form = {"prompt": prompt} if isinstance(prompt, str) else {"tokens": prompt}
     form |= {name: controls.pop(name) for name in Completion.__struct_fields__ if name in controls}
     return Completion(**form, controls=Controls(**{"seed": [0], **controls}))
+
+
+def logits_of(runner, batch):
+    return runner.run(StepInput.of(batch)).logits
 
 
 def ids(result, index=0):

@@ -46,8 +46,8 @@ EXPORT void pack(int instruction_set, Workspace* space, const Source* source, We
   space->pool.lead([&] { *packed = instruction_sets[instruction_set].pack(*source, format, *space); });
 }
 
-EXPORT void step(int instruction_set, Workspace* space, const Model* model, const Batch* batch) {
-  space->pool.lead([&] { instruction_sets[instruction_set].step(*model, *batch, *space); });
+EXPORT void step(int instruction_set, Workspace* space, const Model* model, const StepInput* input, float* logits) {
+  space->pool.lead([&] { instruction_sets[instruction_set].step(*model, *input, logits, *space); });
 }
 
 EXPORT void multiply(int instruction_set, Workspace* space, const Matrix* matrix, float* x, int rows, float* out) {

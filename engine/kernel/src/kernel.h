@@ -57,18 +57,20 @@ struct Model {
   void* cache;  // [page][layer][kv head], each a Page of cache.h
 };
 
-struct Segment {
-  int32_t rows;        // new tokens of this sequence
+// One sequence's rows.
+struct Span {
+  int32_t first_row, rows;
   int32_t past;        // its tokens that are in the cache already
-  int32_t first_page;  // where its page table starts in Batch::pages
+  int32_t first_page;  // where its page table starts in StepInput::pages
 };
 
-struct Batch {
-  int32_t rows, segment_count, wanted_count;
-  const int32_t *tokens, *positions, *pages, *wanted;
-  const Segment* segments;
-  const float* vectors;  // a negative token t has no embedding, but the vector that starts at ~t
-  float* logits;         // [wanted_count][lm_head.outputs]
+struct StepInput {
+  int32_t rows, span_count, wanted_count, replaced_count;
+  const int32_t *tokens, *positions;
+  const Span* spans;
+  const int32_t *pages, *wanted;
+  const int32_t* replaced;  // the rows that take one of `embeddings` in place of their token's
+  const float* embeddings;
 };
 
 struct Probs {
@@ -108,7 +110,7 @@ struct Workspace {
 struct InstructionSet {
   const char* name;
   Matrix (*pack)(const Source&, WeightFormat, Workspace&);
-  void (*step)(const Model&, const Batch&, Workspace&);
+  void (*step)(const Model&, const StepInput&, float* logits, Workspace&);
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
   void (*weigh)(const Probs&, float best, float inverse_temperature);
   void (*keep_ahead)(const Probs&, float score, int id);

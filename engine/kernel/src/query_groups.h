@@ -9,25 +9,24 @@ class QueryGroups {
  public:
   struct Member { int row, head; };
 
-  QueryGroups(const Model& model, const Batch& batch, const Place* places, int threads) {
+  QueryGroups(const Model& model, const StepInput& batch, int threads) {
     const int sharers = model.heads / model.kv_heads;
     // Sorted by their pages, the sequences with a common prefix are neighbours.
-    std::vector<int> order(batch.segment_count), first_row(batch.segment_count);
+    std::vector<int> order(batch.span_count);
     std::iota(order.begin(), order.end(), 0);
-    for (int s = 1; s < batch.segment_count; ++s) first_row[s] = first_row[s - 1] + batch.segments[s - 1].rows;
-    const auto pages = [&](int s) { return places[first_row[s]].pages; };
-    const auto past_pages = [&](int s) { return batch.segments[s].past / PAGE; };
+    const auto pages = [&](int s) { return batch.pages + batch.spans[s].first_page; };
+    const auto past_pages = [&](int s) { return batch.spans[s].past / PAGE; };
     std::sort(order.begin(), order.end(), [&](int a, int b) {
       return std::lexicographical_compare(pages(a), pages(a) + past_pages(a), pages(b), pages(b) + past_pages(b));
     });
     const int share = int64_t(batch.rows) * model.heads / (4 * threads) / TILE_QUERIES * TILE_QUERIES;
     const size_t most = std::clamp(share, TILE_QUERIES, MAX_QUERIES);
-    for (int i = 0; i < batch.segment_count; ++i) {
+    for (int i = 0; i < batch.span_count; ++i) {
       const int s = order[i], before = order[std::max(i - 1, 0)], last = BLOCK_PAGES - 1;
       bool joins = i > 0 && std::min(past_pages(s), past_pages(before)) > last && pages(s)[last] == pages(before)[last];
-      for (int q = 0; q < batch.segments[s].rows * sharers; ++q, joins = true) {
+      for (int q = 0; q < batch.spans[s].rows * sharers; ++q, joins = true) {
         if (!joins || members_.size() - starts_.back() == most) starts_.push_back(members_.size());
-        members_.push_back({first_row[s] + q / sharers, q % sharers});
+        members_.push_back({batch.spans[s].first_row + q / sharers, q % sharers});
       }
     }
     starts_.push_back(members_.size());

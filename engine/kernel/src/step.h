@@ -35,7 +35,7 @@ inline Rows rows_of(Buffer& buffer, int rows, int width) {
 }
 
 template <class KvFormat>
-void forward(const Model& model, const Batch& batch, Workspace& space) {
+void forward(const Model& model, const StepInput& batch, float* logits, Workspace& space) {
   ThreadPool& pool = space.pool;
   const int head_dim = model.head_dim;
   int rows = batch.rows;
@@ -47,22 +47,23 @@ void forward(const Model& model, const Batch& batch, Workspace& space) {
   const auto normed = [&](const float* weight) { return Activations{residual, rows, weight, model.norm_epsilon}; };
 
   std::vector<Place> places;
-  for (int s = 0; s < batch.segment_count; ++s) {
-    const Segment& segment = batch.segments[s];
-    for (int i = 0; i < segment.rows; ++i) places.push_back({batch.pages + segment.first_page, segment.past + i});
+  for (int s = 0; s < batch.span_count; ++s) {
+    const Span& span = batch.spans[s];
+    for (int i = 0; i < span.rows; ++i) places.push_back({batch.pages + span.first_page, span.past + i});
   }
-  const QueryGroups groups(model, batch, places.data(), space.scratch.size());
+  const QueryGroups groups(model, batch, space.scratch.size());
 
   each_row(pool, rows, [&](int row) {
-    const int token = batch.tokens[row];
-    if (token >= 0) embed(model.embedding, token, residual[row]);
-    else std::copy_n(batch.vectors + ~token, model.hidden, residual[row]);
+    embed(model.embedding, batch.tokens[row], residual[row]);
     for (int d = 0; d < head_dim / 2; ++d) {
       const float angle = batch.positions[row] * model.frequencies[d];
       rotation[row][d] = std::cos(angle) * model.rotary_scale;
       rotation[row][d + head_dim / 2] = std::sin(angle) * model.rotary_scale;
     }
   });
+
+  for (int i = 0; i < batch.replaced_count; ++i)
+    std::copy_n(batch.embeddings + size_t(i) * model.hidden, model.hidden, residual[batch.replaced[i]]);
 
   for (int index = 0; index < model.layer_count; ++index) {
     const Layer& layer = model.layers[index];
@@ -90,11 +91,11 @@ void forward(const Model& model, const Batch& batch, Workspace& space) {
     linear(space, layer.gate_up, normed(layer.mlp_norm), Into::GATED, gated);
     linear(space, layer.down, {gated, rows}, Into::RESIDUAL, residual);
   }
-  linear(space, model.lm_head, normed(model.final_norm), Into::PLAIN, {batch.logits, size_t(model.lm_head.outputs)});
+  linear(space, model.lm_head, normed(model.final_norm), Into::PLAIN, {logits, size_t(model.lm_head.outputs)});
 }
 
-inline void step(const Model& model, const Batch& batch, Workspace& space) {
-  (model.caches_floats ? forward<Floats> : forward<FixedPoint>)(model, batch, space);
+inline void step(const Model& model, const StepInput& batch, float* logits, Workspace& space) {
+  (model.caches_floats ? forward<Floats> : forward<FixedPoint>)(model, batch, logits, space);
 }
 
 // One linear layer alone, for models whose other parts run in torch.

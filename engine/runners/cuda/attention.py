@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, Inputs
+from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, DeviceMetadata
 from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 NO_WINDOW = 1 << 30
@@ -143,7 +143,7 @@ class Attention:
 
     def attend(
         self,
-        inputs: Inputs,
+        inputs: DeviceMetadata,
         qkv: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.runners.step import StepInput
 
 TILE_FIELDS = 8
 """A tile is some rows of one sequence, and a part of the keys that they see: its first row, its
@@ -33,13 +33,15 @@ class Extent(NamedTuple):
         compiles again for a pointer that is not.
         """
         tiles = [TILE_FIELDS * self.decode_tiles, TILE_FIELDS * self.prompt_tiles]
-        return [size + -size % 4 for size in (self.rows, self.rows, self.rows, self.wanted, *tiles)]
+        return [size + -size % 4 for size in (*[self.rows] * 4, self.wanted, *tiles)]
 
 
 @dataclass(frozen=True)
-class Inputs:
+class DeviceMetadata:
     extent: Extent
     tokens: torch.Tensor
+    sources: torch.Tensor
+    """For each row, which of the carried tokens it takes, or -1."""
     positions: torch.Tensor
     slots: torch.Tensor
     wanted: torch.Tensor
@@ -48,7 +50,7 @@ class Inputs:
     pages: torch.Tensor
 
     @classmethod
-    def within(cls, buffer: torch.Tensor, extent: Extent) -> "Inputs":
+    def within(cls, buffer: torch.Tensor, extent: Extent) -> "DeviceMetadata":
         sizes = extent.sections()
         return cls(extent, *buffer.split([*sizes, len(buffer) - sum(sizes)]))
 
@@ -56,58 +58,44 @@ class Inputs:
 class BatchMetadata:
     """A batch, cut into tiles."""
 
-    def __init__(self, batch: list[Segment], tile_tokens: int, max_parts: int) -> None:
-        self._lists = [array("i") for _ in range(7)]
-        tokens, positions, slots, wanted, decode_tiles, prompt_tiles, pages = self._lists
+    def __init__(self, step: StepInput, tile_tokens: int, max_parts: int) -> None:
+        self._step = step
+        self._tiles = decode_tiles, extra_tiles, prompt_tiles = [array("i") for _ in range(3)]
+        spans = list(step.each_span())
         # Parts of about one length, so that a long context among short ones is not left to one
         # program. All the contexts together have fewer than `max_parts` extra ones.
-        contexts = sum(segment.end for segment in batch if segment.end - segment.past == 1)
-        part_tokens = max(MIN_PART_TOKENS, -(-contexts // max_parts))
-        extra_tiles, partials = array("i"), 0
-        for segment in batch:
-            past, end, own = segment.past, segment.end, segment.pages
-            row, table = len(slots), len(pages)
-            tokens.extend(segment.tokens)
-            positions.extend(segment.positions)
-            pages.fromlist(own)
-            if end - past == 1:
-                slots.append(own[past // PAGE_SIZE] * PAGE_SIZE + past % PAGE_SIZE)
-                parts = -(-end // part_tokens)
+        contexts = sum(span.past + 1 for span in spans if span.rows == 1)
+        part_tokens, partials = max(MIN_PART_TOKENS, -(-contexts // max_parts)), 0
+        for row, rows, past, table in spans:
+            if rows == 1:
+                parts = past // part_tokens + 1
                 decode_tiles.extend((row, 1, past, table, 0, parts, partials, 0))
                 for part in range(1, parts):
                     extra_tiles.extend((row, 1, past, table, part, parts, partials, 0))
                 partials += parts if parts > 1 else 0
             else:
-                slots.extend(
-                    [own[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(past, end)]
-                )
                 # The last tiles see the most keys, so they start first.
-                for start in reversed(range(past, end, tile_tokens)):
-                    count = min(tile_tokens, end - start)
-                    prompt_tiles.extend((row + start - past, count, start, table, 0, 1, 0, 0))
-            if segment.wants_logits:
-                wanted.append(len(slots) - 1)
-        singles = len(decode_tiles) // TILE_FIELDS
-        self._extra_tiles = extra_tiles
-        self.extent = Extent(
-            rows=len(slots),
-            wanted=len(wanted),
-            singles=singles,
-            decode_tiles=singles + len(extra_tiles) // TILE_FIELDS,
-            prompt_tiles=len(prompt_tiles) // TILE_FIELDS,
-        )
+                for start in reversed(range(0, rows, tile_tokens)):
+                    count = min(tile_tokens, rows - start)
+                    prompt_tiles.extend((row + start, count, past + start, table, 0, 1, 0, 0))
+        singles, extras, prompts = (len(tiles) // TILE_FIELDS for tiles in self._tiles)
+        self.extent = Extent(len(step.tokens), len(step.wanted), singles, singles + extras, prompts)
 
     def packed(self, extent: Extent) -> NDArray[np.int32]:
         """Padded to an extent that is no smaller than its own."""
-        sizes = [*extent.sections(), len(self._lists[-1])]
-        packed = np.zeros(sum(sizes), np.int32)
-        sections, start = [], 0
-        for size in sizes:
-            sections.append(packed[start : start + size])
-            start += size
-        _, _, slots, _, decode_tiles, _, _ = sections
-        slots.fill(-1)
-        for section, values in zip(sections, self._lists, strict=True):
+        step, (singles, extras, prompts) = self._step, self._tiles
+        sizes = extent.sections()
+        packed = np.zeros(sum(sizes) + len(step.pages), np.int32)
+        tokens, sources, positions, slots, wanted, decode_tiles, prompt_tiles, pages = np.split(
+            packed, np.cumsum(sizes)
+        )
+        sources[:] = slots[:] = -1
+        if step.carried:
+            sources[[*step.carried.sources]] = [*step.carried.sources.values()]
+        for section, values in (
+            *((tokens, step.tokens), (positions, step.positions), (slots, step.slots())),
+            *((wanted, step.wanted), (pages, step.pages), (prompt_tiles, prompts)),
+            *((decode_tiles, singles), (decode_tiles[extent.singles * TILE_FIELDS :], extras)),
+        ):
             section[: len(values)] = values
-        decode_tiles[extent.singles * TILE_FIELDS :][: len(self._extra_tiles)] = self._extra_tiles
         return packed

@@ -20,7 +20,8 @@ kernel = triton.jit(do_not_specialize=["count"])
 @kernel
 def _embed(
     tokens,
-    picks,
+    sources,
+    carried,
     table,
     residual,
     count,
@@ -31,17 +32,22 @@ def _embed(
     row, column = index // HIDDEN, index % HIDDEN
     real = row < count
     token = tl.load(tokens + row, real, 0).to(tl.int64)
-    token = tl.where(token < 0, tl.load(picks - 1 - token, token < 0, 0), token)
+    source = tl.load(sources + row, real, -1)
+    token = tl.where(source >= 0, tl.load(carried + source, source >= 0, 0), token)
     tl.store(residual + index, tl.load(table + token * HIDDEN + column, real).to(tl.float32), real)
 
 
 def embed(
-    tokens: torch.Tensor, picks: torch.Tensor, table: torch.Tensor, residual: torch.Tensor
+    tokens: torch.Tensor,
+    sources: torch.Tensor,
+    carried: torch.Tensor,
+    table: torch.Tensor,
+    residual: torch.Tensor,
 ) -> None:
-    """A token `~r` stands for `picks[r]`."""
+    """A row whose source is not negative takes that one of `carried` as its token."""
     count, hidden = residual.shape
     _embed[(triton.cdiv(count * hidden, BLOCK),)](
-        tokens, picks, table, residual, count, hidden, BLOCK
+        tokens, sources, carried, table, residual, count, hidden, BLOCK
     )
 
 

@@ -6,16 +6,20 @@ from functools import partial
 
 import torch
 
-from torchberry.engine.devices.transfers import staged
+from torchberry.engine.devices.transfers import replace_rows, staged
 from torchberry.engine.network.weights import Linear
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
 from torchberry.engine.runners.cuda.graphs import Work, record
-from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, BatchMetadata, Extent, Inputs
-from torchberry.engine.runners.interface import MAX_PREFILL_TOKENS, MAX_SEQUENCES
+from torchberry.engine.runners.cuda.metadata import (
+    TILE_FIELDS,
+    BatchMetadata,
+    DeviceMetadata,
+    Extent,
+)
 from torchberry.engine.runners.plain_torch import TorchRunner
-from torchberry.engine.runners.vectors import batch_embeddings, replace_rows
-from torchberry.engine.scheduling.batch import Segment
+from torchberry.engine.runners.step import StepInput, StepOutput
+from torchberry.engine.scheduling.budget import MAX_PREFILL_TOKENS, MAX_SEQUENCES
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 257, 16))
 """A batch of single tokens is padded to the next of these."""
@@ -55,8 +59,8 @@ class CudaRunner:
         wanted = MAX_SEQUENCES * plain.rank.leads
         self._head = rows(shape.vocabulary, wanted)
         self._logits = rows(shape.vocabulary, wanted, torch.float32)
-        self._picks = torch.zeros(MAX_SEQUENCES, dtype=torch.int64, device=device)
-        integers = (4 + TILE_FIELDS) * (MAX_ROWS + MAX_PARTS) + MAX_TABLE_PAGES
+        self._carried = torch.zeros(MAX_SEQUENCES, dtype=torch.int64, device=device)
+        integers = (5 + TILE_FIELDS) * (MAX_ROWS + MAX_PARTS) + MAX_TABLE_PAGES
         self._integers = torch.zeros(integers, dtype=torch.int32, device=device)
         self._replays: list[Work] = []
 
@@ -66,34 +70,32 @@ class CudaRunner:
         self._plain.allocate(page_count)
         works: list[Work] = []
         for extent in map(_graph_extent, GRAPH_ROWS):
-            works.append(partial(self._forward, Inputs.within(self._integers, extent), {}))
+            works.append(partial(self._forward, DeviceMetadata.within(self._integers, extent), {}))
         # Recording runs each of them. With these inputs, they only write to a page not yet in use.
         self._integers.zero_()
         self._replays = record(works, self._plain.device)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._plain.copy_page(source, target)
-
     @torch.inference_mode()
-    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns before the device is done. The next step writes over these logits."""
-        metadata = BatchMetadata(batch, self._attention.tile_tokens, MAX_PARTS)
-        extent, vectors = metadata.extent, batch_embeddings(batch)
+    def run(self, step: StepInput) -> StepOutput:
+        """Returns before the device is done."""
+        self._plain.copy_pages(step)
+        metadata = BatchMetadata(step, self._attention.tile_tokens, MAX_PARTS)
+        extent, vectors = metadata.extent, step.embeddings
         graph = bisect.bisect_left(GRAPH_ROWS, extent.rows)
         replays = graph < len(GRAPH_ROWS) and extent.rows == extent.singles and not vectors
         packed = metadata.packed(_graph_extent(GRAPH_ROWS[graph]) if replays else extent)
         if len(packed) > len(self._integers):
             raise torch.OutOfMemoryError("the batch's page tables do not fit their buffer")
         self._integers[: len(packed)].copy_(staged(packed, self._plain.device), non_blocking=True)
-        if picks is not None:
-            self._picks[: len(picks)] = picks
+        if step.carried:
+            self._carried[: len(step.carried.token_ids)] = step.carried.token_ids
         if replays:
             self._replays[graph]()
         else:
-            self._forward(Inputs.within(self._integers, extent), vectors)
-        return self._logits[: extent.wanted]
+            self._forward(DeviceMetadata.within(self._integers, extent), vectors)
+        return StepOutput(self._logits[: extent.wanted])
 
-    def _forward(self, inputs: Inputs, vectors: dict[int, bytes]) -> None:
+    def _forward(self, inputs: DeviceMetadata, vectors: dict[int, bytes]) -> None:
         plain, extent = self._plain, inputs.extent
         shape, weights, rank = plain.shape, plain.weights, plain.rank
         residual, normed, change, qkv, attended, gate_up, gated = (
@@ -101,7 +103,9 @@ class CudaRunner:
         )
         norm = partial(rowwise.add_rms_norm, residual, epsilon=shape.norm_epsilon, out=normed)
         if rank.leads:
-            rowwise.embed(inputs.tokens, self._picks, weights.embedding.weight, residual)
+            rowwise.embed(
+                inputs.tokens, inputs.sources, self._carried, weights.embedding.weight, residual
+            )
             replace_rows(residual, vectors)
         rank.spread(residual)
         last_change = None

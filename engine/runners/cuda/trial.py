@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from torchberry.engine.runners.interface import AheadRunner
+from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
 
@@ -13,7 +13,7 @@ TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
 """Rounding alone gives some 30 layers an error of up to 0.01 in float16, and 0.07 in bfloat16."""
 
 
-def fastest(plain: TorchRunner) -> AheadRunner:
+def fastest(plain: TorchRunner) -> Runner:
     """Under tensor parallelism every rank calls this, and all come to the same answer."""
     plain.allocate(PAGES)
     right = trial_logits(plain)

@@ -15,7 +15,7 @@ from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cuda.trial import fastest
-from torchberry.engine.runners.interface import AheadRunner
+from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
 
 PATIENCE = datetime.timedelta(minutes=10)
@@ -41,7 +41,7 @@ class Group:
         spare_memory(device, loader.parameters * self.dtype.itemsize)
         return TorchRunner(loader, device, self.dtype)
 
-    def join(self, plain: TorchRunner, meeting_place: Path) -> AheadRunner:
+    def join(self, plain: TorchRunner, meeting_place: Path) -> Runner:
         """The ranks meet through a file, and listen on loopback only."""
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")

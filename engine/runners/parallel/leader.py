@@ -19,7 +19,7 @@ from torch import distributed
 
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.runners.parallel.group import Group
-from torchberry.engine.scheduling.batch import PLAIN, Layout, Segment
+from torchberry.engine.runners.step import StepInput, StepOutput
 
 log = logging.getLogger("torchberry")
 T = TypeVar("T")
@@ -79,14 +79,11 @@ class Leader:
     def allocate(self, page_count: int) -> None:
         self.each(methodcaller("allocate", page_count))
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._order(methodcaller("copy_page", source, target))
-        self._runner.copy_page(source, target)
-
-    def run(self, batch: list[Segment], picks: torch.Tensor | None = None) -> torch.Tensor:
-        self._order(methodcaller("run", [_without_tokens(segment) for segment in batch]))
+    def run(self, step: StepInput) -> StepOutput:
+        # The others get the leader's embeddings instead.
+        self._order(methodcaller("run", replace(step, segments=[], embeddings={}, carried=None)))
         try:
-            return self._runner.run(batch, picks)
+            return self._runner.run(step)
         except torch.OutOfMemoryError as problem:
             raise RuntimeError("the other ranks wait halfway through this step") from problem
 
@@ -113,10 +110,3 @@ class Leader:
                 "A rank ended with status %d. The whole worker exits, to be replaced.", status
             )
             os._exit(1)
-
-
-def _without_tokens(segment: Segment) -> Segment:
-    """The leader sends the others its embeddings instead."""
-    positions = segment.layout.positions
-    layout = Layout(positions=positions) if positions else PLAIN
-    return Segment([], segment.past, segment.end, segment.pages, segment.wants_logits, layout)

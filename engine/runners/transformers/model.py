@@ -10,9 +10,10 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from torchberry.api.errors import ModelLoadError
+from torchberry.engine.devices.transfers import replace_rows
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.runners.interface import RunnerInfo
-from torchberry.engine.runners.vectors import batch_embeddings, replace_rows
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.scheduling.batch import Segment
 
 
@@ -55,8 +56,9 @@ class TransformersModel:
         **cache: Any,
     ) -> Any:
         """Runs segments of one length. `source` is the encoder's output and its mask."""
-        positions = self.integers([list(segment.positions) for segment in segments])
-        tokens = self.integers([segment.tokens for segment in segments])
+        step = StepInput.of(segments)
+        rows = self.integers([step.tokens.tolist(), step.positions.tolist()])
+        tokens, positions = rows.view(2, len(segments), -1)
         optional = {f"{self._prefix}position_ids": positions, "logits_to_keep": 1}
         arguments: dict[str, Any] = {n: v for n, v in optional.items() if n in self._arguments}
         arguments |= {f"{self._prefix}input_ids": tokens, f"{self._prefix}attention_mask": mask}
@@ -65,7 +67,7 @@ class TransformersModel:
                 "encoder_outputs": BaseModelOutput(source[0]),
                 "attention_mask": source[1],
             }
-        with self._replacing(batch_embeddings(segments)), self._placing(positions):
+        with self._replacing(step.embeddings), self._placing(positions):
             return self.module(**arguments, **cache, use_cache=True)
 
     def integers(self, rows: list[list[int]] | list[int]) -> torch.Tensor:

@@ -4,16 +4,19 @@ An encoder's input has pages too: they hold the keys and values that cross-atten
 shared, cached, preempted and counted like any other prefix.
 """
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
+from torchberry.engine.devices.transfers import upload
+from torchberry.engine.runners.step import StepInput, StepOutput, slots_of
 from torchberry.engine.runners.transformers.model import TransformersModel
-from torchberry.engine.runners.vectors import page_rows, slots_of
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, page_rows
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 GROUP_TOKENS = 32768
@@ -74,17 +77,15 @@ class PagedRunner:
         ]
 
     @torch.inference_mode()
-    def copy_page(self, source: int, target: int) -> None:
-        for pair in self._stores:
-            for store in pair:
+    def run(self, step: StepInput) -> StepOutput:
+        for source, target in step.copies:
+            for store in itertools.chain(*self._stores):
                 store[page_rows(target)] = store[page_rows(source)]
-
-    @torch.inference_mode()
-    def run(self, batch: list[Segment]) -> torch.Tensor:
+        batch = step.segments
         logits = torch.empty((len(batch), self.info.logit_width), device=self.info.device)
         for group in self._groups(batch):
             logits[group] = self._run_group([batch[index] for index in group]).float()
-        return logits[[index for index, segment in enumerate(batch) if segment.wants_logits]]
+        return StepOutput(logits[[i for i, segment in enumerate(batch) if segment.wants_logits]])
 
     def _groups(self, batch: list[Segment]) -> list[list[int]]:
         """A chunk of a prompt runs alone. Single tokens run with those of similar length."""
@@ -124,7 +125,8 @@ class PagedRunner:
     ) -> Pair:
         """The slots and their mask. Padding repeats a row's own slot: others' may hold anything."""
         device = self.info.device
-        own = [slots_of(s, *span, device) for s, span in zip(segments, spans, strict=True)]
+        pairs = zip(segments, spans, strict=True)
+        own = [upload(slots_of(segment.pages, np.arange(*span)), device) for segment, span in pairs]
         slots = pad_sequence(own, batch_first=True, padding_value=-1, padding_side=side)
         mask = slots >= 0
         return slots.where(mask, slots.amax(1, keepdim=True)), mask.long()

@@ -7,6 +7,7 @@ way is tried on a small ragged batch, and none is trusted untried.
 import contextlib
 import logging
 import random
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.runners.interface import Runner
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.runners.transformers.linear import use_kernel_for_linear_layers
 from torchberry.engine.runners.transformers.model import TransformersModel
 from torchberry.engine.runners.transformers.paged import PagedRunner
@@ -91,12 +93,6 @@ def _in_steps(runner: Runner, trials: list[Segment]) -> torch.Tensor:
     """Two chunks, then two single tokens, as the scheduler would cut them."""
     runner.allocate(PAGES_EACH * len(trials))
     for start, end in ((None, -4), (-4, -2), (-2, -1), (-1, 0)):
-        logits = runner.run(
-            [
-                Segment(
-                    t.sequence, t.end + start if start else 0, t.end + end, t.pages, True, t.layout
-                )
-                for t in trials
-            ]
-        )
-    return logits
+        batch = [replace(t, past=t.end + start if start else 0, end=t.end + end) for t in trials]
+        output = runner.run(StepInput.of(batch))
+    return output.logits

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchberry.engine.runners.step import StepInput, StepOutput
 from torchberry.engine.runners.transformers.model import TransformersModel
 from torchberry.engine.scheduling.batch import PAGE_SIZE, Layout, Segment
 
@@ -46,12 +47,10 @@ class StatefulRunner:
     def allocate(self, page_count: int) -> None:
         self._outputs = {}
 
-    def copy_page(self, source: int, target: int) -> None:
-        """States are found by their tokens, not by pages."""
-
     @torch.inference_mode()
-    def run(self, batch: list[Segment]) -> torch.Tensor:
-        wanting = [segment for segment in batch if segment.wants_logits]
+    def run(self, step: StepInput) -> StepOutput:
+        """States are found by their tokens, so no page is copied."""
+        wanting = [segment for segment in step.segments if segment.wants_logits]
         pasts = [
             (segment.layout, tuple(segment.sequence[: segment.end - 1])) for segment in wanting
         ]
@@ -72,4 +71,4 @@ class StatefulRunner:
             logits[row] = output.logits[0, -1]
             output.logits = None
             self._outputs[segment.layout, tuple(segment.sequence[: segment.end])] = output
-        return logits
+        return StepOutput(logits)

@@ -19,6 +19,7 @@ from torchberry.engine.kernel import binding
 from torchberry.engine.loading.preflight import check_model
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.step import StepOutput
 
 CPU = torch.device("cpu")
 PATHS = {"native": {}, "transformers": {"hidden_act": "gelu"}}
@@ -114,11 +115,11 @@ def test_memory_is_counted_as_the_weights_will_be_kept(tmp_path, monkeypatch):
 
 
 def skip_a_page(run):
-    def faulty(runner, batch):
-        singles = [each for each in batch if len(each) == 1 and len(each.pages) > 4]
-        for each in singles:
-            each.pages = [each.pages[1], *each.pages[1:]]
-        return run(runner, batch)
+    def faulty(runner, step):
+        for span in step.each_span():
+            if span.rows == 1 and span.past > 64:
+                step.pages[span.first_page] = step.pages[span.first_page + 1]
+        return run(runner, step)
 
     return faulty
 
@@ -134,7 +135,9 @@ def break_kernels(monkeypatch, kernels, fault):
     monkeypatch.setattr(CpuRunner, "run", run)
 
 
-@pytest.mark.parametrize("fault", [skip_a_page, lambda run: lambda *given: run(*given) * math.nan])
+@pytest.mark.parametrize(
+    "fault", [skip_a_page, lambda run: lambda *given: StepOutput(run(*given).logits * math.nan)]
+)
 @pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}])
 @pytest.mark.skipif(not OTHERS, reason="this processor runs one kernel")
 def test_a_wrong_kernel_gives_way_to_the_next_by_name(tiny_folder, monkeypatch, fault, settings):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.rigs.engine import load
+from tests.rigs.engine import load, logits_of
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model, variant
 from torchberry.api.errors import ModelLoadError
@@ -77,7 +77,7 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
             wants = rng.randint(done[i] == len(prompts[i]) or len(prompts) == 1, most)
             batch.append(Segment(prompts[i], start, done[i], pages[i], wants))
             wanted += [(i, end + 1) for end in range(done[i] - wants, done[i])]
-        found |= zip(wanted, runner.run(batch), strict=True)
+        found |= zip(wanted, logits_of(runner, batch), strict=True)
     return found
 
 
@@ -143,7 +143,7 @@ def test_sequences_that_share_pages_get_the_bits_that_they_would_alone(tmp_path,
     runner, rng = runner_for(tmp_path, path), random.Random(0)
     (trunk,) = random_prompts(208)
     for _ in range(8):
-        runner.run([Segment(trunk, 0, len(trunk), list(range(13)), 0)])
+        logits_of(runner, [Segment(trunk, 0, len(trunk), list(range(13)), 0)])
         batch = []
         for number in range(12):
             shared, own = rng.choice([0, 3, 4, 5, 8, 9, 13, 13]), rng.randint(1, 70)
@@ -151,11 +151,11 @@ def test_sequences_that_share_pages_get_the_bits_that_they_would_alone(tmp_path,
             pages = [*range(shared), *range(13 + 5 * number, 18 + 5 * number)]
             past = len(tokens) - min(own, rng.choice([1, 1, 2, 20]))
             if past > 16 * shared:
-                runner.run([Segment(tokens, 16 * shared, past, pages, 0)])
+                logits_of(runner, [Segment(tokens, 16 * shared, past, pages, 0)])
             batch.append(Segment(tokens, past, len(tokens), pages, 1))
-        for segment, logits in zip(batch, runner.run(batch), strict=True):
+        for segment, logits in zip(batch, logits_of(runner, batch), strict=True):
             whole = Segment(segment.sequence, 0, segment.end, list(range(76, PAGES)), 1)
-            assert torch.equal(runner.run([whole])[0], logits)
+            assert torch.equal(logits_of(runner, [whole])[0], logits)
 
 
 @pytest.mark.parametrize("path", KERNELS)

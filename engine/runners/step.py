@@ -1,0 +1,96 @@
+"""One step as data: what every runner is given, and what it gives back."""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+
+
+class Span(NamedTuple):
+    """One sequence's rows."""
+
+    first_row: int
+    rows: int
+    past: int
+    """So many of its tokens are in the cache already."""
+    first_page: int
+    """Where its page table starts in `StepInput.pages`."""
+
+
+class Carried(NamedTuple):
+    """Tokens that the last step sampled on the device, and that the host has yet to see."""
+
+    token_ids: torch.Tensor
+    sources: Mapping[int, int]
+    """For each row that takes one, its index in `token_ids`."""
+
+
+def _integers() -> "array[int]":
+    return array("i")
+
+
+@dataclass(slots=True)
+class StepInput:
+    """A batch with its sequences end to end. A row is one token that runs."""
+
+    segments: list[Segment]
+    """What it was made from, for runners that call a model on whole sequences."""
+    copies: Sequence[tuple[int, int]] = ()
+    """Pages to copy first, in order: from and to."""
+    carried: Carried | None = None
+    tokens: "array[int]" = field(default_factory=_integers)
+    positions: "array[int]" = field(default_factory=_integers)
+    spans: "array[int]" = field(default_factory=_integers)
+    """The fields of each `Span`, end to end."""
+    pages: "array[int]" = field(default_factory=_integers)
+    wanted: "array[int]" = field(default_factory=_integers)
+    """The rows whose logits are wanted."""
+    embeddings: dict[int, bytes] = field(default_factory=dict)
+    """By row: packed float32 vectors that replace its token's embedding."""
+
+    @classmethod
+    def of(cls, segments: list[Segment], copies: Sequence[tuple[int, int]] = ()) -> "StepInput":
+        step, first = cls(segments, copies), 0
+        for segment in segments:
+            end = first + segment.end - segment.past
+            step.spans.extend((first, end - first, segment.past, len(step.pages)))
+            step.tokens.extend(segment.tokens)
+            step.positions.extend(segment.positions)
+            step.pages.fromlist(segment.pages)
+            step.wanted.extend(range(end - segment.wants_logits, end))
+            if segment.layout.embeddings:
+                step.embeddings |= {first + row: each for row, each in segment.embeddings.items()}
+            first = end
+        return step
+
+    def each_span(self) -> Iterator[Span]:
+        return map(Span._make, zip(*[iter(self.spans)] * len(Span._fields), strict=True))
+
+    def slots(self) -> NDArray[Any]:
+        """Where each row's keys and values go."""
+        first_rows, rows, pasts, tables = np.asarray(self.spans).reshape(-1, len(Span._fields)).T
+        # The page tables lie end to end, and so do the tokens that they stand for.
+        starts = (tables * PAGE_SIZE + pasts - first_rows).repeat(rows)
+        return slots_of(self.pages, starts + np.arange(len(self.tokens)))
+
+    def context_slots(self, span: Span) -> NDArray[Any]:
+        """Of all of a sequence's tokens so far."""
+        return slots_of(self.pages, span.first_page * PAGE_SIZE + np.arange(span.past + span.rows))
+
+
+@dataclass(slots=True)
+class StepOutput:
+    logits: torch.Tensor
+    """float32, for each wanted row. A device may still be computing them."""
+
+
+def slots_of(pages: Sequence[int], tokens: NDArray[Any]) -> NDArray[Any]:
+    """Where tokens at these indices lie, in a cache that has a row for each token."""
+    page_of_token = np.asarray(pages, np.int64)[tokens // PAGE_SIZE]
+    return np.asarray(page_of_token * PAGE_SIZE + tokens % PAGE_SIZE)

@@ -1,0 +1,57 @@
+"""What the step loop asks of a sampler, wherever that runs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.events import Token
+from torchberry.engine.sampling.host_ops import Mask
+from torchberry.engine.sampling.logits_processors import Edit
+from torchberry.engine.sampling.params import SamplingParams
+from torchberry.engine.sampling.probs import Scores
+
+MIN_LOGPROB = -9999.0
+
+
+@dataclass(slots=True)
+class SampleRequest:
+    """All that decides a choice's next token but the logits."""
+
+    controls: SamplingParams
+    seed: int
+    position: int
+    edits: list[Edit]
+    mask: Mask | None = None
+    forced: int | None = None
+
+
+RequestsByRow = Mapping[int, Callable[[], list[SampleRequest]]]
+"""A row's requests are one task's. With none, the task reads the row's logits itself."""
+
+
+class Samples(Protocol):
+    """Of one step. Asking for a row raises whatever went wrong with that row alone."""
+
+    token_ids: torch.Tensor | None
+    """Where the logits are, if they are known there first: each row's first sample."""
+
+    def wait(self) -> None: ...
+
+    def tokens(self, row: int) -> list[Token]: ...
+
+    def logits(self, row: int) -> Scores: ...
+
+
+class Sampler(Protocol):
+    max_sequences: int
+    """In one step."""
+
+    def sample(self, logits: torch.Tensor, requests: RequestsByRow) -> Samples:
+        """It may change the logits. Other rows than those of `requests` are passed over."""
+
+
+def nothing_allowed() -> RequestError:
+    return bad_input(None, "The request's bans leave no token that could come next.")
