@@ -5,8 +5,8 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from benchmarks.workloads import Workload
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.network.config import read_architecture
-from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 
 
 class Arithmetic:

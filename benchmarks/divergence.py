@@ -9,13 +9,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.kernel import binding
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.network.config import read_architecture
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.scheduling.batch import Segment, pages_for
 
 PASSAGES, LENGTH = 4, 500
 TOPICS = ("objects", "execmodel", "types", "debugger")

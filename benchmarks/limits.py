@@ -12,12 +12,12 @@ import typer
 from benchmarks.arithmetic import Arithmetic
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
+from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.kernel import binding
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.scheduling.batch import Segment
 
 TOKENS = list(range(1000, 1128))
 PAGES_EACH = 8

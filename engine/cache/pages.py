@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 
 class PagePool:
-    """A full page is published under a key that stands for all the tokens up to its end.
+    """A full page is published under a hash of all the tokens up to its end.
 
     When its last user lets go it stays, idle, for the next prompt that begins the same way.
     """
@@ -18,7 +18,7 @@ class PagePool:
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -32,12 +32,12 @@ class PagePool:
             self._users.append(0)
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            del self._page_of[self._hash_of.pop(page)]
         self._users[page] = 1
         return page
 
-    def take_published(self, key: bytes) -> int | None:
-        page = self._page_of.get(key)
+    def take_published(self, page_hash: bytes) -> int | None:
+        page = self._page_of.get(page_hash)
         if page is not None:
             self._idle.pop(page, None)
             self._users[page] += 1
@@ -50,15 +50,15 @@ class PagePool:
     def is_shared(self, page: int) -> bool:
         return self._users[page] > 1
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+    def publish(self, page: int, page_hash: bytes) -> None:
+        if page_hash not in self._page_of:
+            self._page_of[page_hash], self._hash_of[page] = page, page_hash
 
     def release(self, pages: list[int]) -> None:
         # Last page first, so that the end of a prefix is forgotten before its beginning.
         for page in reversed(pages):
             self._users[page] -= 1
-            if self._users[page] == 0 and page in self._key_of:
+            if self._users[page] == 0 and page in self._hash_of:
                 self._idle[page] = None
             elif self._users[page] == 0:
                 self._free.append(page)

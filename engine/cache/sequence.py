@@ -1,10 +1,73 @@
-"""A run of tokens, and how much of it the KV cache holds."""
+"""A run of tokens, how much of it the KV cache holds, and the part of it that runs in a step."""
 
 import copy
 import marshal
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from torchberry.engine.scheduling.batch import PAGE_SIZE, PLAIN, Layout, Segment, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How a sequence's tokens enter the model, where that is not the usual way."""
+
+    embeddings: dict[int, bytes] = field(default_factory=dict)
+    """Packed float32 vectors that replace the embeddings of the tokens at these indices."""
+    positions: list[int] = field(default_factory=list)
+    """Of the first tokens. The rest follow on from the last of these."""
+    source_length: int = 0
+    """So many first tokens are an encoder's input. Filler follows, to the end of their page."""
+    caller: str = ""
+    """Only its own sequences may find these tokens in the prefix cache."""
+
+    @property
+    def decoder_start(self) -> int:
+        return pages_for(self.source_length) * PAGE_SIZE
+
+    def positions_of(self, start: int, end: int) -> range | list[int]:
+        given = len(self.positions)
+        shift = self.positions[-1] + 1 - given if given else -self.decoder_start
+        following = range(max(start, given) + shift, end + shift)
+        return [*self.positions[start:end], *following] if start < given else following
+
+    def embeddings_of(self, start: int, end: int) -> dict[int, bytes]:
+        """By their distance from `start`."""
+        indices = range(start, end) if self.embeddings else ()
+        return {i - start: self.embeddings[i] for i in indices if i in self.embeddings}
+
+
+PLAIN = Layout()
+
+
+@dataclass(slots=True)
+class Segment:
+    """The tokens of one sequence that run in this step: `sequence[past:end]`."""
+
+    sequence: list[int]
+    past: int
+    """The tokens before this are in the cache."""
+    end: int
+    pages: list[int]
+    """Token i of the sequence is cached in `pages[i // PAGE_SIZE]`."""
+    wants_logits: int
+    """Of so many last tokens. It is above 1 only for a runner that verifies drafts."""
+    layout: Layout = PLAIN
+
+    def __len__(self) -> int:
+        return self.end - self.past
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence[self.past : self.end]
+
+    @property
+    def positions(self) -> range | list[int]:
+        return self.layout.positions_of(self.past, self.end)
+
+    @property
+    def embeddings(self) -> dict[int, bytes]:
+        return self.layout.embeddings_of(self.past, self.end)
 
 
 class Sequence:
@@ -15,7 +78,7 @@ class Sequence:
         self.cached = 0
         """How many of the computed tokens came from the prefix cache."""
         self.pages: list[int] = []
-        self._keys: list[bytes] = []
+        self._hashes: list[bytes] = []
 
     @property
     def pending(self) -> int:
@@ -27,21 +90,21 @@ class Sequence:
 
     def twin(self) -> "Sequence":
         twin = copy.copy(self)
-        twin.tokens, twin.pages, twin._keys = self.tokens[:], self.pages[:], self._keys[:]
+        twin.tokens, twin.pages, twin._hashes = self.tokens[:], self.pages[:], self._hashes[:]
         return twin
 
-    def key(self, page_index: int) -> bytes:
+    def page_hash(self, page_index: int) -> bytes:
         """Stands for everything that decides what a full page holds."""
-        while (known := len(self._keys)) <= page_index:
-            before = self._keys[-1] if known else self._root()
-            self._keys.append(self._hash(before, known * PAGE_SIZE, (known + 1) * PAGE_SIZE))
-        return self._keys[page_index]
+        while (known := len(self._hashes)) <= page_index:
+            before = self._hashes[-1] if known else self._root()
+            self._hashes.append(self._hash(before, known * PAGE_SIZE, (known + 1) * PAGE_SIZE))
+        return self._hashes[page_index]
 
-    def next_key(self) -> bytes | None:
+    def next_page_hash(self) -> bytes | None:
         """Of the next page, if a cached one could stand in. The last token runs, for its logits."""
         if self.computed % PAGE_SIZE or self.pending <= PAGE_SIZE:
             return None
-        return self.key(self.computed // PAGE_SIZE)
+        return self.page_hash(self.computed // PAGE_SIZE)
 
     def segment(self, count: int) -> Segment:
         end = self.computed + count

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 from torchberry.api.events import Accepted
 from torchberry.api.requests import Generate
-from torchberry.engine.cache.pages import PagePool
+from torchberry.engine.cache.manager import CacheManager
 from torchberry.engine.core.drafter import PromptLookupDrafter
 from torchberry.engine.core.step_loop import StepLoop
 from torchberry.engine.inputs.plan import plan_generation
@@ -38,7 +38,7 @@ class Batcher:
     """It has no thread of its own, and only one thread may use it."""
 
     def __init__(self, model: LoadedModel, max_running: int) -> None:
-        self.scheduler = Scheduler(PagePool(model.page_count, model.max_idle_pages))
+        self.scheduler = Scheduler(CacheManager(model.page_count, model.max_idle_pages))
         on_device = samples_on_device(model.runner.info)
         sampler = (DeviceSampler if on_device else HostSampler)(model.vocabulary, model.tokenizer)
         drafter = PromptLookupDrafter() if model.speculates and not on_device else None

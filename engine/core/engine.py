@@ -12,10 +12,10 @@ from torchberry.api.errors import Failure, as_failure
 from torchberry.api.events import Ended, Event
 from torchberry.api.exchange import Load, ModelFacts
 from torchberry.api.requests import Generate, Request
+from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.batcher import Batcher, prepare
 from torchberry.engine.inputs.lookups import look_up
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.scheduling.batch import PAGE_SIZE
 from torchberry.engine.tasks.task import Outlet, Task
 
 STALL_SECONDS = 120
@@ -73,8 +73,9 @@ class Engine:
 
     @property
     def load(self) -> Load:
-        running, pool = self._batcher.running, self._batcher.scheduler.pool
-        used, size = (pool.size - pool.available) * PAGE_SIZE, pool.size * PAGE_SIZE
+        running, cache = self._batcher.running, self._batcher.scheduler.cache
+        size = cache.page_count * PAGE_SIZE
+        used = size - cache.available * PAGE_SIZE
         return Load(running, max(0, len(self._tasks) - running), used, size)
 
     @property

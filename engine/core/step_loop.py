@@ -20,14 +20,15 @@ from typing import NamedTuple
 import torch
 
 from torchberry.api.errors import ErrorCode, error
+from torchberry.engine.cache.manager import Copies
 from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.drafter import Drafter
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import Carried, StepInput
 from torchberry.engine.sampling.interface import Sampler, Samples
-from torchberry.engine.scheduling.batch import PAGE_SIZE
 from torchberry.engine.scheduling.budget import PrefillBudget
-from torchberry.engine.scheduling.scheduler import Batch, Copies, Scheduler
+from torchberry.engine.scheduling.scheduler import Batch, Scheduler
 from torchberry.engine.tasks.task import Task
 
 DRAFT_ROWS = 16
@@ -128,7 +129,7 @@ class StepLoop:
             first = segment.end - wanted + 1
             # One that was preempted, and prefilled again, may have had this token meanwhile.
             if wanted and task.holds(sequence) and first == len(sequence.tokens):
-                self._scheduler.confirm(sequence, first)
+                self._scheduler.cache.commit(sequence, first)
                 for offset, token in enumerate([None, *segment.sequence[first : segment.end]]):
                     rows[count + offset] = _Row(task, sequence, first + offset, token)
             count += wanted
@@ -151,7 +152,7 @@ class StepLoop:
             if drafted is not None:
                 if len(sequence.tokens) != end or sequence.tokens[-1] != drafted:
                     continue
-                self._scheduler.confirm(sequence, end)
+                self._scheduler.cache.commit(sequence, end)
             try:
                 task.advance(sequence, launched.samples, row)
             except Exception as problem:

@@ -3,9 +3,9 @@
 from torchberry.api import limits
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.inputs.prompts import Prompt
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 
 
 def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tuple[int, int]:

@@ -6,8 +6,8 @@ from torchberry.api.checks import refuse_with
 from torchberry.api.errors import bad_input
 from torchberry.api.requests import Chat, Completion, Generate, Message
 from torchberry.api.tools import Tool
+from torchberry.engine.cache.sequence import Layout
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.scheduling.batch import Layout
 from torchberry.engine.text.chat import ChatPrompt
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from torchberry.api.archive import EngineSettings
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.grammars.compiler import Compiler
 from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
 from torchberry.engine.loading.pool_size import fitting_pages, warm_up
@@ -14,7 +15,6 @@ from torchberry.engine.loading.preflight import check_model, context_limit
 from torchberry.engine.loading.selection import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.interface import Runner
-from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 from torchberry.engine.text.chat import ChatTemplate
 from torchberry.engine.text.tokenizer import Tokenizer
 
@@ -55,7 +55,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     page_count = fitting_pages(runner, settings, parts * pages_for(positions))
     runner.allocate(page_count)
     # Main memory is taken page by page, and a GPU's all at once.
-    idle_pages = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2) // info.page_bytes
+    idle_pages = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2) // info.cache.page_bytes
 
     vocabulary = min(tokenizer.size, info.logit_width)
     template = ChatTemplate(pretrained) if pretrained.chat_template else None

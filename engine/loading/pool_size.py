@@ -4,6 +4,8 @@ import torch
 
 from torchberry.api import limits
 from torchberry.api.archive import EngineSettings
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.parallel.leader import Leader
@@ -11,7 +13,6 @@ from torchberry.engine.runners.step import StepInput
 from torchberry.engine.sampling.device import DeviceSampler
 from torchberry.engine.sampling.interface import SampleRequest
 from torchberry.engine.sampling.params import SamplingParams
-from torchberry.engine.scheduling.batch import Segment, pages_for
 from torchberry.engine.scheduling.budget import MAX_PREFILL_TOKENS, MAX_SEQUENCES
 from torchberry.engine.text.tokenizer import Tokenizer
 
@@ -36,7 +37,7 @@ def fitting_pages(runner: Runner, settings: EngineSettings, context_pages: int) 
 
 
 def _spare_pages(runner: Runner, taken: int, sharers: int) -> int:
-    page_bytes = runner.info.page_bytes * sharers
+    page_bytes = runner.info.cache.page_bytes * sharers
     advice = "That is for the KV cache: lower --kv-tokens or --context-length"
     return spare_memory(runner.info.device, taken * page_bytes, advice) // page_bytes
 

@@ -6,13 +6,13 @@ from array import array
 import numpy as np
 import torch
 
+from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.binding import WeightFormat
 from torchberry.engine.kernel.packing import FORMATS, pack
 from torchberry.engine.network.weights import Linear, WeightLoader
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
-from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: WeightFormat.CODED_BFLOAT16}
 WARM_BYTES = 256 << 20
@@ -41,9 +41,8 @@ class CpuRunner:
         self._kept: list[torch.Tensor] = []
         self._format = WeightFormat.INT8 if quantize else FASTEST_FORMATS[self._dtype]
         self._caches_floats = self._format == WeightFormat.FLOAT32
-        # Each key and each value is a unit and its numbers, as kernel/cache.h lays them out.
-        width = shape.head_dim + -shape.head_dim % 16
-        head_bytes = 2 * PAGE_SIZE * (4 + width * (4 if self._caches_floats else 2))
+        layer = PagedLayerSpec(shape.kv_heads, shape.head_dim, shape.head_dim)
+        kv_format = KvFormat(4 if self._caches_floats else 2, multiple=16, scale_bytes=4)
         self.info = RunnerInfo(
             description=f"native CPU kernel, {instruction_set}, {threads} thread"
             + "s" * (threads > 1)
@@ -52,7 +51,7 @@ class CpuRunner:
             weight_bytes=int(
                 loader.parameters * bytes_per_weight(instruction_set, self._dtype, quantize)
             ),
-            page_bytes=len(shape.windows) * shape.kv_heads * head_bytes,
+            cache=CacheSpec((layer,) * len(shape.windows), kv_format),
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
             verifies_drafts=True,
@@ -61,7 +60,7 @@ class CpuRunner:
 
     def allocate(self, page_count: int) -> None:
         # Pages start on a cache line, and take no memory until they are written.
-        size = page_count * self.info.page_bytes
+        size = page_count * self.info.cache.page_bytes
         block = np.empty(size + 64, np.uint8)
         block[: min(WARM_BYTES, self.info.weight_bytes) : mmap.PAGESIZE] = 0
         self._cache = block[-block.ctypes.data % 64 :][:size].reshape(page_count, -1)

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from torchberry.engine.cache.spec import CacheSpec
 from torchberry.engine.runners.step import StepInput, StepOutput
 
 
@@ -14,7 +15,7 @@ class RunnerInfo:
     """Which path computes the model, in words."""
     device: torch.device
     weight_bytes: int
-    page_bytes: int
+    cache: CacheSpec
     embedding_width: int
     logit_width: int
     takes_positions: bool = True

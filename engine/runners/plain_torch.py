@@ -7,11 +7,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch.nn import functional
 
+from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
 from torchberry.engine.devices.transfers import replace_rows, upload
 from torchberry.engine.network.weights import Linear, WeightLoader
 from torchberry.engine.runners.interface import RunnerInfo
+from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput
-from torchberry.engine.scheduling.batch import PAGE_SIZE, page_rows
 
 
 class TorchRunner:
@@ -20,12 +21,12 @@ class TorchRunner:
         self.shape = shape = loader.shape
         self.rank = loader.rank
         self.dtype = dtype
-        page = len(shape.windows) * 2 * PAGE_SIZE * shape.kv_heads * shape.head_dim
+        layer = PagedLayerSpec(shape.kv_heads, shape.head_dim, shape.head_dim)
         self.info = RunnerInfo(
             description=f"torch forward pass on {device}",
             device=device,
             weight_bytes=loader.parameters * self.dtype.itemsize,
-            page_bytes=page * self.dtype.itemsize,
+            cache=CacheSpec((layer,) * len(shape.windows), KvFormat(dtype.itemsize)),
             embedding_width=shape.hidden,
             logit_width=shape.vocabulary,
             runs_ahead=device.type != "cpu",
@@ -37,21 +38,11 @@ class TorchRunner:
         self.info = replace(self.info, description=self.info.description + why)
 
     def allocate(self, page_count: int) -> None:
-        shape = self.shape
-        self._cache = torch.empty(
-            (len(shape.windows), 2, page_count * PAGE_SIZE, shape.kv_heads, shape.head_dim),
-            dtype=self.dtype,
-            device=self.device,
-        )
-        self.layer_caches = [(keys, values) for keys, values in self._cache]
-
-    def copy_pages(self, step: StepInput) -> None:
-        for source, target in step.copies:
-            self._cache[:, :, page_rows(target)] = self._cache[:, :, page_rows(source)]
+        self.kv = KvTensors(self.info.cache, page_count, self.dtype, self.device)
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
-        self.copy_pages(step)
+        self.kv.copy_pages(step.copies)
         shape, weights, rank = self.shape, self.weights, self.rank
         angles = self._integers(step.positions)[:, None, None] * self.frequencies
         rotation = angles.cos() * shape.rotary_scale, angles.sin() * shape.rotary_scale
@@ -62,7 +53,7 @@ class TorchRunner:
         residual = self._embed(step)
         rank.spread(residual)
         for layer, window, (keys, values) in zip(
-            weights.layers, shape.windows, self.layer_caches, strict=True
+            weights.layers, shape.windows, self.kv.layers, strict=True
         ):
             qkv = linear(layer.qkv, self._rms_norm(residual, layer.attention_norm))
             query, key, value = qkv.unflatten(1, (-1, shape.head_dim)).split(

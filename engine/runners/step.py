@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import PAGE_SIZE
 
 
 class Span(NamedTuple):

@@ -4,9 +4,10 @@ import random
 
 import torch
 
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ENDS = ((1, 2, 3), (2, 16, 17), (33, 34, 35), (70, 149, 150))
 """How far each sequence has come after each step: prompts, both kinds of rows, single tokens."""

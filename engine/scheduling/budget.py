@@ -2,7 +2,7 @@
 
 import time
 
-from torchberry.engine.scheduling.batch import PAGE_SIZE
+from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.scheduling.scheduler import Batch
 
 MAX_SEQUENCES = 512

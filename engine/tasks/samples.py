@@ -5,10 +5,10 @@ from collections import deque
 
 from torchberry.api.events import Token
 from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.interface import SampleRequest, Samples
-from torchberry.engine.scheduling.batch import PAGE_SIZE, pages_for
 from torchberry.engine.tasks.output_processor import OutputProcessor
 from torchberry.engine.tasks.task import Outlet, Task, history_of
 

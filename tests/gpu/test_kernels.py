@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional
 
 from tests.rigs.gpu import DEVICE, DTYPES, PAGES, ragged_steps
+from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.runners import plain_torch
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import Attention
 from torchberry.engine.runners.cuda.metadata import BatchMetadata, DeviceMetadata
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -2,6 +2,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.runners.cuda.metadata import (
     TILE_FIELDS,
     BatchMetadata,
@@ -9,7 +11,6 @@ from torchberry.engine.runners.cuda.metadata import (
     Extent,
 )
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.scheduling.batch import Segment, pages_for
 
 PARTS = 64
 

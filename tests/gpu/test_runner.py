@@ -8,8 +8,8 @@ from tests.rigs.engine import logits_of
 from tests.rigs.gpu import DEVICE, DTYPES, cuda_runner, ragged_steps, torch_runner
 from tests.rigs.models import save_tiny_model
 from torchberry.api.embeddings import pack
+from torchberry.engine.cache.sequence import Layout, Segment
 from torchberry.engine.runners.step import Carried, StepInput
-from torchberry.engine.scheduling.batch import Layout, Segment
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 0.2}
 # Prompts; chunks beside single tokens; single tokens alone, which a graph runs padded to 8 rows.

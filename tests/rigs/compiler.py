@@ -19,13 +19,14 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu_models import config_of
 from tests.rigs.engine import logits_of
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.network import weights
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import read_architecture
 from torchberry.engine.runners import trial
 from torchberry.engine.runners.cuda.runner import CudaRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
-from torchberry.engine.scheduling.batch import Segment, pages_for
 
 
 def hollow_runner(config, dtype):

@@ -59,8 +59,8 @@ class Rig:
     def finish(self):
         for _ in range(100_000):
             if self.batcher.idle:
-                pool = self.batcher.scheduler.pool
-                assert pool.available == pool.size
+                cache = self.batcher.scheduler.cache
+                assert cache.available == cache.page_count
                 return
             self.batcher.step()
         raise AssertionError("the engine does not finish")

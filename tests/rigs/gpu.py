@@ -5,11 +5,12 @@ import random
 import pytest
 import torch
 
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.network.config import read_architecture
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners import plain_torch
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, pages_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -35,9 +36,8 @@ def cuda_runner(folder):
     runner = CudaRunner(plain)
     runner.allocate(PAGES)
     with torch.inference_mode():
-        for pair in plain.layer_caches:
-            for store in pair:
-                store.fill_(torch.nan)  # so that reading what was never written shows
+        for block in plain.kv.blocks:
+            block.fill_(torch.nan)  # so that reading what was never written shows
     return runner
 
 

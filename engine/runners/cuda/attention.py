@@ -13,9 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
+from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.network.config import ModelConfig
 from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, DeviceMetadata
-from torchberry.engine.scheduling.batch import PAGE_SIZE
 
 NO_WINDOW = 1 << 30
 PAGE = tl.constexpr(PAGE_SIZE)

@@ -78,7 +78,7 @@ class CudaRunner:
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
         """Returns before the device is done."""
-        self._plain.copy_pages(step)
+        self._plain.kv.copy_pages(step.copies)
         metadata = BatchMetadata(step, self._attention.tile_tokens, MAX_PARTS)
         extent, vectors = metadata.extent, step.embeddings
         graph = bisect.bisect_left(GRAPH_ROWS, extent.rows)
@@ -110,7 +110,7 @@ class CudaRunner:
         rank.spread(residual)
         last_change = None
         for layer, window, (keys, values) in zip(
-            weights.layers, shape.windows, plain.layer_caches, strict=True
+            weights.layers, shape.windows, plain.kv.layers, strict=True
         ):
             norm(last_change, layer.attention_norm)
             linear(layer.qkv, normed, qkv)

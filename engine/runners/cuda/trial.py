@@ -24,8 +24,7 @@ def fastest(plain: TorchRunner) -> Runner:
         fast = CudaRunner(plain)
         fast.allocate(PAGES)
         # The new cache may lie where the old one did, which would hide a write that is missing.
-        for keys, values in plain.layer_caches:
-            _spoil(keys, values)
+        _spoil(*plain.kv.blocks)
         fault = difference(trial_logits(fast), right, TOLERANCES[plain.dtype])
         reason = fault and f"their {fault}"
     except Exception as problem:  # Triton raises many kinds, and passes on its compilers' own

@@ -10,11 +10,12 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from torchberry.api.errors import ModelLoadError
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import CacheSpec
 from torchberry.engine.devices.transfers import replace_rows
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.scheduling.batch import Segment
 
 
 class TransformersModel:
@@ -29,12 +30,12 @@ class TransformersModel:
         reader = self.module.get_encoder() if self.has_encoder else self.module
         self._embedding = reader.get_input_embeddings()
 
-    def info(self, manner: str, page_bytes: int, logit_width: int) -> RunnerInfo:
+    def info(self, manner: str, cache: CacheSpec, logit_width: int) -> RunnerInfo:
         return RunnerInfo(
             description=f"{self.description}, {manner}",
             device=self.device,
             weight_bytes=sum(parameter.nbytes for parameter in self.module.parameters()),
-            page_bytes=page_bytes,
+            cache=cache,
             embedding_width=self._embedding.weight.shape[1],
             logit_width=logit_width,
             takes_positions=self.takes_positions,

@@ -4,7 +4,6 @@ An encoder's input has pages too: they hold the keys and values that cross-atten
 shared, cached, preempted and counted like any other prefix.
 """
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +12,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
 from torchberry.engine.devices.transfers import upload
+from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput, slots_of
 from torchberry.engine.runners.transformers.model import TransformersModel
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Segment, page_rows
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 GROUP_TOKENS = 32768
@@ -62,25 +63,23 @@ class PagedRunner:
         self._model = model
         self._padded = padded
         cache = getattr(sample.cache, "self_attention_cache", sample.cache)
-        self._token_like = [(layer.keys[0, :, 0], layer.values[0, :, 0]) for layer in cache.layers]
-        page_bytes = PAGE_SIZE * sum(key.nbytes + value.nbytes for key, value in self._token_like)
+        self._dtype = cache.layers[0].keys.dtype
+        layers = (
+            PagedLayerSpec(layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3])
+            for layer in cache.layers
+        )
+        spec = CacheSpec(tuple(layers), KvFormat(self._dtype.itemsize))
         manner = "batched" if padded else "batched by length"
-        self.info = model.info(manner, page_bytes, sample.logits.shape[-1])
+        self.info = model.info(manner, spec, sample.logits.shape[-1])
         if model.has_encoder:
             self._source_like = sample.encoder_last_hidden_state[:1, :1].clone()
 
     def allocate(self, page_count: int) -> None:
-        slots = page_count * PAGE_SIZE
-        self._stores = [
-            (key.new_empty((slots, *key.shape)), value.new_empty((slots, *value.shape)))
-            for key, value in self._token_like
-        ]
+        self._kv = KvTensors(self.info.cache, page_count, self._dtype, self.info.device)
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
-        for source, target in step.copies:
-            for store in itertools.chain(*self._stores):
-                store[page_rows(target)] = store[page_rows(source)]
+        self._kv.copy_pages(step.copies)
         batch = step.segments
         logits = torch.empty((len(batch), self.info.logit_width), device=self.info.device)
         for group in self._groups(batch):
@@ -132,4 +131,4 @@ class PagedRunner:
         return slots.where(mask, slots.amax(1, keepdim=True)), mask.long()
 
     def _cache(self, slots: torch.Tensor, new: int, rows: int) -> Cache:
-        return Cache([PagedLayer(store, slots, new, rows) for store in self._stores])
+        return Cache([PagedLayer(store, slots, new, rows) for store in self._kv.layers])

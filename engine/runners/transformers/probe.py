@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from torchberry.api.errors import ModelLoadError
+from torchberry.engine.cache.sequence import Layout, Segment
 from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import StepInput
@@ -22,7 +23,6 @@ from torchberry.engine.runners.transformers.linear import use_kernel_for_linear_
 from torchberry.engine.runners.transformers.model import TransformersModel
 from torchberry.engine.runners.transformers.paged import PagedRunner
 from torchberry.engine.runners.transformers.stateful import StatefulRunner, run_whole
-from torchberry.engine.scheduling.batch import Layout, Segment
 
 log = logging.getLogger("torchberry")
 LENGTHS = ((7, 12), (18, 5), (7, 12))

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from torchberry.engine.cache.sequence import Layout, Segment
+from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
 from torchberry.engine.runners.step import StepInput, StepOutput
 from torchberry.engine.runners.transformers.model import TransformersModel
-from torchberry.engine.scheduling.batch import PAGE_SIZE, Layout, Segment
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
 
@@ -40,9 +41,10 @@ class StatefulRunner:
         self._outputs: dict[tuple[Layout, tuple[int, ...]], Any] = {}
         # No page is stored, but pages are what bounds the batch: count what attention would cache.
         config = model.module.config.get_text_config(decoder=True)
-        page_bytes = PAGE_SIZE * 8 * config.hidden_size * config.num_hidden_layers
+        layer = PagedLayerSpec(1, config.hidden_size, config.hidden_size)
+        spec = CacheSpec((layer,) * config.num_hidden_layers, KvFormat(4))
         manner = "a sequence at a time" + ("" if self._names else ", with no cache")
-        self.info = model.info(manner, page_bytes, sample.logits.shape[-1])
+        self.info = model.info(manner, spec, sample.logits.shape[-1])
 
     def allocate(self, page_count: int) -> None:
         self._outputs = {}

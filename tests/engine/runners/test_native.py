@@ -10,6 +10,8 @@ from tests.rigs.engine import load, logits_of
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model, variant
 from torchberry.api.errors import ModelLoadError
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.packing import pack
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -17,7 +19,6 @@ from torchberry.engine.network.config import read_architecture, why_not_native
 from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
-from torchberry.engine.scheduling.batch import Segment, pages_for
 
 CPU = torch.device("cpu")
 PAGES = 96

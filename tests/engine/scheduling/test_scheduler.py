@@ -2,9 +2,10 @@ import random
 
 import pytest
 
+from torchberry.engine.cache.manager import CacheManager
 from torchberry.engine.cache.pages import PagePool
 from torchberry.engine.cache.sequence import Sequence
-from torchberry.engine.scheduling.batch import PAGE_SIZE
+from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.scheduling.scheduler import Scheduler
 
 
@@ -30,15 +31,15 @@ class Cache:
 
     def slot(self, segment, index):
         page = segment.pages[index // PAGE_SIZE]
-        assert 0 <= page < self.scheduler.pool.size
+        assert 0 <= page < self.scheduler.cache.page_count
         return page, index % PAGE_SIZE
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(seed):
     rng = random.Random(seed)
-    pool = PagePool(rng.choice([8, 9, 14, 60]), max_idle=rng.choice([0, 3, 100]))
-    scheduler = Scheduler(pool)
+    manager = CacheManager(rng.choice([8, 9, 14, 60]), max_idle_pages=rng.choice([0, 3, 100]))
+    scheduler = Scheduler(manager)
     cache = Cache(scheduler)
     stems = [rng.choices(range(5), k=90) for _ in range(2)]
     to_come, lengths = 25, {}
@@ -59,11 +60,11 @@ def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(see
             scheduler.remove(sequence)
             del lengths[sequence]
     assert not lengths
-    assert pool.available == pool.size
+    assert manager.available == manager.page_count
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():
-    scheduler = Scheduler(PagePool(200, 200))
+    scheduler = Scheduler(CacheManager(200, 200))
     cache = Cache(scheduler)
     for last in range(8):
         scheduler.add(Sequence([*range(160), last]))
@@ -74,7 +75,7 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once():
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    scheduler = Scheduler(PagePool(200, 200))
+    scheduler = Scheduler(CacheManager(200, 200))
     cache, short = Cache(scheduler), Sequence([7] * 20)
     scheduler.add(Sequence([1] * 2000))
     scheduler.add(short)
