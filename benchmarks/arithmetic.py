@@ -1,25 +1,24 @@
-"""How much arithmetic and memory a Llama model's work needs, from its config alone."""
+"""How much arithmetic and memory a native model's work needs, from its program alone."""
 
 from pathlib import Path
 
-from transformers import AutoConfig
-
 from benchmarks.workloads import Workload
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
-from torchberry.engine.network.config import read_architecture
+from torchberry.engine.cache.spec import PAGE_SIZE, KvFormat, pages_for
+from torchberry.engine.models import program_of
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.network.program import LinearOp
 
 
 class Arithmetic:
     def __init__(self, folder: Path) -> None:
-        self.shape = shape = read_architecture(AutoConfig.from_pretrained(folder))
-        layers = len(shape.windows)
-        heads = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-        self._layer_weights = layers * shape.hidden * (heads + 3 * shape.intermediate)
-        self._head_weights = shape.vocabulary * shape.hidden
-        self._attended = layers * 2 * shape.heads * shape.head_dim
+        program = program_of(open_checkpoint(folder))
+        products = [op.weight for op in program.ops if isinstance(op, LinearOp)]
+        self._layer_weights = sum(each.outputs * each.inputs for each in products)
+        self._head_weights = program.logit_width * program.embedding_width
+        self._attended = sum(2 * each.heads * each.head_dim for each in program.attentions)
         self.weights = self._layer_weights + self._head_weights
         """Those that a step reads."""
-        self.cache_bytes = layers * 2 * shape.kv_heads * shape.head_dim * 2
+        self.cache_bytes = program.cache_spec(KvFormat(2)).page_bytes // PAGE_SIZE
         """For each token, in 16 bits."""
 
     def operations(self, past: int, end: int, logits: int) -> float:

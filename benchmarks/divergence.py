@@ -12,9 +12,8 @@ from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.kernel import binding
+from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
-from torchberry.engine.network.config import read_architecture
-from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.step import StepInput
 
@@ -29,13 +28,11 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", text: Path | None =
     passages = _passages(folder, text)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     right = reference(torch.tensor(passages)).logits.flatten(0, 1).log_softmax(-1)
-    shape, pages = read_architecture(reference.config), list(range(pages_for(LENGTH)))
+    checkpoint, pages = open_checkpoint(folder), list(range(pages_for(LENGTH)))
     kernel = binding.instruction_sets()[0]
     print(f"| {model}, {kernel} | Mean KL | Same likeliest token |\n|---|---|---|")
     for quantize in (None, "int8"):
-        runner = CpuRunner(
-            WeightLoader(open_checkpoint(folder), shape), kernel, usable_cores(), quantize
-        )
+        runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores(), quantize)
         runner.allocate(len(pages))
         logits = [
             runner.run(StepInput.of([Segment(ids, 0, LENGTH, pages, LENGTH)])).logits

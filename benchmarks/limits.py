@@ -14,8 +14,8 @@ from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.kernel import binding
+from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
-from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.step import StepInput
 
@@ -39,8 +39,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None 
     print(", ".join(f"{name} {limit / 1e9:,.0f} G/s" for name, limit in limits.items()))
     print(f"\n| {kernel} | Weights | ms | Of the bandwidth | Of the arithmetic |\n|{'---|' * 5}")
     for quantize, weight_bytes in WEIGHT_BYTES.items():
-        loader = WeightLoader(open_checkpoint(folder), needs.shape)
-        runner = CpuRunner(loader, kernel, usable_cores(), quantize)
+        checkpoint = open_checkpoint(folder)
+        runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores(), quantize)
         runner.allocate(16 * PAGES_EACH)
         runner.run(_batch(16, 0, 96, 0))
         peak = limits[quantize or ("bfloat16" if "BF16" in kernel else "float32")]

@@ -13,13 +13,12 @@ from typing import Any
 import psutil
 import typer
 
-from benchmarks.arithmetic import Arithmetic
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.kernel import binding
+from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
-from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.step import StepInput
 
@@ -51,8 +50,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 9) ->
 
 
 def _step_of_16_streams(folder: Path) -> Callable[[], object]:
-    shape, kernel = Arithmetic(folder).shape, binding.instruction_sets()[0]
-    runner = CpuRunner(WeightLoader(open_checkpoint(folder), shape), kernel, usable_cores())
+    checkpoint, kernel = open_checkpoint(folder), binding.instruction_sets()[0]
+    runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores())
     runner.allocate(16 * 8)
     tokens, tables = list(range(1000, 1097)), [[*range(8 * n, 8 * n + 8)] for n in range(16)]
     runner.run(StepInput.of([Segment(tokens, 0, 96, pages, 0) for pages in tables]))

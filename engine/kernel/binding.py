@@ -1,4 +1,4 @@
-"""The compiled kernel as ctypes sees it. The structures mirror src/kernel.h."""
+"""The compiled kernel as ctypes sees it. CNorm mirrors Norm in src/kernel.h, and so on."""
 
 import ctypes
 import enum
@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import itertools
 import weakref
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
 
@@ -23,30 +23,48 @@ class WeightFormat(enum.IntEnum):
     INT8 = 4
 
 
-class Source(Structure):
+class CStoredMatrix(Structure):
     _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int32, "format outputs inputs gated")
 
 
-class Matrix(Structure):
+class CMatrix(Structure):
     _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "format outputs inputs")
 
 
-class Layer(Structure):
+class CNorm(Structure):
+    _fields_ = _fields(c_void_p, "weight") + _fields(c_float, "epsilon")
+
+
+class CRotary(Structure):
     _fields_ = (
-        _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
-        + _fields(Matrix, "qkv out gate_up down")
-        + _fields(c_int32, "window")
+        _fields(c_void_p, "frequencies") + _fields(c_int32, "pairs") + _fields(c_float, "scale")
     )
 
 
-class Model(Structure):
+class CAttention(Structure):
     _fields_ = (
-        _fields(c_int32, "caches_floats hidden heads kv_heads head_dim layer_count")
-        + _fields(c_float, "norm_epsilon rotary_scale")
-        + _fields(c_void_p, "frequencies final_norm")
-        + _fields(POINTER(Layer), "layers")
-        + _fields(Matrix, "embedding lm_head")
-        + _fields(c_void_p, "cache")
+        _fields(c_int32, "heads kv_heads head_dim window rotary")
+        + _fields(c_int64, "cache_offset")
+        + _fields(CNorm, "query_norm key_norm")
+    )
+
+
+class OpKind(enum.IntEnum):
+    EMBED, LINEAR, ADD, GATED, ATTENTION, KEEP_WANTED, LOGITS = range(7)
+
+
+class COp(Structure):
+    _fields_ = (
+        *_fields(c_int32, "kind input output"),
+        *(("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention)),
+    )
+
+
+class CProgram(Structure):
+    _fields_ = (
+        *_fields(c_int32, "op_count buffer_count rotary_count caches_floats"),
+        *(("ops", POINTER(COp)), ("widths", POINTER(c_int32)), ("rotaries", POINTER(CRotary))),
+        *(("page_bytes", c_int64), ("cache", c_void_p)),
     )
 
 
@@ -56,7 +74,7 @@ class CStepInput(Structure):
     )
 
 
-class Probs(Structure):
+class CProbs(Structure):
     _fields_ = _fields(c_void_p, "scores weights sums") + _fields(c_int32, "count")
 
 
@@ -72,11 +90,11 @@ def open_library(file: str) -> ctypes.CDLL:
     kernel.instruction_set_name.restype = c_char_p
     kernel.open_workspace.restype = c_void_p
     kernel.close_workspace.argtypes = [c_void_p]
-    kernel.pack.argtypes = [c_int, c_void_p, POINTER(Source), c_int, POINTER(Matrix)]
-    kernel.step.argtypes = [c_int, c_void_p, POINTER(Model), POINTER(CStepInput), c_void_p]
-    kernel.multiply.argtypes = [c_int, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p]
-    kernel.weigh.argtypes = [c_int, POINTER(Probs), c_float, c_float]
-    kernel.keep_ahead.argtypes = [c_int, POINTER(Probs), c_float, c_int]
+    kernel.pack.argtypes = [c_int, c_void_p, POINTER(CStoredMatrix), c_int, POINTER(CMatrix)]
+    kernel.step.argtypes = [c_int, c_void_p, POINTER(CProgram), POINTER(CStepInput), c_void_p]
+    kernel.multiply.argtypes = [c_int, c_void_p, POINTER(CMatrix), c_void_p, c_int, c_void_p]
+    kernel.weigh.argtypes = [c_int, POINTER(CProbs), c_float, c_float]
+    kernel.keep_ahead.argtypes = [c_int, POINTER(CProbs), c_float, c_int]
     return kernel
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchberry.engine.kernel.binding import Matrix, Source, WeightFormat, Workspace
+from torchberry.engine.kernel.binding import CMatrix, CStoredMatrix, WeightFormat, Workspace
 
 FORMATS = {
     torch.float32: WeightFormat.FLOAT32,
@@ -17,11 +17,13 @@ def pack(
     bias: torch.Tensor | None,
     format: WeightFormat,
     gated: bool = False,
-) -> Matrix:
+) -> CMatrix:
     """`weight` is [outputs, inputs]. The matrix lasts as long as the workspace."""
     weight = weight.contiguous()
     bias = None if bias is None else bias.float().contiguous()
     addresses = weight.data_ptr(), None if bias is None else bias.data_ptr()
-    packed = Matrix()
-    workspace.pack(Source(*addresses, FORMATS[weight.dtype], *weight.shape, gated), format, packed)
+    packed = CMatrix()
+    workspace.pack(
+        CStoredMatrix(*addresses, FORMATS[weight.dtype], *weight.shape, gated), format, packed
+    )
     return packed

@@ -1,7 +1,6 @@
 """Lets a CPU kernel serve only once it has given torch's results on this processor."""
 
 import logging
-import re
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,41 +8,31 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torchberry.api.errors import ModelLoadError
 from torchberry.engine.kernel import binding
+from torchberry.engine.loading.plan import LoadPlan
+from torchberry.engine.models import llama
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.weights import WeightLoader
+from torchberry.engine.network.ops import Attention, Rotary
+from torchberry.engine.network.program import Program
+from torchberry.engine.network.weights import Axis
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
 from torchberry.engine.sampling.probs import Probs
 
-NO_KERNEL = "torch"
 TOLERANCES = {torch.float32: 0.001, torch.float16: 0.01, torch.bfloat16: 0.05}
 INT8_TOLERANCE = 0.12
 """Each is about twice what rounding gives, or more. Skipping one page gives 0.2 or more."""
-ANY_MODEL = ModelConfig(
-    vocabulary=100,
-    hidden=200,
-    intermediate=1100,
-    heads=4,
-    kv_heads=2,
-    head_dim=64,
-    norm_epsilon=1e-6,
-    windows=(0, 50),
-    frequencies=torch.logspace(0, -4, 32),
-    rotary_scale=1.0,
-    tied_embeddings=False,
-    head_norms=False,
-    biased=frozenset({"o_proj"}),
-)
+ANY_ROTARY = Rotary(torch.logspace(0, -4, 32))
+ANY_ATTENTION = Attention(heads=4, kv_heads=2, head_dim=64, rotary=ANY_ROTARY)
+WINDOW = 50
 
 log = logging.getLogger("torchberry")
 
 
 @dataclass(frozen=True)
-class _RandomCheckpoint(Checkpoint):
+class RandomCheckpoint(Checkpoint):
     """Two layers of real weights would have outliers, which hide faults behind rounding."""
 
     dtype: torch.dtype = torch.float32
@@ -54,43 +43,54 @@ class _RandomCheckpoint(Checkpoint):
         return (values + ("norm" in name)).to(self.dtype)
 
 
-def candidates(asked: str | None) -> list[str]:
-    """The kernels to try, in order."""
-    runnable = binding.instruction_sets()
-    if asked is None:
-        return runnable
-    spellings = {_plain(name): [name] for name in runnable}
-    spellings[NO_KERNEL] = []
-    if _plain(asked) not in spellings:
-        names = ", ".join([*runnable, NO_KERNEL])
-        raise ModelLoadError(f"--kernel {asked} is not one that this machine runs. It has: {names}")
-    return spellings[_plain(asked)]
-
-
-def first_sound(
-    kernels: list[str], shape: ModelConfig | None, dtype: torch.dtype, quantize: str | None
-) -> tuple[str | None, list[str]]:
-    """And those that failed before it. The trial's model has the heads of `shape`."""
-    small = ANY_MODEL
-    if shape:
-        sizes = ("vocabulary", "hidden", "intermediate", "windows", "tied_embeddings")
-        small = replace(shape, **{name: getattr(ANY_MODEL, name) for name in sizes})
-    checkpoint = _RandomCheckpoint(Path(), None, {}, dtype)
+def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
+    """And those that failed before it."""
+    program = _small_program(plan.program.attentions if plan.program else [ANY_ATTENTION])
+    dtype = plan.dtype if plan.program else plan.checkpoint.dtype
+    checkpoint = RandomCheckpoint(Path(), None, {}, dtype)
     failed: list[str] = []
-    for kernel in kernels:
-        fault = _fault_in_steps(kernel, checkpoint, small, quantize) or _fault_in_sampling(kernel)
-        if not fault:
+    for kernel in plan.kernels:
+        fault = _fault_in_steps(kernel, program, checkpoint, plan.settings.quantize)
+        if not (fault := fault or _fault_in_sampling(kernel)):
             return kernel, failed
         log.warning("The %s kernel failed its check: its %s.", kernel, fault)
         failed.append(kernel)
     return None, failed
 
 
+def _small_program(attentions: list[Attention]) -> Program:
+    """It has every operation: a layer for each kind of attention given, and one with a window."""
+    kinds = {(n.heads, n.kv_heads, n.head_dim, n.rotary, not n.head_norms): n for n in attentions}
+    chosen = [
+        *(replace(n, window=0) for n in kinds.values()),
+        replace(attentions[0], window=WINDOW),
+    ]
+    layers = []
+    for index, each in enumerate(chosen):
+        sizes = 100, 200, 1100, each.heads * each.head_dim, each.kv_heads * each.head_dim
+        vocabulary, hidden, intermediate, queries, keys = map(Axis.whole, sizes)
+        config = ModelConfig(
+            layer_count=len(chosen),
+            vocabulary=vocabulary,
+            hidden=hidden,
+            intermediate=intermediate,
+            queries=queries,
+            keys=keys,
+            head_dim=each.head_dim,
+            norm_epsilon=1e-6,
+            activation="silu",
+            rotary=ANY_ROTARY,
+            tied_embeddings=False,
+        )
+        layers.append(replace(llama.layer(config, index, biased=["o_proj"]), attention=each))
+    return Program(llama.Llama(config, layers))
+
+
 def _fault_in_steps(
-    kernel: str, checkpoint: Checkpoint, shape: ModelConfig, quantize: str | None
+    kernel: str, program: Program, checkpoint: Checkpoint, quantize: str | None
 ) -> str | None:
-    fast = CpuRunner(WeightLoader(checkpoint, shape), kernel, 2, quantize)
-    plain = TorchRunner(WeightLoader(checkpoint, shape), torch.device("cpu"), torch.float32)
+    fast = CpuRunner(program, checkpoint, kernel, 2, quantize)
+    plain = TorchRunner(program, checkpoint, torch.device("cpu"), torch.float32)
     fast.allocate(PAGES)
     plain.allocate(PAGES)
     tolerance = INT8_TOLERANCE if quantize else TOLERANCES[checkpoint.dtype]
@@ -104,8 +104,3 @@ def _fault_in_sampling(kernel: str) -> str | None:
         probs.keep_ahead(scores[300], 300)
     pairs = (found.blocks, right.blocks), (found.sums, right.sums)
     return None if all(np.allclose(a, b, 1e-3, 0) for a, b in pairs) else "sampling weights differ"
-
-
-def _plain(name: str) -> str:
-    """Whatever its case and punctuation. AMX has one kernel, so its BF16 may be left out."""
-    return re.sub(r"[^a-z0-9]", "", name.lower()).replace("amxbf16", "amx")

@@ -10,9 +10,9 @@ from torchberry.api.archive import EngineSettings
 from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
 from torchberry.engine.grammars.compiler import Compiler
 from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
+from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.loading.pool_size import fitting_pages, warm_up
-from torchberry.engine.loading.preflight import check_model, context_limit
-from torchberry.engine.loading.selection import load_runner
+from torchberry.engine.loading.runner import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.text.chat import ChatTemplate
@@ -44,12 +44,11 @@ class LoadedModel:
 
 def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> LoadedModel:
     checkpoint = open_checkpoint(folder)
-    plan = check_model(checkpoint, settings, device)
-    runner = load_runner(plan)
+    runner, plan = load_runner(plan_loading(checkpoint, settings, device))
     pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     tokenizer, info, config = Tokenizer(pretrained), runner.info, checkpoint.config
 
-    positions, parts = context_limit(checkpoint, settings), 1 + config.is_encoder_decoder
+    positions, parts = plan.context_length, 1 + config.is_encoder_decoder
     if device.type == "cuda" and info.runs_ahead:
         warm_up(runner, tokenizer)
     page_count = fitting_pages(runner, settings, parts * pages_for(positions))

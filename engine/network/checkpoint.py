@@ -65,13 +65,16 @@ class Checkpoint:
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
         return f"{self.config.model_type}, {size} parameters in {dtype_name(self.dtype)}"
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self.tensors:
             raise ModelLoadError(f"its weights lack {name}")
         if (stored := self.tensors[name]).shape != shape:
             raise ModelLoadError(f"{name} is {stored.shape}, but {CONFIG} says {shape}")
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        self.check(name, shape)
         # Opened each time, so that the file's pages do not stay resident beside our copy.
-        with safe_open(self.folder / stored.file, "pt") as tensors:
+        with safe_open(self.folder / self.tensors[name].file, "pt") as tensors:
             return torch.as_tensor(tensors.get_tensor(name))
 
     def refuse_unused(self, names: Iterable[str]) -> None:
@@ -101,7 +104,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def report_progress(done: int, total: int) -> None:
-    if total and (percent := 100 * done // total) > 100 * (done - 1) // total:
+    if (percent := 100 * done // total) > 100 * (done - 1) // total:
         log.info("%s%d", PROGRESS_MARK, percent)
 
 

@@ -1,149 +1,103 @@
-"""Reads a Llama-family checkpoint, one layer at a time, and checks it against its architecture."""
+"""Describes a model's weights by where they are stored. Each back end loads its own form."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from torchberry.engine.devices.rank import ALONE, Rank
-from torchberry.engine.network.checkpoint import Checkpoint, report_progress
-from torchberry.engine.network.config import ModelConfig
-
-M = TypeVar("M")
+from torchberry.engine.network.checkpoint import Checkpoint
 
 
-@dataclass
-class Linear:
-    weight: torch.Tensor
-    """[outputs, inputs]"""
-    bias: torch.Tensor | None = None
-
-
-@dataclass
-class Layer(Generic[M]):
-    attention_norm: torch.Tensor
-    mlp_norm: torch.Tensor
-    query_norm: torch.Tensor | None
-    key_norm: torch.Tensor | None
-    qkv: M
-    out: M
-    gate_up: M
-    down: M
-
-
-@dataclass
-class Weights(Generic[M]):
-    """Norms are float32; matrices are in whatever form their runner keeps."""
-
-    embedding: M
-    layers: list[Layer[M]]
-    final_norm: torch.Tensor
-    lm_head: M
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """A matrix's side that is split among ranks."""
+class Axis(NamedTuple):
+    """A side of a matrix, and the part of it that this rank holds."""
 
     size: int
-    own: slice
+    own: range
 
     @classmethod
-    def of(cls, count: int, own: range, width: int = 1) -> "_Axis":
-        return cls(count * width, slice(own.start * width, own.stop * width))
+    def whole(cls, size: int) -> "Axis":
+        return cls(size, range(size))
 
 
-def _layer_parameters(shape: ModelConfig) -> int:
-    heads = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    return len(shape.windows) * shape.hidden * (heads + 3 * shape.intermediate)
+class Block(NamedTuple):
+    """Of a stored tensor."""
+
+    name: str
+    axes: tuple[Axis, ...]
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    def read(self, checkpoint: Checkpoint) -> torch.Tensor:
+        own = tuple(slice(axis.own.start, axis.own.stop) for axis in self.axes)
+        return checkpoint.read(self.name, *self.stored_shape)[own]
 
 
-class WeightLoader:
-    def __init__(
-        self, checkpoint: Checkpoint, architecture: ModelConfig, rank: Rank = ALONE
-    ) -> None:
-        self.rank = rank
-        self._checkpoint = checkpoint
-        self._shape = architecture
-        self._heads, self._kv_heads = rank.heads(architecture.heads, architecture.kv_heads)
-        self._inner = rank.part(architecture.intermediate)
-        self.shape = replace(
-            architecture,
-            heads=len(self._heads),
-            kv_heads=len(self._kv_heads),
-            intermediate=len(self._inner),
-        )
-        """Of the part that this rank loads."""
-        self.dtype = checkpoint.dtype
-        others = _layer_parameters(architecture) - _layer_parameters(self.shape)
-        self.parameters = checkpoint.parameters - others
-        self._unread = set(checkpoint.tensors)
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """An RMS norm."""
 
-    def load(self, keep: Callable[[Linear, bool], M], device: torch.device) -> Weights[M]:
-        """`keep(linear, gated)` turns each matrix into the runner's form as it is read."""
-        shape = self._shape
-        hidden, inner = shape.hidden, _Axis.of(shape.intermediate, self._inner)
-        queries = _Axis.of(shape.heads, self._heads, shape.head_dim)
-        keys = _Axis.of(shape.kv_heads, self._kv_heads, shape.head_dim)
+    weight: Block
+    epsilon: float
 
-        def norm(name: str, size: int = hidden) -> torch.Tensor:
-            return self._tensor(f"{name}.weight", size).to(device, torch.float32, copy=True)
+    @classmethod
+    def of(cls, name: str, size: int, epsilon: float) -> "Norm":
+        return cls(Block(f"{name}.weight", (Axis.whole(size),)), epsilon)
 
-        def table(name: str) -> M:
-            return keep(Linear(self._tensor(f"{name}.weight", shape.vocabulary, hidden)), False)
 
-        def layer(name: str) -> Layer[M]:
-            attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-            query_norm, key_norm = (
-                norm(f"{attention}.{part}_norm", shape.head_dim) if shape.head_norms else None
-                for part in "qk"
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A matrix of [outputs, inputs], made of blocks whose outputs lie end to end."""
+
+    weights: tuple[Block, ...]
+    biases: tuple[Block, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, outputs: Axis, inputs: Axis, bias: bool = False) -> "Linear":
+        """Where ranks share out the inputs and add up their products, only one has the bias."""
+        biases = (Block(f"{name}.bias", (outputs,)),) if bias and inputs.own.start == 0 else ()
+        return cls((Block(f"{name}.weight", (outputs, inputs)),), biases)
+
+    @classmethod
+    def fused(cls, *parts: "Linear") -> "Linear":
+        """Several that take the same inputs, as one."""
+        return cls(sum((p.weights for p in parts), ()), sum((p.biases for p in parts), ()))
+
+    @classmethod
+    def stored_fused(cls, name: str, outputs: list[Axis], inputs: Axis) -> "Linear":
+        """The same, where the checkpoint has them in one tensor."""
+        total, start, parts = sum(axis.size for axis in outputs), 0, []
+        for size, own in outputs:
+            parts.append(
+                cls.of(name, Axis(total, range(start + own.start, start + own.stop)), inputs)
             )
-            return Layer(
-                attention_norm=norm(f"{name}.input_layernorm"),
-                mlp_norm=norm(f"{name}.post_attention_layernorm"),
-                query_norm=query_norm,
-                key_norm=key_norm,
-                qkv=keep(self._fused(attention, q_proj=queries, k_proj=keys, v_proj=keys), False),
-                out=keep(self._summed(attention, "o_proj", queries), False),
-                gate_up=keep(self._fused(mlp, gate_proj=inner, up_proj=inner), True),
-                down=keep(self._summed(mlp, "down_proj", inner), False),
-            )
+            start += size
+        return cls.fused(*parts)
 
-        embedding = table("model.embed_tokens")
-        tied = shape.tied_embeddings and "lm_head.weight" not in self._checkpoint.tensors
-        weights = Weights(
-            embedding=embedding,
-            layers=[layer(f"model.layers.{index}") for index in range(len(shape.windows))],
-            final_norm=norm("model.norm"),
-            lm_head=embedding if tied else table("lm_head"),
-        )
-        if self.rank.leads:  # the others leave out some biases
-            self._checkpoint.refuse_unused(self._unread)
-        return weights
+    @property
+    def outputs(self) -> int:
+        return sum(len(block.axes[0].own) for block in self.weights)
 
-    def _fused(self, block: str, **outputs: _Axis) -> Linear:
-        weights = [
-            self._tensor(f"{block}.{name}.weight", axis.size, self._shape.hidden)[axis.own]
-            for name, axis in outputs.items()
-        ]
-        biases = [
-            self._tensor(f"{block}.{name}.bias", axis.size)[axis.own]
-            for name, axis in outputs.items()
-            if name in self._shape.biased
-        ]
-        return Linear(torch.cat(weights), torch.cat(biases) if biases else None)
+    @property
+    def inputs(self) -> int:
+        return len(self.weights[0].axes[1].own)
 
-    def _summed(self, block: str, name: str, inputs: _Axis) -> Linear:
-        """The ranks add up their products, so only one of them has the bias."""
-        hidden = self._shape.hidden
-        weight = self._tensor(f"{block}.{name}.weight", hidden, inputs.size)[:, inputs.own]
-        biased = name in self._shape.biased and self.rank.leads
-        bias = self._tensor(f"{block}.{name}.bias", hidden).clone() if biased else None
-        return Linear(weight.clone(memory_format=torch.contiguous_format), bias)
+    @property
+    def is_partial(self) -> bool:
+        """Its product must be added to those of the other ranks."""
+        return self.inputs < self.weights[0].axes[1].size
 
-    def _tensor(self, name: str, *shape: int) -> torch.Tensor:
-        tensor, total = self._checkpoint.read(name, *shape), len(self._checkpoint.tensors)
-        self._unread.discard(name)
-        report_progress(total - len(self._unread), total)
-        return tensor
+    def read(self, checkpoint: Checkpoint) -> "Matrix":
+        def joined(blocks: tuple[Block, ...]) -> torch.Tensor:
+            parts = [block.read(checkpoint) for block in blocks]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        return Matrix(joined(self.weights), joined(self.biases) if self.biases else None)
+
+
+class Matrix(NamedTuple):
+    """A `Linear`'s values."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None

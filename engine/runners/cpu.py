@@ -1,62 +1,73 @@
-"""The CPU runner: one native call for each step."""
+"""The CPU back end: it hands the kernel a program once, and makes one native call for each step."""
 
+import itertools
 import mmap
 from array import array
+from ctypes import c_int32
 
 import numpy as np
 import torch
 
-from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
+from torchberry.engine.cache.spec import KvFormat
 from torchberry.engine.kernel import binding
-from torchberry.engine.kernel.binding import WeightFormat
+from torchberry.engine.kernel.binding import CAttention, CMatrix, CNorm, COp, OpKind, WeightFormat
 from torchberry.engine.kernel.packing import FORMATS, pack
-from torchberry.engine.network.weights import Linear, WeightLoader
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.ops import Attention
+from torchberry.engine.network.program import AttentionOp, EmbedOp, LinearOp, LogitsOp, Op, Program
+from torchberry.engine.network.weights import Matrix, Norm
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
 
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: WeightFormat.CODED_BFLOAT16}
+FLOATS, FIXED_POINT = (KvFormat(size, multiple=16, scale_bytes=4) for size in (4, 2))
+"""As kernel/src/cache.h lays them out."""
 WARM_BYTES = 256 << 20
 """Of pages that are written on loading. The prefix cache will take as much before long, and in a
 virtual machine the first write to a page can stop a step for a millisecond."""
 
 
-def bytes_per_weight(instruction_set: str, dtype: torch.dtype, quantize: str | None) -> float:
-    coded = dtype == torch.bfloat16 and instruction_set != "portable"
+def lacks(program: Program) -> str | None:
+    return program.activation_outside(["silu"])
+
+
+def bytes_per_weight(kernel: str, dtype: torch.dtype, quantize: str | None) -> float:
+    coded = dtype == torch.bfloat16 and kernel != "portable"
     return 1 if quantize else 1.5 if coded else dtype.itemsize
 
 
 class CpuRunner:
     def __init__(
         self,
-        loader: WeightLoader,
-        instruction_set: str,
+        program: Program,
+        checkpoint: Checkpoint,
+        kernel: str,
         threads: int,
         quantize: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self._workspace = binding.Workspace(instruction_set, threads)
-        self._shape = shape = loader.shape
-        self._loader = loader
-        self._dtype = dtype or loader.dtype
-        self._kept: list[torch.Tensor] = []
+        self._workspace = binding.Workspace(kernel, threads)
+        self._dtype = dtype or checkpoint.dtype
         self._format = WeightFormat.INT8 if quantize else FASTEST_FORMATS[self._dtype]
-        self._caches_floats = self._format == WeightFormat.FLOAT32
-        layer = PagedLayerSpec(shape.kv_heads, shape.head_dim, shape.head_dim)
-        kv_format = KvFormat(4 if self._caches_floats else 2, multiple=16, scale_bytes=4)
         self.info = RunnerInfo(
-            description=f"native CPU kernel, {instruction_set}, {threads} thread"
+            description=f"native CPU kernel, {kernel}, {threads} thread"
             + "s" * (threads > 1)
             + f", {quantize}" * bool(quantize),
             device=torch.device("cpu"),
-            weight_bytes=int(
-                loader.parameters * bytes_per_weight(instruction_set, self._dtype, quantize)
+            weight_bytes=int(program.parameters * bytes_per_weight(kernel, self._dtype, quantize)),
+            cache=program.cache_spec(
+                FLOATS if self._format == WeightFormat.FLOAT32 else FIXED_POINT
             ),
-            cache=CacheSpec((layer,) * len(shape.windows), kv_format),
-            embedding_width=shape.hidden,
-            logit_width=shape.vocabulary,
+            embedding_width=program.embedding_width,
+            logit_width=program.logit_width,
             verifies_drafts=True,
         )
-        self._model = self._load()
+        # The kernel holds pointers into these.
+        self._weights = program.load(checkpoint, self.info.device, self._pack)
+        self._rotaries = list(dict.fromkeys(filter(None, (n.rotary for n in program.attentions))))
+        offsets = itertools.accumulate(self.info.cache.layer_bytes, initial=0)
+        self._cache_offsets = dict(zip(program.attentions, offsets, strict=False))
+        self._program = self._translate(program)
 
     def allocate(self, page_count: int) -> None:
         # Pages start on a cache line, and take no memory until they are written.
@@ -64,61 +75,68 @@ class CpuRunner:
         block = np.empty(size + 64, np.uint8)
         block[: min(WARM_BYTES, self.info.weight_bytes) : mmap.PAGESIZE] = 0
         self._cache = block[-block.ctypes.data % 64 :][:size].reshape(page_count, -1)
-        self._model.cache = self._cache.ctypes.data
+        self._program.cache = self._cache.ctypes.data
 
     def run(self, step: StepInput) -> StepOutput:
         for source, target in step.copies:
             self._cache[target] = self._cache[source]
-        replaced, vectors = (
-            array("i", step.embeddings),
-            array("f", b"".join(step.embeddings.values())),
-        )
-        logits = np.empty((len(step.wanted), self._model.lm_head.outputs), np.float32)
+        replaced = array("i", step.embeddings)
+        vectors = array("f", b"".join(step.embeddings.values()))
         counts = len(step.tokens), len(step.segments), len(step.wanted), len(replaced)
         arrays = step.tokens, step.positions, step.spans, step.pages, step.wanted, replaced, vectors
-        addresses = [values.buffer_info()[0] for values in arrays]
-        self._workspace.step(
-            self._model, binding.CStepInput(*counts, *addresses), logits.ctypes.data
-        )
-        return StepOutput(torch.from_numpy(logits[:, : self._shape.vocabulary]))
+        flat = binding.CStepInput(*counts, *(values.buffer_info()[0] for values in arrays))
+        logits = np.empty((len(step.wanted), self._padded_logit_width), np.float32)
+        self._workspace.step(self._program, flat, logits.ctypes.data)
+        return StepOutput(torch.from_numpy(logits[:, : self.info.logit_width]))
 
-    def _load(self) -> binding.Model:
-        shape = self._shape
-        weights = self._loader.load(self._pack, self.info.device)
-        layers = [
-            binding.Layer(
-                *map(
-                    self._floats,
-                    (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm),
-                ),
-                *(layer.qkv, layer.out, layer.gate_up, layer.down, window),
-            )
-            for layer, window in zip(weights.layers, shape.windows, strict=True)
-        ]
-        return binding.Model(
-            caches_floats=self._caches_floats,
-            hidden=shape.hidden,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            layer_count=len(layers),
-            norm_epsilon=shape.norm_epsilon,
-            rotary_scale=shape.rotary_scale,
-            frequencies=self._floats(shape.frequencies),
-            final_norm=self._floats(weights.final_norm),
-            layers=(binding.Layer * len(layers))(*layers),
-            embedding=weights.embedding,
-            lm_head=weights.lm_head,
-        )
-
-    def _pack(self, matrix: Linear, gated: bool) -> binding.Matrix:
+    def _pack(self, matrix: Matrix, gated: bool) -> CMatrix:
         return pack(
             self._workspace, matrix.weight.to(self._dtype), matrix.bias, self._format, gated
         )
 
-    def _floats(self, tensor: torch.Tensor | None) -> int | None:
-        """Keeps alive what the kernel holds a pointer into."""
-        if tensor is None:
-            return None
-        self._kept.append(tensor.float().contiguous())
-        return self._kept[-1].data_ptr()
+    def _translate(self, program: Program) -> binding.CProgram:
+        ops = [self._op(op) for op in program.ops]
+        self._padded_logit_width = ops[-1].matrix.outputs
+        # Once the last layer's cache is written, only the rows whose logits are wanted go on.
+        last = max(index for index, op in enumerate(ops) if op.kind == OpKind.ATTENTION)
+        ops.insert(last + 1, COp(OpKind.KEEP_WANTED))
+        rotaries = [
+            binding.CRotary(each.frequencies.data_ptr(), len(each.frequencies), each.scale)
+            for each in self._rotaries
+        ]
+        widths = [buffer.width for buffer in program.buffers]
+        return binding.CProgram(
+            op_count=len(ops),
+            buffer_count=len(widths),
+            rotary_count=len(rotaries),
+            caches_floats=self.info.cache.format is FLOATS,
+            ops=(COp * len(ops))(*ops),
+            widths=(c_int32 * len(widths))(*widths),
+            rotaries=(binding.CRotary * len(rotaries))(*rotaries),
+            page_bytes=self.info.cache.page_bytes,
+        )
+
+    def _op(self, op: Op) -> COp:
+        matrices = self._weights.matrices
+        match op:
+            case EmbedOp(table, output):
+                return COp(OpKind.EMBED, 0, output.buffer, matrices[table])
+            case LinearOp(weight, x, output, norm, gated, adds):
+                kind = OpKind.GATED if gated else OpKind.ADD if adds else OpKind.LINEAR
+                return COp(kind, x.buffer, output.buffer, matrices[weight], self._norm(norm))
+            case AttentionOp(attention, qkv, output):
+                layer = self._attention(attention)
+                return COp(OpKind.ATTENTION, qkv.buffer, output.buffer, attention=layer)
+            case LogitsOp(weight, x, norm):
+                return COp(OpKind.LOGITS, x.buffer, 0, matrices[weight], self._norm(norm))
+
+    def _attention(self, each: Attention) -> CAttention:
+        return CAttention(
+            *(each.heads, each.kv_heads, each.head_dim, each.window),
+            self._rotaries.index(each.rotary) if each.rotary else -1,
+            self._cache_offsets[each],
+            *map(self._norm, each.head_norms or ()),
+        )
+
+    def _norm(self, norm: Norm | None) -> CNorm:
+        return CNorm(self._weights.norms[norm].data_ptr(), norm.epsilon) if norm else CNorm()

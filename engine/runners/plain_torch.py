@@ -1,112 +1,145 @@
-"""The Llama forward pass in plain torch: the oracle of every kernel, and the path with none."""
+"""The torch back end: the oracle of every kernel, and the path with none."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 from torch.nn import functional
 
-from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
+from torchberry.engine.cache.spec import KvFormat
+from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import replace_rows, upload
-from torchberry.engine.network.weights import Linear, WeightLoader
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.ops import Attention
+from torchberry.engine.network.program import Program
+from torchberry.engine.network.weights import Linear, Matrix, Norm
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput
 
+ACTIVATIONS = {"silu": functional.silu}
+
+
+def lacks(program: Program) -> str | None:
+    return program.activation_outside(ACTIVATIONS)
+
 
 class TorchRunner:
-    def __init__(self, loader: WeightLoader, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.shape = shape = loader.shape
-        self.rank = loader.rank
-        self.dtype = dtype
-        layer = PagedLayerSpec(shape.kv_heads, shape.head_dim, shape.head_dim)
+    def __init__(
+        self,
+        program: Program,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        rank: Rank = ALONE,
+    ) -> None:
+        self.program, self.device, self.dtype, self.rank = program, device, dtype, rank
         self.info = RunnerInfo(
             description=f"torch forward pass on {device}",
             device=device,
-            weight_bytes=loader.parameters * self.dtype.itemsize,
-            cache=CacheSpec((layer,) * len(shape.windows), KvFormat(dtype.itemsize)),
-            embedding_width=shape.hidden,
-            logit_width=shape.vocabulary,
+            weight_bytes=program.parameters * dtype.itemsize,
+            cache=program.cache_spec(KvFormat(dtype.itemsize)),
+            embedding_width=program.embedding_width,
+            logit_width=program.logit_width,
             runs_ahead=device.type != "cpu",
         )
-        self.weights = loader.load(self._keep, device)
-        self.frequencies = shape.frequencies.to(device)
+        self.weights = program.load(checkpoint, device, self._keep)
+        rotaries = {each.rotary for each in program.attentions if each.rotary}
+        self.frequencies = {rotary: rotary.frequencies.to(device) for rotary in rotaries}
 
     def explain(self, why: str) -> None:
         self.info = replace(self.info, description=self.info.description + why)
 
     def allocate(self, page_count: int) -> None:
         self.kv = KvTensors(self.info.cache, page_count, self.dtype, self.device)
+        self.caches = dict(zip(self.program.attentions, self.kv.layers, strict=True))
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
         self.kv.copy_pages(step.copies)
-        shape, weights, rank = self.shape, self.weights, self.rank
-        angles = self._integers(step.positions)[:, None, None] * self.frequencies
-        rotation = angles.cos() * shape.rotary_scale, angles.sin() * shape.rotary_scale
-        lengths = [span.rows for span in step.each_span()]
-        slots = [self._integers(step.context_slots(span)) for span in step.each_span()]
-        new_slots = self._integers(step.slots())
+        return StepOutput(self.program.network.forward(TorchOps(self, step)))
 
-        residual = self._embed(step)
-        rank.spread(residual)
-        for layer, window, (keys, values) in zip(
-            weights.layers, shape.windows, self.kv.layers, strict=True
-        ):
-            qkv = linear(layer.qkv, self._rms_norm(residual, layer.attention_norm))
-            query, key, value = qkv.unflatten(1, (-1, shape.head_dim)).split(
-                [shape.heads, shape.kv_heads, shape.kv_heads], dim=1
-            )
-            query = rotate(self._rms_norm(query, layer.query_norm), *rotation)
-            key = rotate(self._rms_norm(key, layer.key_norm), *rotation)
-            keys[new_slots], values[new_slots] = key.to(keys.dtype), value.to(keys.dtype)
-            attended = [
-                attend(queries.to(keys.dtype), keys[own], values[own], window)
-                for queries, own in zip(query.split(lengths), slots, strict=True)
-            ]
-            residual += rank.sum(linear(layer.out, torch.cat(attended)))
-            gate, up = linear(layer.gate_up, self._rms_norm(residual, layer.mlp_norm)).chunk(2, 1)
-            residual += rank.sum(linear(layer.down, functional.silu(gate) * up))
+    def _keep(self, matrix: Matrix, _gated: bool) -> Matrix:
+        """Copies, so that no file stays mapped."""
+        weight, bias = matrix
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous(), bias)
 
-        last = residual[self._integers(step.wanted if rank.leads else [])]
-        return StepOutput(linear(weights.lm_head, self._rms_norm(last, weights.final_norm)))
 
-    def _embed(self, step: StepInput) -> torch.Tensor:
-        tokens = self._integers(step.tokens)
-        if step.carried:
-            token_ids, sources = step.carried
+class TorchOps:
+    """For one step. Rows are float32 between operations."""
+
+    def __init__(self, runner: TorchRunner, step: StepInput) -> None:
+        self._runner, self._step = runner, step
+        self._lengths = [span.rows for span in step.each_span()]
+        self._contexts = [self._integers(step.context_slots(span)) for span in step.each_span()]
+        self._slots = self._integers(step.slots())
+        positions, self._rotations = self._integers(step.positions), {}
+        for rotary, frequencies in runner.frequencies.items():
+            angles = positions[:, None, None] * frequencies
+            self._rotations[rotary] = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+
+    def embed(self, table: Linear) -> Tensor:
+        tokens = self._integers(self._step.tokens)
+        if self._step.carried:
+            token_ids, sources = self._step.carried
             tokens[self._integers([*sources])] = token_ids[self._integers([*sources.values()])]
-        residual = self.weights.embedding.weight[tokens].float()
-        replace_rows(residual, step.embeddings)
+        residual = self._runner.weights.matrices[table].weight[tokens].float()
+        replace_rows(residual, self._step.embeddings)
+        self._runner.rank.spread(residual)
         return residual
 
-    def _rms_norm(self, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
-        if weight is None:
-            return x
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.shape.norm_epsilon) * weight
+    def linear(
+        self,
+        weight: Linear,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        gated: str | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        x = (self._normed(x, norm) if norm else x).to(self._runner.dtype)
+        product = functional.linear(x, *self._runner.weights.matrices[weight]).float()
+        if weight.is_partial:
+            self._runner.rank.sum(product)
+        if gated:
+            gate, up = product.chunk(2, 1)
+            return ACTIVATIONS[gated](gate) * up
+        return product if add_to is None else add_to.add_(product)
 
-    def _integers(self, values: ArrayLike) -> torch.Tensor:
-        return upload(np.array(values, np.int64), self.device)
+    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
+        counts = [attention.heads, attention.kv_heads, attention.kv_heads]
+        query, key, value = qkv.unflatten(1, (-1, attention.head_dim)).split(counts, dim=1)
+        if attention.head_norms:
+            query, key = map(self._normed, (query, key), attention.head_norms)
+        if attention.rotary:
+            query, key = (rotate(x, *self._rotations[attention.rotary]) for x in (query, key))
+        keys, values = self._runner.caches[attention]
+        keys[self._slots], values[self._slots] = key.to(keys.dtype), value.to(keys.dtype)
+        each = zip(query.to(keys.dtype).split(self._lengths), self._contexts, strict=True)
+        return torch.cat([attend(q, keys[own], values[own], attention.window) for q, own in each])
 
-    def _keep(self, matrix: Linear, _gated: bool) -> Linear:
-        bias = None if matrix.bias is None else matrix.bias.to(self.device, self.dtype)
-        return Linear(matrix.weight.to(self.device, self.dtype), bias)
+    def logits(self, weight: Linear, x: Tensor, *, norm: Norm) -> Tensor:
+        wanted = self._integers(self._step.wanted if self._runner.rank.leads else [])
+        return self.linear(weight, x[wanted], norm=norm)
+
+    def _normed(self, x: Tensor, norm: Norm) -> Tensor:
+        weight = self._runner.weights.norms[norm]
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * weight
+
+    def _integers(self, values: ArrayLike) -> Tensor:
+        return upload(np.array(values, np.int64), self._runner.device)
 
 
-def linear(matrix: Linear, x: torch.Tensor) -> torch.Tensor:
-    return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+def rotate(heads: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    half = cosine.shape[-1]
+    a, b, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], -1)
 
 
-def rotate(heads: torch.Tensor, cosine: torch.Tensor, sine: torch.Tensor) -> torch.Tensor:
-    a, b = heads.chunk(2, -1)
-    return torch.cat([a * cosine - b * sine, b * cosine + a * sine], -1)
-
-
-def attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int
-) -> torch.Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
     """Each is [tokens, heads, head_dim]; the queries belong to the last of the keys' tokens."""
     index = torch.arange(len(keys), device=keys.device)
     distance = index[-len(queries) :, None] - index

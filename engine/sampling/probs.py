@@ -7,7 +7,7 @@ from torchberry.engine.kernel import binding
 
 Scores = NDArray[np.float32]
 BLOCK = 256
-"""Ids whose weights are added up together, as in kernel/kernel.h."""
+"""Ids whose weights are added up together, as in kernel/src/kernel.h."""
 
 
 class Probs:
@@ -24,7 +24,7 @@ class Probs:
         self.sums = np.empty(len(self.blocks), np.float32)
         if passes:
             addresses = (each.ctypes.data for each in (self._scores, self.blocks, self.sums))
-            self._native = binding.Probs(*addresses, len(scores))
+            self._native = binding.CProbs(*addresses, len(scores))
             passes.weigh(self._native, best, inverse_temperature)
             return
         self.blocks[-1] = 0

@@ -15,4 +15,4 @@ if not torch.cuda.is_available():
 
 @pytest.fixture
 def triton_anywhere(monkeypatch):
-    monkeypatch.setattr("torchberry.engine.loading.selection.tries_triton", lambda _device: True)
+    monkeypatch.setattr("torchberry.engine.loading.plan.tries_triton", lambda _device: True)

@@ -8,9 +8,11 @@ from torch.nn import functional
 
 from tests.rigs.gpu import DEVICE, DTYPES, PAGES, ragged_steps
 from torchberry.engine.cache.spec import PAGE_SIZE
+from torchberry.engine.network.ops import Attention, Rotary
+from torchberry.engine.network.weights import Norm
 from torchberry.engine.runners import plain_torch
 from torchberry.engine.runners.cuda import rowwise
-from torchberry.engine.runners.cuda.attention import Attention
+from torchberry.engine.runners.cuda.attention import PagedAttention
 from torchberry.engine.runners.cuda.metadata import BatchMetadata, DeviceMetadata
 from torchberry.engine.runners.step import StepInput
 
@@ -57,16 +59,17 @@ def test_gated_silu(dtype, rows, inner):
     assert_close(out, functional.silu(gate) * up)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "norms"), [(4, 2, 128, True), (7, 1, 22, 0)])
-def test_rotate_and_cache(dtype, heads, kv_heads, dim, norms):
-    shape = SimpleNamespace(
-        heads=heads, kv_heads=kv_heads, head_dim=dim, norm_epsilon=0.1, rotary_scale=1.2
-    )
-    gains = normal(2, dim) if norms else [None, None]
-    layer = SimpleNamespace(query_norm=gains[0], key_norm=gains[1])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotated", "norms"),
+    [(4, 2, 128, 128, True), (7, 1, 22, 22, False), (3, 1, 128, 96, True), (2, 2, 22, 0, False)],
+)
+def test_rotate_and_cache(dtype, heads, kv_heads, dim, rotated, norms):
+    gains, norm = list(normal(2, dim)) if norms else [], Norm.of("norm", dim, 0.1)
+    rotary = Rotary(None, 1.2) if rotated else None
+    layer = Attention(heads, kv_heads, dim, rotary, head_norms=(norm, norm) if norms else None)
     positions = torch.tensor([0, 1, 15, 16, 131071], dtype=torch.int32, device=DEVICE)
     slots = torch.tensor([31, 0, -1, 16, 15], dtype=torch.int32, device=DEVICE)
-    frequencies = 1e4 ** -(torch.arange(0, dim, 2, device=DEVICE) / dim)
+    frequencies = 1e4 ** -(torch.arange(0, rotated, 2, device=DEVICE) / dim)
     qkv = normal(5, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = normal(2, 32, kv_heads, dim, dtype=dtype)
 
@@ -81,7 +84,8 @@ def test_rotate_and_cache(dtype, heads, kv_heads, dim, norms):
     right = cache.to(torch.float32, copy=True)
     right[:, slots[slots >= 0]] = torch.stack([key, value])[:, slots >= 0]
 
-    rowwise.rotate_and_cache(shape, layer, qkv.flatten(1), positions, slots, frequencies, *cache)
+    given = frequencies if rotated else None
+    rowwise.rotate_and_cache(layer, gains, given, qkv.flatten(1), positions, slots, *cache)
     assert_close(qkv[:, :heads], query)
     assert_close(cache, right)
 
@@ -108,7 +112,7 @@ def test_attention(dtype, heads, kv_heads, dim, window):
     ]
 
     shape = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=dim)
-    attention = Attention(shape, dtype, DEVICE, max_parts=8)
+    attention = PagedAttention(shape, dtype, DEVICE, max_parts=8)
     metadata = BatchMetadata(StepInput.of(batch), attention.tile_tokens, max_parts=8)
     assert metadata.extent.decode_tiles == metadata.extent.singles + 4
     inputs = DeviceMetadata.within(

@@ -27,16 +27,20 @@ REQUESTS = [
 
 @pytest.mark.parametrize(
     ("triton", "sizes"),
-    [(False, {"num_key_value_heads": 3}), (True, {"num_key_value_heads": 1})],
-    ids=["torch pass, uneven parts", "kernels, a shared key head"],
+    [
+        (False, BIASED | {"num_key_value_heads": 3}),
+        (True, BIASED | {"num_key_value_heads": 1}),
+        (False, {"model_type": "phi3", "num_hidden_layers": 2}),
+    ],
+    ids=["torch pass, uneven parts", "kernels, a shared key head", "projections stored fused"],
 )
 def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
     if triton and torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
-    save_tiny_model(tmp_path, **BIASED, **sizes)
+    save_tiny_model(tmp_path, **sizes)
     one = load_model(tmp_path, EngineSettings(kv_tokens=256, threads=1), CPU)
     right = Rig(one).run(*REQUESTS)
-    monkeypatch.setattr("torchberry.engine.loading.selection.tries_triton", lambda _device: triton)
+    monkeypatch.setattr("torchberry.engine.loading.plan.tries_triton", lambda _device: triton)
     device = DEVICE if triton and ON_GPU else CPU
     two = load_model(tmp_path, EngineSettings(tensor_parallel=2, threads=2), device)
     try:

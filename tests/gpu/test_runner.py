@@ -4,17 +4,26 @@ import pytest
 import torch
 
 from tests.engine.runners.test_native import MODELS
+from tests.engine.runners.test_programs import (
+    RandomNetwork,
+    assert_gives_torchs_logits,
+    plain_runner,
+)
 from tests.rigs.engine import logits_of
 from tests.rigs.gpu import DEVICE, DTYPES, cuda_runner, ragged_steps, torch_runner
 from tests.rigs.models import save_tiny_model
 from torchberry.api.embeddings import pack
 from torchberry.engine.cache.sequence import Layout, Segment
+from torchberry.engine.network.program import Program
+from torchberry.engine.runners.cuda import trial
+from torchberry.engine.runners.cuda.runner import CudaRunner
 from torchberry.engine.runners.step import Carried, StepInput
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 0.2}
 # Prompts; chunks beside single tokens; single tokens alone, which a graph runs padded to 8 rows.
 ENDS = [(130, 131, 132), (1, 2, 3), (15, 16, 17), (16, 47, 48), (0, 64, 65)]
 NAMES = ["llama-biased-tied", "llama-no-groups", "qwen2-window", "qwen2-yarn", "qwen3"]
+NAMES += ["mistral-window", "phi3", "phi3-longrope", "smollm3-window"]
 
 
 @pytest.mark.parametrize(
@@ -49,3 +58,11 @@ def test_soft_prompts_positions_carried_tokens_and_copied_pages_match_the_torch_
         results.append(runner.run(step).logits)
         torch.testing.assert_close(results[-1][1:], known, atol=1e-4, rtol=0)
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+def test_it_walks_wiring_that_is_not_llamas_and_says_what_it_lacks():
+    torch.manual_seed(0)
+    program = Program(RandomNetwork(0, same_heads=True))
+    assert trial.lacks(program) is None
+    assert_gives_torchs_logits(CudaRunner(plain_runner(program, DEVICE)), program)
+    assert "different heads" in trial.lacks(Program(RandomNetwork(0)))

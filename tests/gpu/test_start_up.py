@@ -14,7 +14,7 @@ from torchberry.api.errors import ModelLoadError
 from torchberry.engine.loading import pool_size
 from torchberry.engine.loading.model import load_model
 from torchberry.engine.runners.cuda import rowwise
-from torchberry.engine.runners.cuda.attention import Attention
+from torchberry.engine.runners.cuda.attention import PagedAttention
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.handlers.handler import device_for
 
@@ -28,8 +28,8 @@ def tiny(tmp_path_factory):
 
 
 def narrow_window(patch):
-    real = Attention.attend
-    patch.setattr(Attention, "attend", lambda *given: real(*given[:5], 100, given[6]))
+    real = PagedAttention.attend
+    patch.setattr(PagedAttention, "attend", lambda *given: real(*given[:5], 100, given[6]))
 
 
 FAULTS = {

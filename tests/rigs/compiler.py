@@ -21,18 +21,23 @@ from benchmarks.gpu_models import config_of
 from tests.rigs.engine import logits_of
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import pages_for
-from torchberry.engine.network import weights
+from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.network.config import read_architecture
 from torchberry.engine.runners import trial
 from torchberry.engine.runners.cuda.runner import CudaRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
 
 
+class HollowCheckpoint(Checkpoint):
+    def read(self, _name, *sizes):
+        return torch.empty(sizes, device="meta")
+
+
 def hollow_runner(config, dtype):
-    loader = weights.WeightLoader(Checkpoint(None, config, {}), read_architecture(config))
-    loader._tensor = lambda _name, *sizes: torch.empty(sizes, device="meta")
-    runner = CudaRunner(TorchRunner(loader, torch.device("meta"), dtype))
+    checkpoint = HollowCheckpoint(None, config, {})
+    runner = CudaRunner(
+        TorchRunner(program_of(checkpoint), checkpoint, torch.device("meta"), dtype)
+    )
     runner.allocate(64)
     return runner
 

@@ -7,9 +7,8 @@ import torch
 
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
-from torchberry.engine.network.config import read_architecture
-from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners import plain_torch
 
 ON_GPU = torch.cuda.is_available()
@@ -23,8 +22,7 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def torch_runner(folder):
     """In the stored precision, as on a GPU."""
     checkpoint = open_checkpoint(folder)
-    loader = WeightLoader(checkpoint, read_architecture(checkpoint.config))
-    runner = plain_torch.TorchRunner(loader, DEVICE, checkpoint.dtype)
+    runner = plain_torch.TorchRunner(program_of(checkpoint), checkpoint, DEVICE, checkpoint.dtype)
     runner.allocate(PAGES)
     return runner
 

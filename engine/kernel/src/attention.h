@@ -135,17 +135,17 @@ __attribute__((noinline)) void weigh(Query* queries, const Block& block, int sta
 
 // One layer's attention. A task is a group and a kv head.
 template <class KvFormat>
-struct Attention {
-  const Model& model;
-  int layer;
+struct PagedAttention {
+  const Program& program;
+  const Attention& layer;
   const QueryGroups& groups;
   const Place* places;
   Rows qkv, attended;
 
-  int tasks() const { return groups.count() * model.kv_heads; }
+  int tasks() const { return groups.count() * layer.kv_heads; }
 
   INLINE Query query_of(int row) const {
-    const int end = places[row].index + 1, window = model.layers[layer].window;
+    const int end = places[row].index + 1, window = layer.window;
     return {Lanes{}, -INFINITY, places[row].pages, window ? std::max(0, end - window) : 0, end, 0};
   }
 
@@ -158,15 +158,15 @@ struct Attention {
 
   Block first_block(int task) const {
     const Query query = query_of(groups.members(task % groups.count())->row);
-    return block_of({model, layer, task / groups.count()}, query, query.begin / BLOCK * BLOCK);
+    return block_of({program, layer, task / groups.count()}, query, query.begin / BLOCK * BLOCK);
   }
 
   void run(int task, Buffer& scratch) const {
     const int kv_head = task / groups.count(), count = groups.size(task % groups.count());
     const QueryGroups::Member* members = groups.members(task % groups.count());
-    const HeadCache<KvFormat> cache(model, layer, kv_head);
-    const int head_dim = model.head_dim, width = width_of(head_dim), words = width / KvFormat::DEPTH;
-    const int first_head = kv_head * (model.heads / model.kv_heads);
+    const HeadCache<KvFormat> cache(program, layer, kv_head);
+    const int head_dim = layer.head_dim, width = width_of(head_dim), words = width / KvFormat::DEPTH;
+    const int first_head = kv_head * (layer.heads / layer.kv_heads);
     const Rows mixed{scratch.hold<float>(2 * MAX_QUERIES * width), size_t(width)};
     uint32_t* rounded = reinterpret_cast<uint32_t*>(mixed[count]);
     const Block following = first_block(std::min(task + 1, tasks() - 1));

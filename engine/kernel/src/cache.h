@@ -70,10 +70,10 @@ class HeadCache {
   using Number = typename KvFormat::Number;
   static constexpr int DEPTH = KvFormat::DEPTH;
 
-  HeadCache(const Model& model, int layer, int kv_head) : head_dim_(model.head_dim) {
+  HeadCache(const Program& program, const Attention& layer, int kv_head) : head_dim_(layer.head_dim) {
     const size_t size = sizeof(Page) + 2 * PAGE * width_of(head_dim_) * sizeof(Number);
-    first_ = static_cast<char*>(model.cache) + size * (layer * model.kv_heads + kv_head);
-    stride_ = size * model.kv_heads * model.layer_count;
+    first_ = program.cache + layer.cache_offset + size * kv_head;
+    stride_ = program.page_bytes;
   }
 
   INLINE Page* page(int number) const { return reinterpret_cast<Page*>(first_ + number * stride_); }

@@ -42,12 +42,12 @@ EXPORT const char* instruction_set_name(int index) {
 EXPORT Workspace* open_workspace(int threads) { return new Workspace(threads); }
 EXPORT void close_workspace(Workspace* space) { delete space; }
 
-EXPORT void pack(int instruction_set, Workspace* space, const Source* source, WeightFormat format, Matrix* packed) {
+EXPORT void pack(int instruction_set, Workspace* space, const StoredMatrix* source, WeightFormat format, Matrix* packed) {
   space->pool.lead([&] { *packed = instruction_sets[instruction_set].pack(*source, format, *space); });
 }
 
-EXPORT void step(int instruction_set, Workspace* space, const Model* model, const StepInput* input, float* logits) {
-  space->pool.lead([&] { instruction_sets[instruction_set].step(*model, *input, logits, *space); });
+EXPORT void step(int instruction_set, Workspace* space, const Program* program, const StepInput* input, float* logits) {
+  space->pool.lead([&] { instruction_sets[instruction_set].step(*program, *input, logits, *space); });
 }
 
 EXPORT void multiply(int instruction_set, Workspace* space, const Matrix* matrix, float* x, int rows, float* out) {

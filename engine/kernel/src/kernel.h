@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <numeric>
+#include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -27,7 +28,7 @@ constexpr int GROUP = 64;  // inputs of a panel that are stored together
 enum WeightFormat : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8 };
 
 // A matrix as a checkpoint has it.
-struct Source {
+struct StoredMatrix {
   const void* weights;  // [outputs][inputs]
   const float* bias;    // null where there is none
   int32_t format, outputs, inputs;
@@ -42,19 +43,43 @@ struct Matrix {
   int32_t inputs;
 };
 
-struct Layer {
-  const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
-  Matrix qkv, out, gate_up, down;
-  int32_t window;  // 0 attends to everything
+struct Norm {
+  const float* weight;  // null where there is none
+  float epsilon;
 };
 
-struct Model {
-  int32_t caches_floats, hidden, heads, kv_heads, head_dim, layer_count;
-  float norm_epsilon, rotary_scale;
-  const float *frequencies, *final_norm;
-  const Layer* layers;
-  Matrix embedding, lm_head;
-  void* cache;  // [page][layer][kv head], each a Page of cache.h
+struct Rotary {
+  const float* frequencies;
+  int32_t pairs;
+  float scale;
+};
+
+struct Attention {
+  int32_t heads, kv_heads, head_dim;
+  int32_t window;        // 0 attends to everything
+  int32_t rotary;        // which of the program's, or -1
+  int64_t cache_offset;  // where its part of a page starts: for each kv head, a Page of cache.h
+  Norm query_norm, key_norm;
+};
+
+// LINEAR, ADD and GATED are the forms of `Ops.linear`. After KEEP_WANTED, buffers hold the wanted rows alone.
+enum class OpKind : int32_t { EMBED, LINEAR, ADD, GATED, ATTENTION, KEEP_WANTED, LOGITS };
+
+struct Op {
+  OpKind kind;
+  int32_t input, output;  // buffers
+  Matrix matrix;
+  Norm norm;
+  Attention attention;
+};
+
+struct Program {
+  int32_t op_count, buffer_count, rotary_count, caches_floats;
+  const Op* ops;
+  const int32_t* widths;  // of each buffer
+  const Rotary* rotaries;
+  int64_t page_bytes;
+  char* cache;
 };
 
 // One sequence's rows.
@@ -103,14 +128,15 @@ struct Workspace {
   explicit Workspace(int threads) : pool(threads), scratch(threads) {}
   Arena weights, patches;
   ThreadPool pool;
-  Buffer residual, inputs, qkv, attended, gated, rotation;
+  Buffer inputs;
+  std::vector<Buffer> buffers;  // the program's, and then one for each rotary embedding
   std::vector<Buffer> scratch;  // one for each thread
 };
 
 struct InstructionSet {
   const char* name;
-  Matrix (*pack)(const Source&, WeightFormat, Workspace&);
-  void (*step)(const Model&, const StepInput&, float* logits, Workspace&);
+  Matrix (*pack)(const StoredMatrix&, WeightFormat, Workspace&);
+  void (*step)(const Program&, const StepInput&, float* logits, Workspace&);
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
   void (*weigh)(const Probs&, float best, float inverse_temperature);
   void (*keep_ahead)(const Probs&, float score, int id);

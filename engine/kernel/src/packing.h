@@ -1,14 +1,14 @@
 // Turns a checkpoint's matrix into panels, and reads a row of one back.
 
 // The source's output that a column holds, or -1 for padding. A gated panel is 16 gates and their 16 ups.
-inline int source_row(const Source& source, int column) {
+inline int source_row(const StoredMatrix& source, int column) {
   if (!source.gated) return column < source.outputs ? column : -1;
   const int half = source.outputs / 2, row = column / PANEL * (PANEL / 2) + column % (PANEL / 2);
   return row < half ? row + (column % PANEL < PANEL / 2 ? 0 : half) : -1;
 }
 
 template <class W>
-void widen_row(const Source& source, int row, float* out) {
+void widen_row(const StoredMatrix& source, int row, float* out) {
   const W* from = static_cast<const W*>(source.weights) + size_t(row) * source.inputs;
   int k = 0;
   for (; k + LANES <= source.inputs; k += LANES) store(out + k, widen(from + k));
@@ -18,7 +18,7 @@ void widen_row(const Source& source, int row, float* out) {
   store(out + k, widen(rest));
 }
 
-inline Matrix pack(const Source& source, WeightFormat format, Workspace& space) {
+inline Matrix pack(const StoredMatrix& source, WeightFormat format, Workspace& space) {
   const int outputs = padded(source.outputs, PANEL), groups = groups_of(source.inputs);
   const auto read = std::array{widen_row<float>, widen_row<Half>, widen_row<BFloat>}[source.format];
   float* bias = source.bias ? space.weights.take<float>(outputs) : nullptr;

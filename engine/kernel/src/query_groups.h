@@ -9,8 +9,8 @@ class QueryGroups {
  public:
   struct Member { int row, head; };
 
-  QueryGroups(const Model& model, const StepInput& batch, int threads) {
-    const int sharers = model.heads / model.kv_heads;
+  QueryGroups(const Attention& layer, const StepInput& batch, int threads) {
+    const int sharers = layer.heads / layer.kv_heads;
     // Sorted by their pages, the sequences with a common prefix are neighbours.
     std::vector<int> order(batch.span_count);
     std::iota(order.begin(), order.end(), 0);
@@ -19,7 +19,7 @@ class QueryGroups {
     std::sort(order.begin(), order.end(), [&](int a, int b) {
       return std::lexicographical_compare(pages(a), pages(a) + past_pages(a), pages(b), pages(b) + past_pages(b));
     });
-    const int share = int64_t(batch.rows) * model.heads / (4 * threads) / TILE_QUERIES * TILE_QUERIES;
+    const int share = int64_t(batch.rows) * layer.heads / (4 * threads) / TILE_QUERIES * TILE_QUERIES;
     const size_t most = std::clamp(share, TILE_QUERIES, MAX_QUERIES);
     for (int i = 0; i < batch.span_count; ++i) {
       const int s = order[i], before = order[std::max(i - 1, 0)], last = BLOCK_PAGES - 1;

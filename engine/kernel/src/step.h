@@ -1,4 +1,4 @@
-// One whole step of the model, mirroring forward.py. It is compiled once for each instruction set.
+// One whole step: it walks a program, as TorchOps runs a network. It is compiled once for each instruction set.
 
 #include "lanes.h"
 #include "formats.h"
@@ -13,18 +13,17 @@
 #include "attention.h"
 #include "probs.h"
 
-inline void rms_norm(float* x, const float* weight, int size, float epsilon) {
-  const float scale = inverse_rms(x, size, epsilon);
-  for (int i = 0; i < size; ++i) x[i] = x[i] * scale * weight[i];
+inline void rms_norm(float* x, const Norm& norm, int size) {
+  const float scale = inverse_rms(x, size, norm.epsilon);
+  for (int i = 0; i < size; ++i) x[i] = x[i] * scale * norm.weight[i];
 }
 
-// `rotation` holds head_dim / 2 cosines, then as many sines.
-inline void rotate(float* head, const float* rotation, int head_dim) {
-  const int half = head_dim / 2;
-  for (int d = 0; d < half; ++d) {
-    const float a = head[d], b = head[d + half], cosine = rotation[d], sine = rotation[d + half];
+// `rotation` holds a cosine for each pair, then as many sines.
+inline void rotate(float* head, const float* rotation, int pairs) {
+  for (int d = 0; d < pairs; ++d) {
+    const float a = head[d], b = head[d + pairs], cosine = rotation[d], sine = rotation[d + pairs];
     head[d] = a * cosine - b * sine;
-    head[d + half] = b * cosine + a * sine;
+    head[d + pairs] = b * cosine + a * sine;
   }
 }
 
@@ -35,67 +34,95 @@ inline Rows rows_of(Buffer& buffer, int rows, int width) {
 }
 
 template <class KvFormat>
-void forward(const Model& model, const StepInput& batch, float* logits, Workspace& space) {
-  ThreadPool& pool = space.pool;
-  const int head_dim = model.head_dim;
-  int rows = batch.rows;
-  const Rows residual = rows_of(space.residual, rows, model.hidden);
-  const Rows qkv = rows_of(space.qkv, rows, model.layers[0].qkv.outputs);
-  const Rows attended = rows_of(space.attended, rows, model.heads * head_dim);
-  const Rows gated = rows_of(space.gated, rows, model.layers[0].gate_up.outputs / 2);
-  const Rows rotation = rows_of(space.rotation, rows, head_dim);
-  const auto normed = [&](const float* weight) { return Activations{residual, rows, weight, model.norm_epsilon}; };
-
-  std::vector<Place> places;
-  for (int s = 0; s < batch.span_count; ++s) {
-    const Span& span = batch.spans[s];
-    for (int i = 0; i < span.rows; ++i) places.push_back({batch.pages + span.first_page, span.past + i});
+class Step {
+ public:
+  Step(const Program& program, const StepInput& input, Workspace& space)
+      : program_(program), input_(input), space_(space), rows_(input.rows) {
+    space.buffers.resize(program.buffer_count + program.rotary_count);
+    for (int b = 0; b < program.buffer_count; ++b) buffers_.push_back(rows_of(space.buffers[b], rows_, program.widths[b]));
+    for (int r = 0; r < program.rotary_count; ++r)
+      rotations_.push_back(rotation_of(program.rotaries[r], space.buffers[program.buffer_count + r]));
+    for (const Span* span = input.spans; span < input.spans + input.span_count; ++span)
+      for (int i = 0; i < span->rows; ++i) places_.push_back({input.pages + span->first_page, span->past + i});
   }
-  const QueryGroups groups(model, batch, space.scratch.size());
 
-  each_row(pool, rows, [&](int row) {
-    embed(model.embedding, batch.tokens[row], residual[row]);
-    for (int d = 0; d < head_dim / 2; ++d) {
-      const float angle = batch.positions[row] * model.frequencies[d];
-      rotation[row][d] = std::cos(angle) * model.rotary_scale;
-      rotation[row][d + head_dim / 2] = std::sin(angle) * model.rotary_scale;
+  void run(const Op& op, float* logits) {
+    const Rows x = buffers_[op.input], out = buffers_[op.output];
+    const auto product = [&](Into into, Rows to) {
+      linear(space_, op.matrix, {x, rows_, op.norm.weight, op.norm.epsilon}, into, to);
+    };
+    switch (op.kind) {
+      case OpKind::EMBED: return embed_rows(op.matrix, out);
+      case OpKind::LINEAR: return product(Into::PLAIN, out);
+      case OpKind::ADD: return product(Into::RESIDUAL, out);
+      case OpKind::GATED: return product(Into::GATED, out);
+      case OpKind::ATTENTION: return attention(op.attention, x, out);
+      case OpKind::KEEP_WANTED: return keep_wanted();
+      case OpKind::LOGITS: return product(Into::PLAIN, {logits, size_t(op.matrix.outputs)});
     }
-  });
+  }
 
-  for (int i = 0; i < batch.replaced_count; ++i)
-    std::copy_n(batch.embeddings + size_t(i) * model.hidden, model.hidden, residual[batch.replaced[i]]);
-
-  for (int index = 0; index < model.layer_count; ++index) {
-    const Layer& layer = model.layers[index];
-    linear(space, layer.qkv, normed(layer.attention_norm), Into::PLAIN, qkv);
-    each_row(pool, rows, [&](int row) {
-      for (int h = 0; h < model.heads + model.kv_heads; ++h) {
-        float* head = qkv[row] + h * head_dim;
-        const float* norm = h < model.heads ? layer.query_norm : layer.key_norm;
-        if (norm) rms_norm(head, norm, head_dim, model.norm_epsilon);
-        rotate(head, rotation[row], head_dim);
-        if (h >= model.heads)
-          HeadCache<KvFormat>(model, index, h - model.heads).write(places[row], head, head + model.kv_heads * head_dim);
+ private:
+  Rows rotation_of(const Rotary& rotary, Buffer& buffer) {
+    const Rows rotation = rows_of(buffer, rows_, 2 * rotary.pairs);
+    each_row(space_.pool, rows_, [&](int row) {
+      for (int d = 0; d < rotary.pairs; ++d) {
+        const float angle = input_.positions[row] * rotary.frequencies[d];
+        rotation[row][d] = std::cos(angle) * rotary.scale;
+        rotation[row][d + rotary.pairs] = std::sin(angle) * rotary.scale;
       }
     });
-    const Attention<KvFormat> attention{model, index, groups, places.data(), qkv, attended};
-    pool.run(attention.tasks(), [&](int task, int thread) { attention.run(task, space.scratch[thread]); });
-    if (index == model.layer_count - 1) {
-      // The cache is written, so only the rows whose logits are wanted go on.
-      rows = batch.wanted_count;
-      for (int row = 0; row < rows; ++row)
-        for (const Rows& buffer : {residual, attended})
-          std::memmove(buffer[row], buffer[batch.wanted[row]], buffer.stride * sizeof(float));
-    }
-    linear(space, layer.out, {attended, rows}, Into::RESIDUAL, residual);
-    linear(space, layer.gate_up, normed(layer.mlp_norm), Into::GATED, gated);
-    linear(space, layer.down, {gated, rows}, Into::RESIDUAL, residual);
+    return rotation;
   }
-  linear(space, model.lm_head, normed(model.final_norm), Into::PLAIN, {logits, size_t(model.lm_head.outputs)});
+
+  void embed_rows(const Matrix& table, Rows out) {
+    each_row(space_.pool, rows_, [&](int row) { embed(table, input_.tokens[row], out[row]); });
+    for (int i = 0; i < input_.replaced_count; ++i)
+      std::copy_n(input_.embeddings + size_t(i) * table.inputs, table.inputs, out[input_.replaced[i]]);
+  }
+
+  void attention(const Attention& layer, Rows qkv, Rows out) {
+    each_row(space_.pool, rows_, [&](int row) {
+      for (int h = 0; h < layer.heads + layer.kv_heads; ++h) {
+        float* head = qkv[row] + h * layer.head_dim;
+        const Norm& norm = h < layer.heads ? layer.query_norm : layer.key_norm;
+        if (norm.weight) rms_norm(head, norm, layer.head_dim);
+        if (layer.rotary >= 0) rotate(head, rotations_[layer.rotary][row], program_.rotaries[layer.rotary].pairs);
+        if (h >= layer.heads)
+          HeadCache<KvFormat>(program_, layer, h - layer.heads).write(places_[row], head, head + layer.kv_heads * layer.head_dim);
+      }
+    });
+    if (!grouped_ || grouped_->heads != layer.heads || grouped_->kv_heads != layer.kv_heads)
+      groups_.emplace(*(grouped_ = &layer), input_, space_.scratch.size());
+    const PagedAttention<KvFormat> paged{program_, layer, *groups_, places_.data(), qkv, out};
+    space_.pool.run(paged.tasks(), [&](int task, int thread) { paged.run(task, space_.scratch[thread]); });
+  }
+
+  void keep_wanted() {
+    rows_ = input_.wanted_count;
+    for (int row = 0; row < rows_; ++row)
+      if (input_.wanted[row] != row)
+        for (const Rows& buffer : buffers_) std::copy_n(buffer[input_.wanted[row]], buffer.stride, buffer[row]);
+  }
+
+  const Program& program_;
+  const StepInput& input_;
+  Workspace& space_;
+  int rows_;
+  std::vector<Rows> buffers_, rotations_;
+  std::vector<Place> places_;
+  std::optional<QueryGroups> groups_;
+  const Attention* grouped_ = nullptr;  // the layer that they were made for
+};
+
+template <class KvFormat>
+void walk(const Program& program, const StepInput& input, float* logits, Workspace& space) {
+  Step<KvFormat> step(program, input, space);
+  for (int i = 0; i < program.op_count; ++i) step.run(program.ops[i], logits);
 }
 
-inline void step(const Model& model, const StepInput& batch, float* logits, Workspace& space) {
-  (model.caches_floats ? forward<Floats> : forward<FixedPoint>)(model, batch, logits, space);
+inline void step(const Program& program, const StepInput& input, float* logits, Workspace& space) {
+  (program.caches_floats ? walk<Floats> : walk<FixedPoint>)(program, input, logits, space);
 }
 
 // One linear layer alone, for models whose other parts run in torch.

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from torchberry.engine.cache.spec import PAGE_SIZE
-from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.network.ops import Attention
 from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, DeviceMetadata
 
 NO_WINDOW = 1 << 30
@@ -121,11 +121,11 @@ def _merge(
     tl.store(target, merged.to(out.dtype.element_ty), column < DIM)
 
 
-class Attention:
-    """Chooses the tiles' sizes for a model, and holds the partial results of split contexts."""
+class PagedAttention:
+    """For layers of one shape: chooses the tiles' sizes, and holds split contexts' partial sums."""
 
     def __init__(
-        self, shape: ModelConfig, dtype: torch.dtype, device: torch.device, max_parts: int
+        self, shape: Attention, dtype: torch.dtype, device: torch.device, max_parts: int
     ) -> None:
         self._shape = shape
         self._max_parts = max_parts

@@ -16,6 +16,8 @@ count of rows, the tokens before them, where their page table starts, which part
 where the first part's result goes, and a spare. A tile of zeros is padding.
 """
 MIN_PART_TOKENS = 128
+MAX_PARTS = 64
+"""Of one context, for decoding. With 8 key heads that is some four programs for each SM."""
 
 
 class Extent(NamedTuple):

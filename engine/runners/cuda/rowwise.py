@@ -7,8 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.weights import Layer, Linear
+from torchberry.engine.network.ops import Attention
 
 BLOCK = 1024
 """About so many values go to one program."""
@@ -66,7 +65,7 @@ def _add_rms_norm(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     index, real = row * HIDDEN + column, (row < count) & (column < HIDDEN)
-    x = tl.load(residual + index, real, 0.0)
+    x = tl.load(residual + index, real, 0.0).to(tl.float32)
     gain = tl.load(weight + column, column < HIDDEN, 0.0)
     if change is not None:
         x += tl.load(change + index, real, 0.0).to(tl.float32)
@@ -108,6 +107,7 @@ def _rotate_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     VECTORS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -118,54 +118,66 @@ def _rotate_and_cache(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = column < HALF
     real = (row < count) & inside
-    source = qkv + vector * (2 * HALF) + column
-    first, second = tl.load(source, real, 0.0), tl.load(source + HALF, real, 0.0)
+    # A column has two of a head's dimensions: one of PAIRS that rotate, or two that do not.
+    if PAIRS == HALF:
+        low, high = column, column + HALF
+    else:
+        low = tl.where(column < PAIRS, column, column + PAIRS)
+        high = tl.where(column < PAIRS, column + PAIRS, column + HALF)
+    source = qkv + vector * (2 * HALF)
+    first, second = tl.load(source + low, real, 0.0), tl.load(source + high, real, 0.0)
     position = tl.load(positions + row, row < count, 0)
     slot = tl.load(slots + row, row < count, -1).to(tl.int64)
 
     a, b = first.to(tl.float32), second.to(tl.float32)
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + epsilon)[:, None]
-        low, high = column, HALF + column
         a *= scale * tl.where(
             is_query, tl.load(query_norm + low, inside, 0.0), tl.load(key_norm + low, inside, 0.0)
         )
         b *= scale * tl.where(
             is_query, tl.load(query_norm + high, inside, 0.0), tl.load(key_norm + high, inside, 0.0)
         )
-    angle = position.to(tl.float32) * tl.load(frequencies + column, inside, 0.0)
-    cosine, sine = tl.cos(angle) * rotary_scale, tl.sin(angle) * rotary_scale
-    rotated_first = (a * cosine - b * sine).to(first.dtype)
-    rotated_second = (b * cosine + a * sine).to(first.dtype)
+    if frequencies is not None:
+        angle = position.to(tl.float32) * tl.load(frequencies + column, column < PAIRS, 0.0)
+        length = tl.where(column < PAIRS, rotary_scale, 1.0)
+        cosine, sine = tl.cos(angle) * length, tl.sin(angle) * length
+        a, b = a * cosine - b * sine, b * cosine + a * sine
+    rotated_first, rotated_second = a.to(first.dtype), b.to(first.dtype)
 
-    tl.store(source, rotated_first, real & is_query)
-    tl.store(source + HALF, rotated_second, real & is_query)
+    tl.store(source + low, rotated_first, real & is_query)
+    tl.store(source + high, rotated_second, real & is_query)
     cached = real & (slot >= 0) & (head >= HEADS)
-    target = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * (2 * HALF) + column
-    tl.store(keys + target, rotated_first, cached & ~is_value)
-    tl.store(keys + target + HALF, rotated_second, cached & ~is_value)
-    tl.store(values + target, first, cached & is_value)
-    tl.store(values + target + HALF, second, cached & is_value)
+    target = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * (2 * HALF)
+    tl.store(keys + target + low, rotated_first, cached & ~is_value)
+    tl.store(keys + target + high, rotated_second, cached & ~is_value)
+    tl.store(values + target + low, first, cached & is_value)
+    tl.store(values + target + high, second, cached & is_value)
 
 
 def rotate_and_cache(
-    shape: ModelConfig,
-    layer: Layer[Linear],
+    layer: Attention,
+    gains: list[torch.Tensor],
+    frequencies: torch.Tensor | None,
     qkv: torch.Tensor,
     positions: torch.Tensor,
     slots: torch.Tensor,
-    frequencies: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
 ) -> None:
-    """Queries are rotated where they lie. A row whose slot is negative is not cached."""
-    count, half = qkv.shape[0], shape.head_dim // 2
+    """Queries are rotated where they lie. A row whose slot is negative is not cached.
+
+    `gains` and `frequencies` are the values of the layer's head norms and its rotary embedding.
+    """
+    count, half = qkv.shape[0], layer.head_dim // 2
     columns = triton.next_power_of_2(half)
     vectors = max(1, BLOCK // columns // 2)
-    _rotate_and_cache[(triton.cdiv(count * (shape.heads + 2 * shape.kv_heads), vectors),)](
-        *(qkv, positions, slots, frequencies, layer.query_norm, layer.key_norm, keys, values),
-        *(count, shape.norm_epsilon, float(shape.rotary_scale)),
-        *(shape.heads, shape.kv_heads, half, vectors, columns),
+    epsilon = layer.head_norms[0].epsilon if layer.head_norms else 0.0
+    scale = float(layer.rotary.scale) if layer.rotary else 1.0
+    pairs = half if frequencies is None else len(frequencies)
+    _rotate_and_cache[(triton.cdiv(count * (layer.heads + 2 * layer.kv_heads), vectors),)](
+        *(qkv, positions, slots, frequencies, *(gains or (None, None)), keys, values),
+        *(count, epsilon, scale, layer.heads, layer.kv_heads, half, pairs, vectors, columns),
     )
 
 

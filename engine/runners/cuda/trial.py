@@ -1,9 +1,10 @@
-"""Lets the Triton kernels serve only once they have given the logits of the torch forward pass."""
+"""Whether the Triton kernels may serve: they must have every operation, and give torch's logits."""
 
 import logging
 
 import torch
 
+from torchberry.engine.network.program import Program
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
@@ -11,6 +12,15 @@ from torchberry.engine.runners.trial import PAGES, difference, trial_logits
 log = logging.getLogger("torchberry")
 TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
 """Rounding alone gives some 30 layers an error of up to 0.01 in float16, and 0.07 in bfloat16."""
+
+
+def lacks(program: Program) -> str | None:
+    shapes = {(each.heads, each.kv_heads, each.head_dim) for each in program.attentions}
+    if len(shapes) > 1:
+        return "layers with different heads"
+    if any(dim % 2 for _, _, dim in shapes):
+        return "heads of an odd size"
+    return program.activation_outside(["silu"])
 
 
 def fastest(plain: TorchRunner) -> Runner:

@@ -11,9 +11,8 @@ from torch import distributed
 from torchberry.engine.devices.cuda import use_gpu
 from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.devices.rank import Rank
+from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.weights import WeightLoader
 from torchberry.engine.runners.cuda.trial import fastest
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
@@ -25,7 +24,6 @@ PATIENCE = datetime.timedelta(minutes=10)
 @dataclass(frozen=True)
 class Group:
     checkpoint: Checkpoint
-    shape: ModelConfig
     dtype: torch.dtype
     devices: list[torch.device]
     threads: int
@@ -37,9 +35,10 @@ class Group:
         torch.set_num_threads(self.threads)
         if device.type == "cuda":
             use_gpu(device)
-        loader = WeightLoader(self.checkpoint, self.shape, Rank(index, len(self.devices)))
-        spare_memory(device, loader.parameters * self.dtype.itemsize)
-        return TorchRunner(loader, device, self.dtype)
+        rank = Rank(index, len(self.devices))
+        program = program_of(self.checkpoint, rank)
+        spare_memory(device, program.parameters * self.dtype.itemsize)
+        return TorchRunner(program, self.checkpoint, device, self.dtype, rank)
 
     def join(self, plain: TorchRunner, meeting_place: Path) -> Runner:
         """The ranks meet through a file, and listen on loopback only."""

@@ -44,7 +44,7 @@ def use_kernel_for_linear_layers(model: Any, stored: torch.dtype, kernel: str) -
 
 def _linear(
     workspace: binding.Workspace,
-    matrix: binding.Matrix,
+    matrix: binding.CMatrix,
     outputs: int,
     x: torch.Tensor,
 ) -> torch.Tensor:

@@ -53,7 +53,7 @@ class _InFloat32(TorchDispatchMode):
 
 
 @torch.inference_mode()
-def load_runner(
+def fastest_runner(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, kernel: str | None
 ) -> Runner:
     model = TransformersModel(checkpoint, device, dtype)

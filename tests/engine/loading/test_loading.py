@@ -16,7 +16,7 @@ from torchberry.api.loading import PROGRESS_MARK
 from torchberry.api.model_files import StoredTensor, weight_files
 from torchberry.engine.devices import memory
 from torchberry.engine.kernel import binding
-from torchberry.engine.loading.preflight import check_model
+from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.step import StepOutput
@@ -107,11 +107,13 @@ def test_memory_is_counted_as_the_weights_will_be_kept(tmp_path, monkeypatch):
     tensors = {name: StoredTensor("", "BF16", tuple(each.shape)) for name, each in weights.items()}
     checkpoint = open_checkpoint(tmp_path, tensors)
     monkeypatch.setattr(memory, "available_memory", lambda: 12 * 10**9)
-    assert check_model(checkpoint, EngineSettings(quantize="int8"), CPU).weight_bytes // 10**8 == 80
+    assert (
+        plan_loading(checkpoint, EngineSettings(quantize="int8"), CPU).weight_bytes // 10**8 == 80
+    )
     with pytest.raises(ModelLoadError, match=r"12.0 GB is free. With --quantize int8 it takes 8.0"):
-        check_model(checkpoint, EngineSettings(), CPU)
+        plan_loading(checkpoint, EngineSettings(), CPU)
     with pytest.raises(ModelLoadError, match=r"needs 32.4 GB.*--dtype bfloat16"):
-        check_model(checkpoint, EngineSettings(kernel="torch"), CPU)
+        plan_loading(checkpoint, EngineSettings(kernel="torch"), CPU)
 
 
 def skip_a_page(run):

@@ -9,14 +9,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.rigs.engine import load, logits_of
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model, variant
+from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.packing import pack
-from torchberry.engine.network.checkpoint import open_checkpoint
-from torchberry.engine.network.config import read_architecture, why_not_native
-from torchberry.engine.network.weights import WeightLoader
+from torchberry.engine.loading.plan import plan_loading
+from torchberry.engine.models import FAMILIES, program_of
+from torchberry.engine.network.checkpoint import Checkpoint, open_checkpoint
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
 
@@ -31,6 +32,14 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+LONGROPE = PARTIAL | {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [9.0] * 6,
+    "original_max_position_embeddings": 256,
+}
+PHI = {"hidden_size": 96, "head_dim": 16}
 SLIDING = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
 MODELS = {
     "llama": ("llama", {}),
@@ -49,17 +58,33 @@ MODELS = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 128}}),
     "qwen3": ("qwen3", SLIDING | {"head_dim": 22, "tie_word_embeddings": True}),
     "qwen3-biased": ("qwen3", {"attention_bias": True}),
+    "phi3": ("phi3", {"sliding_window": 21}),
+    "phi3-partial": ("phi3", PHI | {"rope_parameters": PARTIAL, "tie_word_embeddings": True}),
+    "phi3-longrope": (
+        "phi3",
+        PHI | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "smollm3-window": (
+        "smollm3",
+        {
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 19,
+            "mlp_bias": True,
+        },
+    ),
 }
 
 
 def runner_for(folder, path, threads=2, quantize=None):
     checkpoint = open_checkpoint(folder)
-    loader = WeightLoader(checkpoint, read_architecture(checkpoint.config))
+    program = program_of(checkpoint)
     if path == "torch":
-        runner = TorchRunner(loader, CPU, torch.float32)
+        runner = TorchRunner(program, checkpoint, CPU, torch.float32)
     else:
         with kernel_named(path) as name:
-            runner = CpuRunner(loader, name, threads, quantize)
+            runner = CpuRunner(program, checkpoint, name, threads, quantize)
     runner.allocate(PAGES)
     return runner
 
@@ -85,6 +110,10 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
 def random_prompts(*lengths):
     rng = random.Random(1)
     return [rng.choices(range(261), k=length) for length in lengths]
+
+
+def test_every_family_is_among_the_models_here():
+    assert sorted({model_type for model_type, _ in MODELS.values()}) == FAMILIES
 
 
 def test_the_kernel_was_compiled():
@@ -263,10 +292,13 @@ def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypat
         ("gemma", {}, "gemma"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"rope_parameters": YARN | {"rope_type": "dynamic"}}, "dynamic"),
+        ("llama", {"rope_parameters": PARTIAL}, "partial"),
+        ("smollm3", {"is_causal": False}, "not causal"),
     ],
 )
 def test_a_config_is_never_half_understood(model_type, changes, named):
-    assert named in why_not_native(AutoConfig.for_model(model_type, **changes))
+    checkpoint = Checkpoint(None, AutoConfig.for_model(model_type, **changes), {})
+    assert named in plan_loading(checkpoint, EngineSettings(), None).lacking
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model
 from tests.rigs.subjects import BART, NO_ATTENTION, Subject, load_as
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ErrorCode, ModelLoadError
-from torchberry.engine.loading.preflight import check_model
+from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.network.checkpoint import open_checkpoint
 
 BATCHED, ALONE = "batched", "a sequence at a time"
@@ -24,7 +24,7 @@ ARCHITECTURES = {
     "opt": (PLAIN | {"ffn_dim": 77, "word_embed_proj_dim": 40}, BATCHED),
     "bloom": (PLAIN, BATCHED),
     "falcon": (PLAIN, BATCHED),
-    "phi3": ({}, BATCHED),
+    "granite": ({}, BATCHED),
     "gemma2": (ROTARY | {"sliding_window": 9}, BATCHED),
     "gemma3_text": (ROTARY | {"sliding_window": 9}, BATCHED),
     "mixtral": ({"num_local_experts": 4, "hidden_size": 64, "intermediate_size": 80}, BATCHED),
@@ -119,7 +119,7 @@ def test_a_model_that_cannot_generate_text_is_refused(tmp_path, model_type, arch
     config = AutoConfig.for_model(model_type, architectures=architecture and [architecture])
     config.save_pretrained(tmp_path)
     with pytest.raises(ModelLoadError, match=told):
-        check_model(open_checkpoint(tmp_path, {}), EngineSettings(), None)
+        plan_loading(open_checkpoint(tmp_path, {}), EngineSettings(), None)
 
 
 def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):

@@ -1,0 +1,171 @@
+"""The one check of a model: which path will serve it, in how much memory, or why none can."""
+
+import enum
+import re
+from dataclasses import dataclass
+
+import torch
+
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.devices.memory import spare_memory
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.kernel import binding
+from torchberry.engine.models import program_of
+from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
+from torchberry.engine.network.ops import Unsupported
+from torchberry.engine.network.program import Program
+from torchberry.engine.runners import cpu, plain_torch
+from torchberry.engine.runners.cpu import bytes_per_weight
+from torchberry.engine.runners.cuda import trial
+
+NO_KERNEL = "torch"
+UNSTATED_POSITIONS = 2048
+
+
+class ServingPath(enum.Enum):
+    KERNEL = "the native CPU kernel"
+    TRITON = "the Triton kernels"
+    TORCH = "the torch forward pass"
+    TRANSFORMERS = "transformers"
+
+
+LACKS = {
+    ServingPath.KERNEL: cpu.lacks,
+    ServingPath.TRITON: trial.lacks,
+    ServingPath.TORCH: plain_torch.lacks,
+}
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    checkpoint: Checkpoint
+    settings: EngineSettings
+    device: torch.device
+    kernels: list[str]
+    """The CPU kernels that may be used, the best first."""
+    path: ServingPath
+    program: Program | None
+    """The first rank's. None is for transformers."""
+    lacking: str | None
+    """What keeps it from a native path."""
+
+    @property
+    def context_length(self) -> int:
+        """At most. A KV cache that is sized by the free memory may hold less."""
+        return self.settings.context_length or self.checkpoint.positions or UNSTATED_POSITIONS
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Few processors have 16-bit products that torch uses, and widening loses nothing."""
+        if self.settings.dtype:
+            return getattr(torch, self.settings.dtype)  # type: ignore[no-any-return]
+        widens = self.device.type == "cpu" and self.path is not ServingPath.KERNEL
+        return torch.float32 if widens else self.checkpoint.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        """On each of its devices."""
+        each: float = self.dtype.itemsize
+        if self.path is ServingPath.KERNEL:
+            each = bytes_per_weight(self.kernels[0], self.dtype, self.settings.quantize)
+        sharers = self.settings.tensor_parallel if self.device.type == "cuda" else 1
+        return int(self.checkpoint.parameters * each / sharers)
+
+    @property
+    def summary(self) -> str:
+        size = self.weight_bytes
+        held = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+        form = self.settings.quantize or dtype_name(self.dtype)
+        return f"{self.checkpoint.summary}, which take {held} as {form}"
+
+
+def plan_loading(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    device: torch.device | None,
+    kernels: list[str] | None = None,
+) -> LoadPlan:
+    """It reads no weights. With no device it is for another machine, with a CPU kernel."""
+    if device is None:
+        return _plan(checkpoint, settings, torch.device("cpu"), ["any"])
+    kernels = _kernels_named(settings.kernel) if kernels is None else kernels
+    plan = _plan(checkpoint, settings, device, [] if tries_triton(device) else kernels)
+    advice = "Free some, or serve a smaller model"
+    if plan.path is ServingPath.KERNEL and not settings.quantize:
+        advice = f"With --quantize int8 it takes {checkpoint.parameters / 1e9:.1f} GB"
+    elif plan.dtype == torch.float32:
+        advice = "--dtype bfloat16 takes half of what float32 does"
+    spare_memory(device, plan.weight_bytes, advice)
+    return plan
+
+
+def tries_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _plan(
+    checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, kernels: list[str]
+) -> LoadPlan:
+    path = ServingPath.TRITON if tries_triton(device) else ServingPath.TORCH
+    if kernels and settings.tensor_parallel == 1:
+        path = ServingPath.KERNEL
+    try:
+        program = program_of(checkpoint, Rank(0, settings.tensor_parallel))
+        if lacking := LACKS[path](program):
+            raise Unsupported(lacking)
+    except Unsupported as lack:
+        # Imported only here, since transformers' model code takes seconds and much memory.
+        from torchberry.engine.runners.transformers.model import auto_class
+
+        auto_class(checkpoint.config)
+        plan = LoadPlan(
+            checkpoint, settings, device, kernels, ServingPath.TRANSFORMERS, None, str(lack)
+        )
+    else:
+        program.check_against(checkpoint)
+        plan = LoadPlan(checkpoint, settings, device, kernels, path, program, None)
+    _check_precision(plan)
+    _check_context(checkpoint, settings)
+    if plan.lacking and settings.tensor_parallel > 1:
+        raise ModelLoadError(
+            f"--tensor-parallel is for the native runner, which lacks {plan.lacking}"
+        )
+    return plan
+
+
+def _check_precision(plan: LoadPlan) -> None:
+    quantize = plan.settings.quantize
+    if quantize and plan.settings.dtype:
+        raise ModelLoadError("--quantize and --dtype both say how to keep weights. Give one")
+    if quantize and plan.path is not ServingPath.KERNEL:
+        obstacles = {
+            f"that lacks {plan.lacking}": plan.lacking,
+            "this worker has a GPU": plan.device.type != "cpu",
+            "--tensor-parallel does not use that": plan.settings.tensor_parallel > 1,
+        }
+        why = next((each for each, stands in obstacles.items() if stands), "none is in use here")
+        raise ModelLoadError(f"--quantize {quantize} is for the native CPU kernel, and {why}")
+
+
+def _check_context(checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    asked, own, cache = settings.context_length or 0, checkpoint.positions, settings.kv_tokens
+    if own and asked > own:
+        raise ModelLoadError(f"--context-length {asked} is above the {own} that it was made for")
+    if cache and asked * (2 if checkpoint.config.is_encoder_decoder else 1) > cache:
+        raise ModelLoadError(f"--context-length {asked} does not fit --kv-tokens {cache}")
+
+
+def _kernels_named(asked: str | None) -> list[str]:
+    def plain(name: str) -> str:
+        """Whatever its case and punctuation. AMX has one kernel, so its BF16 may be left out."""
+        return re.sub(r"[^a-z0-9]", "", name.lower()).replace("amxbf16", "amx")
+
+    runnable = binding.instruction_sets()
+    if asked is None:
+        return runnable
+    named = [name for name in runnable if plain(name) == plain(asked)]
+    if not named and plain(asked) != NO_KERNEL:
+        names = ", ".join([*runnable, NO_KERNEL])
+        raise ModelLoadError(f"--kernel {asked} is not one that this machine runs. It has: {names}")
+    return named

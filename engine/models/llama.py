@@ -1,0 +1,70 @@
+"""Llama, and so SmolLM and SmolLM2. Families that differ from it in a part build on it."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.network.ops import Attention, Network, Ops, Rows
+from torchberry.engine.network.weights import Axis, Linear, Norm
+
+QKV = ("q_proj", "k_proj", "v_proj")
+ATTENTION, MLP = (*QKV, "o_proj"), ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class LlamaLayer:
+    attention_norm: Norm
+    qkv: Linear
+    attention: Attention
+    out: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+class Llama:
+    def __init__(self, config: ModelConfig, layers: list[LlamaLayer]) -> None:
+        self.layers, self.activation = layers, config.activation
+        self.embedding = Linear.of("model.embed_tokens", config.vocabulary, config.hidden)
+        self.norm = Norm.of("model.norm", config.hidden.size, config.norm_epsilon)
+        own_head = Linear.of("lm_head", config.vocabulary, config.hidden)
+        self.lm_head = self.embedding if config.tied_embeddings else own_head
+
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        x = ops.embed(self.embedding)
+        for layer in self.layers:
+            qkv = ops.linear(layer.qkv, x, norm=layer.attention_norm)
+            ops.linear(layer.out, ops.attention(qkv, layer.attention), add_to=x)
+            inner = ops.linear(layer.gate_up, x, norm=layer.mlp_norm, gated=self.activation)
+            ops.linear(layer.down, inner, add_to=x)
+        return ops.logits(self.lm_head, x, norm=self.norm)
+
+
+def layer(
+    config: ModelConfig, index: int, window: int = 0, biased: Container[str] = ()
+) -> LlamaLayer:
+    """`biased` names the projections that have a bias."""
+    prefix, hidden, inner = f"model.layers.{index}", config.hidden, config.intermediate
+
+    def projection(name: str, outputs: Axis, inputs: Axis = hidden) -> Linear:
+        block = "mlp" if name in MLP else "self_attn"
+        return Linear.of(f"{prefix}.{block}.{name}", outputs, inputs, name in biased)
+
+    heads, kv_heads = (len(axis.own) // config.head_dim for axis in (config.queries, config.keys))
+    return LlamaLayer(
+        attention_norm=Norm.of(f"{prefix}.input_layernorm", hidden.size, config.norm_epsilon),
+        qkv=Linear.fused(*map(projection, QKV, (config.queries, config.keys, config.keys))),
+        attention=Attention(heads, kv_heads, config.head_dim, config.rotary, window),
+        out=projection("o_proj", hidden, config.queries),
+        mlp_norm=Norm.of(f"{prefix}.post_attention_layernorm", hidden.size, config.norm_epsilon),
+        gate_up=Linear.fused(projection("gate_proj", inner), projection("up_proj", inner)),
+        down=projection("down_proj", hidden, inner),
+    )
+
+
+def build(checkpoint: Checkpoint, rank: Rank) -> Network:
+    stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
+    biased = ATTENTION * stated.attention_bias + MLP * stated.mlp_bias
+    return Llama(config, [layer(config, i, biased=biased) for i in range(config.layer_count)])

@@ -1,0 +1,12 @@
+"""Mistral: Llama with no biases, and one sliding window for all layers."""
+
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.models import llama
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.network.ops import Network
+
+
+def build(checkpoint: Checkpoint, rank: Rank) -> Network:
+    config, window = ModelConfig.read(checkpoint, rank), checkpoint.config.sliding_window or 0
+    return llama.Llama(config, [llama.layer(config, i, window) for i in range(config.layer_count)])

@@ -1,0 +1,13 @@
+"""Qwen 2 and 2.5: Llama with biases on queries, keys and values, and windows by layer."""
+
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.models import llama
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import ModelConfig, windows_by_layer_type
+from torchberry.engine.network.ops import Network
+
+
+def build(checkpoint: Checkpoint, rank: Rank) -> Network:
+    config, windows = ModelConfig.read(checkpoint, rank), windows_by_layer_type(checkpoint.config)
+    layers = [llama.layer(config, index, window, llama.QKV) for index, window in enumerate(windows)]
+    return llama.Llama(config, layers)

@@ -1,0 +1,69 @@
+"""The operations that a model family is written in. Each is as coarse as a fused kernel."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+
+from torchberry.engine.network.weights import Linear, Norm
+
+Rows = TypeVar("Rows")
+"""A vector for each token of a step, in whatever form a back end keeps them."""
+
+
+class Unsupported(Exception):
+    """Its message names what the native runner lacks. transformers then serves the model."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rotates the first two halves of a head against each other, by the token's position."""
+
+    frequencies: torch.Tensor
+    """One for each pair. Dimensions past twice their number stay as they are."""
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One layer's causal attention, with its own part of the KV cache."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary | None
+    window: int = 0
+    """How many tokens a query sees, itself included. 0 is all."""
+    head_norms: tuple[Norm, Norm] | None = None
+    """Of each query and each key, before they are rotated. They have one epsilon."""
+
+
+class Ops(Protocol[Rows]):
+    def embed(self, table: Linear) -> Rows:
+        """The residual stream, in float32."""
+
+    def linear(
+        self,
+        weight: Linear,
+        x: Rows,
+        *,
+        norm: Norm | None = None,
+        gated: str | None = None,
+        add_to: Rows | None = None,
+    ) -> Rows:
+        """The product with `norm(x)`.
+
+        With an activation's name as `gated`, the activated first half of it times the second half.
+        Or with `add_to`, it is added to those rows in place.
+        """
+
+    def attention(self, qkv: Rows, attention: Attention) -> Rows:
+        """Takes queries, keys and values side by side, and may change them. Caches the last two."""
+
+    def logits(self, weight: Linear, x: Rows, *, norm: Norm) -> Rows:
+        """Of the rows that the step wants."""
+
+
+class Network(Protocol):
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        """It ends with `logits`, and makes the same calls every time."""
