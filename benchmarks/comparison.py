@@ -2,15 +2,15 @@
 
 from statistics import median
 
-from benchmarks.workloads import Round, Server, Workload, run_round
+from benchmarks.workloads import Contender, Round, Workload, run_round
 
 
 async def compare(
     title: str,
     model: str,
     workload: Workload,
-    ours: Server,
-    other: Server,
+    ours: Contender,
+    other: Contender,
     rounds: int,
     streams: bool = True,
 ) -> None:

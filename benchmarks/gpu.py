@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_models import SHAPES, config_of, write_model
-from benchmarks.gpu_worker import CALL_SECONDS, Worker
+from benchmarks.gpu_worker import CALL_SECONDS, HandlerDriver
 from torchberry.api.controls import Controls
 from torchberry.api.requests import Completion, Request
 
@@ -65,7 +65,9 @@ def prompts(config: Any, streams: int, tokens: int) -> list[list[int]]:
     return [rng.choices(range(config.vocab_size - 1), k=tokens) for _ in range(streams)]
 
 
-def ours(worker: Worker, config: Any, streams: int, tokens: int, controls: dict[str, Any]) -> float:
+def ours(
+    worker: HandlerDriver, config: Any, streams: int, tokens: int, controls: dict[str, Any]
+) -> float:
     fixed = Controls(seed=[0], min_tokens=tokens, max_tokens=tokens, **controls)
     requests: list[Request] = [
         Completion(tokens=prompt, controls=fixed) for prompt in prompts(config, streams, tokens)
@@ -107,7 +109,7 @@ def measure(shape: str, folder: Path, options: argparse.Namespace) -> None:
     torch.cuda.empty_cache()
 
     began = time.perf_counter()
-    worker = Worker(folder, 0 if ON_GPU else None, max_running=crowd, speculation=False)
+    worker = HandlerDriver(folder, 0 if ON_GPU else None, max_running=crowd, speculation=False)
     machine = torch.cuda.get_device_name(DEVICE) if ON_GPU else "no GPU"
     print(f"\n{shape}, {machine}: {worker.facts.runner}", end="; ")
     print(f"loaded in {time.perf_counter() - began:.0f} s\n")

@@ -28,7 +28,7 @@ class Stream:
     last_at: float = 0.0
 
 
-class Worker:
+class HandlerDriver:
     def __init__(self, folder: Path, gpu: int | None, **settings: Any) -> None:
         self._context = SimpleNamespace(
             model_yaml_config={archive.SECTION: settings},

@@ -15,7 +15,7 @@ from benchmarks.gguf_file import write_gguf
 from benchmarks.llama_cpp import start_llama_cpp
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.ours import start_torchberry
-from benchmarks.workloads import WORKLOADS, Round, Server, run_round, warm_up
+from benchmarks.workloads import WORKLOADS, Contender, Round, run_round, warm_up
 from torchberry.api.archive import EngineSettings
 
 IDLE_SECONDS = 5
@@ -23,7 +23,7 @@ FAR_BEHIND = 2.5
 """A peer so many times slower than the other in the first round runs no more of them."""
 
 
-class Contender(Server, Protocol):
+class TextContender(Contender, Protocol):
     async def complete(self, prompt: str, output_tokens: int) -> str: ...
 
 
@@ -45,7 +45,7 @@ def main(
         ours = stack.enter_context(start_torchberry(model, *flags))
         llama = stack.enter_context(start_llama_cpp(folder / f"{native}.gguf"))
         print(f"\n{model}, {bare.model.runner.info.description}\n")
-        peers: list[Contender] = [llama, OpenVino(model, folder / f"{usual}.gguf")]
+        peers: list[TextContender] = [llama, OpenVino(model, folder / f"{usual}.gguf")]
         asyncio.run(_compare(model, ours, bare, peers, workload or list(WORKLOADS), rounds))
         for server in (ours, llama):
             print(f"Peak memory of {server.name}: {server.process.peak_bytes() / 1e6:,.0f} MB")
@@ -55,9 +55,9 @@ def main(
 
 async def _compare(
     model: str,
-    ours: Contender,
-    bare: Contender,
-    peers: list[Contender],
+    ours: TextContender,
+    bare: TextContender,
+    peers: list[TextContender],
     names: list[str],
     rounds: int,
 ) -> None:
@@ -85,7 +85,7 @@ async def _compare(
 
 
 async def _alternate(
-    model: str, name: str, servers: Sequence[Server], peers: Sequence[Server], rounds: int
+    model: str, name: str, servers: Sequence[Contender], peers: Sequence[Contender], rounds: int
 ) -> dict[str, list[Round]]:
     results: dict[str, list[Round]] = {server.name: [] for server in servers}
     for number in range(rounds):

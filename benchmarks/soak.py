@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import ClientConnection
 
 from benchmarks.processes import start_server
-from benchmarks.soak_clients import KEY, Clients
+from benchmarks.soak_clients import KEY, MixedClients
 from torchberry.cli.ports import free_ports
 from torchberry.gateway.resumable import RETENTION_SECONDS
 
@@ -42,7 +42,7 @@ from tests.rigs.models import save_tiny_model
 save_tiny_model(sys.argv[1], max_position_embeddings=2048)"""
 
 
-async def send(clients: Clients, count: int) -> Counter[str]:
+async def send(clients: MixedClients, count: int) -> Counter[str]:
     outcomes: Counter[str] = Counter()
     due = time.monotonic()
     for sent in range(0, count, BURST):
@@ -52,7 +52,7 @@ async def send(clients: Clients, count: int) -> Counter[str]:
     return outcomes
 
 
-async def send_burst(clients: Clients, count: int) -> Counter[str]:
+async def send_burst(clients: MixedClients, count: int) -> Counter[str]:
     outcomes: Counter[str] = Counter()
     numbers = iter(range(count))
 
@@ -70,7 +70,7 @@ async def send_burst(clients: Clients, count: int) -> Counter[str]:
     return outcomes
 
 
-async def ends_empty(clients: Clients) -> bool:
+async def ends_empty(clients: MixedClients) -> bool:
     """Sooner than a worker would drop the work of a silent gateway."""
     names = "torchberry_running", "torchberry_queued", "torchberry_kv_used_tokens"
     for _ in range(30):
@@ -82,7 +82,7 @@ async def ends_empty(clients: Clients) -> bool:
     return False
 
 
-async def flood(clients: Clients, count: int) -> dict[str, list[float]]:
+async def flood(clients: MixedClients, count: int) -> dict[str, list[float]]:
     """For each outcome, the seconds after which requests had it."""
     times: dict[str, list[float]] = {}
     input = {"prompt": "a", "minTokens": FLOOD_TOKENS, "maxTokens": FLOOD_TOKENS}
@@ -120,7 +120,7 @@ def resident_bytes() -> dict[tuple[str, int], int]:
 
 
 async def soak(url: str, grpc_address: str, count: int, warm_up: int) -> bool:
-    async with contextlib.aclosing(Clients(url, grpc_address, seed=0)) as clients:
+    async with contextlib.aclosing(MixedClients(url, grpc_address, seed=0)) as clients:
         warming = await send(clients, warm_up)
         before, began = resident_bytes(), time.monotonic()
         outcomes = await send(clients, count)

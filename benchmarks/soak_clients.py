@@ -28,7 +28,7 @@ def operation(kind: str, field: str, input: Json, selection: str) -> Json:
     return {"query": query, "variables": {"input": input}}
 
 
-class Clients:
+class MixedClients:
     def __init__(self, url: str, grpc_address: str, seed: int) -> None:
         self._url, self._random = url, random.Random(seed)
         self._headers = {"authorization": f"Bearer {KEY}"}

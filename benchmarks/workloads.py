@@ -18,7 +18,7 @@ from torchberry.cli.models.sources import Source, fetch
 WARMING_TOKENS = range(1000, 1300)
 
 
-class Server(Protocol):
+class Contender(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -60,7 +60,7 @@ def prose(model: str) -> list[int]:
     return list(tokenizer.encode("\n".join(dict.fromkeys(paragraphs))).ids)
 
 
-async def run_round(server: Server, model: str, workload: Workload, seed: str) -> Round:
+async def run_round(server: Contender, model: str, workload: Workload, seed: str) -> Round:
     """Each seed gives passages that start at other places, so no cache has seen them."""
     rng, text = random.Random(seed), prose(model)
 
@@ -87,13 +87,13 @@ async def run_round(server: Server, model: str, workload: Workload, seed: str) -
     return Round(sum(tokens for _, tokens in requests) / seconds, median(waits))
 
 
-async def warm_up(server: Server) -> None:
+async def warm_up(server: Contender) -> None:
     """A JVM interprets its first few hundred calls, at some three times the cost."""
     for token in WARMING_TOKENS:
         await _client(server, [token], 1)
 
 
-async def _client(server: Server, prompt: list[int], output_tokens: int) -> float:
+async def _client(server: Contender, prompt: list[int], output_tokens: int) -> float:
     began, first, received = time.perf_counter(), 0.0, 0
     async for count in server.stream(prompt, output_tokens):
         if count and not received:

@@ -12,7 +12,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tests.rigs.faults import QUEUED, RUNNING, caught_midway, holding, seeded
-from tests.rigs.server import Refusal, operation, run, serve_backends, wait_until
+from tests.rigs.server import ErrorResponse, operation, run, serve_backends, wait_until
 from tests.rigs.tokens import SECRET, running_issuer, token
 from torchberry.api.stubs import orca_pb2
 from torchberry.cli.serve import logs
@@ -64,7 +64,7 @@ def bob(gateway, issuer):
 def code_of(action):
     try:
         action()
-    except Refusal as refusal:
+    except ErrorResponse as refusal:
         return refusal.extensions["code"]
     except ConnectionClosed as closed:
         return closed.rcvd.reason.partition(":")[0]
@@ -157,7 +157,7 @@ def test_soft_prompts_and_cached_prefixes_are_their_callers(sixteen, ann, bob):
 
 def test_a_caller_over_its_tokens_is_limited_at_each_door_while_another_is_served(ann, bob):
     ann.query("completion", seeded(1, 100) | {"n": 100}, "model")
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(ErrorResponse) as refusal:
         ann.query("completion", seeded(1, 1))
     assert refusal.value.extensions["code"] == "RATE_LIMITED"
     assert 0 < refusal.value.extensions["retryAfterSeconds"] <= 61
@@ -217,7 +217,7 @@ def test_metrics_and_the_log_agree_with_what_a_client_was_told_and_hold_no_text(
 
     request = seeded(1, 1500) | {"prompt": secret}
     usages = [ann.query("completion", request)["usage"] for _ in range(2)]
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(ErrorResponse):
         ann.query("completion", {"prompt": secret, "model": secret})
     fields = "promptTokens", "cachedTokens", "completionTokens"
     totals = [sum(usage[field] for usage in usages) for field in fields]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.rigs.faults import NAME, POISON, caught_midway, second_version, seeded, undisturbed
-from tests.rigs.server import Refusal, alive, serve_backends, wait_until
+from tests.rigs.server import ErrorResponse, alive, serve_backends, wait_until
 from tests.rigs.stock import StockTorchServe
 
 
@@ -125,7 +125,7 @@ def test_a_new_default_version_and_a_worker_that_torchserve_gives_up_on(
     with unregistering as streams:
         faulty.manage("PUT", f"/models/{NAME}/1.0/set-default")
         assert faulty.manage("DELETE", f"/models/{NAME}/2.0").is_success
-    with pytest.raises(Refusal, match="MODEL_NOT_FOUND"):
+    with pytest.raises(ErrorResponse, match="MODEL_NOT_FOUND"):
         streams.results()
     wait_until(lambda: versions(faulty) == {"1.0": (True, True)})
 

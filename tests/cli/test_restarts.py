@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.rigs.faults import NAME, caught_midway, second_version, seeded, undisturbed
-from tests.rigs.server import Refusal, alive, serve, serve_backends, wait_until
+from tests.rigs.server import ErrorResponse, alive, serve, serve_backends, wait_until
 from torchberry.api.archive import EngineSettings
 from torchberry.cli.models.sources import Source
 from torchberry.cli.torchserve import snapshots
@@ -50,7 +50,7 @@ def test_registered_models_outlive_kill_9_and_sigterm_lets_answers_finish(
         with caught_midway(server, switches, STREAM) as streams:
             server.process.terminate()
             wait_until(lambda: server.health_status() == 503)
-            with pytest.raises(Refusal, match="shutting down"):
+            with pytest.raises(ErrorResponse, match="shutting down"):
                 server.query("completion", seeded(2))
         assert streams.results() == newer
         assert server.process.wait(60) == 0
@@ -77,7 +77,7 @@ def test_answers_that_cannot_finish_are_told_why(faulty, switches, tmp_path, num
         gateway.process.send_signal(number)
         assert gateway.process.wait(60) == 0
         wait_until(lambda: faulty.load() == (0, 0))
-    with pytest.raises(Refusal, match="UNAVAILABLE"):
+    with pytest.raises(ErrorResponse, match="UNAVAILABLE"):
         streams.results()
 
 

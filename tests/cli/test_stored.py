@@ -6,7 +6,11 @@ to make that the default, and to give it two workers. Only the logs were left ou
 """
 
 import dataclasses
+import os
+import re
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -14,7 +18,8 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
-from tests.rigs.server import serve, wait_until
+from tests.rigs.server import serve, serve_backends, wait_until
+from tests.rigs.stock import ROOT, StockTorchServe
 from torchberry.api.archive import EngineSettings
 from torchberry.cli.models.sources import Source, fetch
 from torchberry.cli.torchserve import model_store, snapshots
@@ -53,6 +58,17 @@ def test_an_archive_and_a_state_folder_of_format_1_open_whole(tmp_path):
         options = {"model_name": "again", "initial_workers": 1, "synchronous": "true"}
         server.manage("POST", "/models", url="again.mar", **options).raise_for_status()
         assert served_tokens(server, "again") == older
+
+
+def test_the_changelogs_step_lets_a_stock_torchserve_load_format_1(tmp_path):
+    step = re.search(r"^export PYTHONPATH=.*", (ROOT / "CHANGELOG.md").read_text(), re.M)[0]
+    activated = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = ["sh", "-c", f"{step} && printenv PYTHONPATH"]
+    path = subprocess.check_output(command, cwd=tmp_path, env=activated, text=True).strip()
+    stock = StockTorchServe(tmp_path / "stock", STORED / "chat.mar", PYTHONPATH=path)
+    with stock.running(), serve_backends(tmp_path, [stock.table]) as gateway:
+        wait_until(lambda: gateway.health_status() == 200, 180)
+        assert served_tokens(gateway, "chat") == right_tokens(STORED / "chat.mar", tmp_path / "m")
 
 
 def test_an_archive_can_be_served_under_another_name(tmp_path):

@@ -65,4 +65,4 @@ def test_it_walks_wiring_that_is_not_llamas_and_says_what_it_lacks():
     program = Program(RandomNetwork(0, same_heads=True))
     assert trial.lacks(program) is None
     assert_gives_torchs_logits(CudaRunner(plain_runner(program, DEVICE)), program)
-    assert "different heads" in trial.lacks(Program(RandomNetwork(0)))
+    assert "different heads" in trial.lacks(Program(RandomNetwork(1)))

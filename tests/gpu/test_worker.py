@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_models import config_of, write_model
-from benchmarks.gpu_worker import Worker
+from benchmarks.gpu_worker import HandlerDriver
 from tests.rigs.engine import completion
 from tests.rigs.gpu import DEVICE, ON_GPU, needs_gpu
 from tests.rigs.models import save_tiny_model
@@ -22,7 +22,7 @@ GPU = 0 if ON_GPU else None
 def test_a_tiny_model_generates_transformers_tokens(tmp_path):
     sliding = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
     reference = save_tiny_model(tmp_path, "qwen3", num_hidden_layers=2, **sliding)
-    worker = Worker(tmp_path, GPU, kv_tokens=512)
+    worker = HandlerDriver(tmp_path, GPU, kv_tokens=512)
     assert "Triton kernels under" in worker.facts.runner
     text = random.Random(0).choices(range(256), k=140)
     prompts = [text, text[:40], [7], text[:13]]
@@ -51,7 +51,7 @@ def test_a_real_shape_gives_transformers_logits_alone_and_in_a_crowd(
     write_model(tmp_path, config, DEVICE)
     # Workers never give their memory back, so the large one takes a small pool.
     kv_tokens = {"kv_tokens": 32768} if shape == "llama-3.1-8b" else {}
-    worker = Worker(tmp_path, GPU, max_running=512, **kv_tokens)
+    worker = HandlerDriver(tmp_path, GPU, max_running=512, **kv_tokens)
     assert "Triton kernels under" in worker.facts.runner
     reference = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
 

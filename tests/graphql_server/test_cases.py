@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from tests.rigs.models import SMOL, reference_of
-from tests.rigs.server import CHUNK, WHOLE, Refusal
+from tests.rigs.server import CHUNK, WHOLE, ErrorResponse
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
 INFO = "tokensInfo { count tokens { tokenId } }"
@@ -88,7 +88,7 @@ def test_case(server, case, kind):
     arguments, expected = (server, kind, case["field"], expand(case["input"])), case["expect"]
     try:
         seen = observe(*arguments)
-    except Refusal as refusal:
+    except ErrorResponse as refusal:
         seen = {"error": refusal.extensions["code"]}
     if "repeatable" in expected:
         seen["repeatable"] = observe(*arguments) == seen

@@ -10,7 +10,7 @@ import pytest
 
 from tests.rigs.chat import TEMPLATES, WEATHER
 from tests.rigs.models import byte_tokenizer
-from tests.rigs.server import Refusal, serve
+from tests.rigs.server import ErrorResponse, serve
 
 ROOT = Path(__file__).parents[2]
 CALLS = "text reasoning finishReason toolCalls { callId name arguments }"
@@ -73,7 +73,7 @@ def test_schemas_that_would_hang_or_crash_the_compiler_harm_no_stream(server):
     workers = server.workers()
     stream = server.subscribe("completion", {"prompt": "a", "minTokens": 8000}, "finishReason")
     for format in formats:
-        with pytest.raises(Refusal) as refusal:
+        with pytest.raises(ErrorResponse) as refusal:
             server.query("completion", {"prompt": "a", "responseFormat": format})
         assert refusal.value.extensions == {"code": "BAD_USER_INPUT", "field": "responseFormat"}
         assert next(stream) == {"finishReason": None}

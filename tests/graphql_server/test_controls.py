@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.rigs.models import GPT2, SMOL, reference_of, tokenizer_of
-from tests.rigs.server import Refusal, wait_until
+from tests.rigs.server import ErrorResponse, wait_until
 
 MANUAL = Path(__file__).parents[2] / "docs" / "controls.md"
 
@@ -60,9 +60,9 @@ def test_a_soft_prompt_works_again_by_its_id_at_any_position(server):
     assert text == " Tokyo"
     assert complete("The capital city of Peru is", 4, softPromptId=id) == (" Tokyo", [id])
     for unknown in ({"softPromptId": "1"}, {"softPromptId": id, "model": "distilgpt2"}):
-        with pytest.raises(Refusal, match="SOFT_PROMPT_NOT_FOUND"):
+        with pytest.raises(ErrorResponse, match="SOFT_PROMPT_NOT_FOUND"):
             complete("a", 0, **unknown)
-    with pytest.raises(Refusal, match="576 values for 2 positions"):
+    with pytest.raises(ErrorResponse, match="576 values for 2 positions"):
         complete("a b", 0, softPromptId=id, end=2)
 
 

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.rigs.server import WHOLE, Refusal, operation, wait_until
+from tests.rigs.server import WHOLE, ErrorResponse, operation, wait_until
 
 FIND = f"query ($key: ID!) {{ generation(key: $key) {{ {WHOLE} }} }}"
 CANCEL = f"mutation ($key: ID!) {{ cancelGeneration(key: $key) {{ {WHOLE} }} }}"
@@ -19,7 +19,7 @@ def test_a_repeated_mutation_gives_the_same_sample(server, key):
     input = {"key": key, "prompt": "Once", "minTokens": 12, "maxTokens": 12, "n": 2}
     first = server.post(operation("mutation", "completion", input, WHOLE))
     assert first == server.query("completion", input) == server.ask(FIND, key=key)
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(ErrorResponse) as refusal:
         server.query("completion", input | {"n": 1})
     assert refusal.value.extensions == {"code": "KEY_CONFLICT", "field": "key"}
 
@@ -44,7 +44,7 @@ def test_a_stop_that_overtakes_its_start_leaves_nothing_to_generate(server, key)
 
 
 def test_a_prompt_that_the_worker_refuses_binds_no_key(server, key):
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(ErrorResponse) as refusal:
         server.query("completion", {"key": key, "prompt": "a", "maxTokens": 9000})
     assert refusal.value.extensions["code"] == "CONTEXT_LENGTH_EXCEEDED"
     assert server.query("completion", {"key": key, "prompt": "a", "maxTokens": 1})["choices"]

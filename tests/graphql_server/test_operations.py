@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.rigs.models import GPT2, SMOL, T5, folder_of, tokenizer_of
-from tests.rigs.server import Refusal, operation, wait_until
+from tests.rigs.server import ErrorResponse, operation, wait_until
 
 ENDLESS = {"prompt": "Once", "minTokens": 8000}
 HI = [{"role": "USER", "content": "Hi"}]
@@ -167,7 +167,7 @@ def test_a_long_text_is_counted_whole_and_detokenized_again(server):
 )
 def test_bad_input_gets_its_code_and_field(server, field, input, at_fault):
     for send in (server.query, lambda *arguments: list(server.subscribe(*arguments))):
-        with pytest.raises(Refusal) as refusal:
+        with pytest.raises(ErrorResponse) as refusal:
             send(field, input, "__typename")
         assert refusal.value.extensions == {"code": "BAD_USER_INPUT", "field": at_fault}
         assert "_" not in refusal.value.message.replace("BAD_", "")
@@ -200,7 +200,7 @@ def test_bad_input_gets_its_code_and_field(server, field, input, at_fault):
     ids=lambda value: str(value)[:40],
 )
 def test_every_error_has_its_code(server, query, extensions):
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(ErrorResponse) as refusal:
         server.ask(query)
     assert refusal.value.extensions == extensions
 
@@ -255,7 +255,7 @@ def test_a_full_queue_refuses_and_those_in_it_hear_that_they_wait(server):
         list(pool.map(first_chunk, running))
     assert {next(stream)["status"] for stream in waiting} == {"QUEUED"}
     assert server.load() == (16, 4)
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(ErrorResponse) as refusal:
         server.query("completion", ENDLESS)
     assert refusal.value.extensions == {"code": "OVERLOADED", "retryAfterSeconds": 1}
     assert server.query("tokenCount", {"prompts": ["a"]}, "totalTokens") == {"totalTokens": 1}

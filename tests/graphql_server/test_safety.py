@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.rigs.server import Refusal, operation
+from tests.rigs.server import ErrorResponse, operation
 
 HEALTH = {"query": "{ health { ready } }"}
 JSON = {"Content-Type": "application/json"}
@@ -115,7 +115,7 @@ def test_no_prompt_reaches_a_log(server):
         operation("query", "completion", {"prompt": secret, "topK": secret}, "model"),
         operation("query", "completion", {"prompt": secret * 9000}, "model"),
     ]:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(ErrorResponse):
             server.post(body)
         with server.socket() as connection:
             connection.send(json.dumps({"type": "subscribe", "id": "1", "payload": body}))

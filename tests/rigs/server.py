@@ -51,7 +51,7 @@ def alive(processes):
     return [process for process in processes if runs(process)]
 
 
-class Refusal(Exception):
+class ErrorResponse(Exception):
     def __init__(self, errors):
         super().__init__(errors)
         self.message, self.extensions = errors[0]["message"], errors[0]["extensions"]
@@ -59,7 +59,7 @@ class Refusal(Exception):
 
 def data_of(result):
     if result.get("errors"):
-        raise Refusal(result["errors"])
+        raise ErrorResponse(result["errors"])
     return next(iter(result["data"].values()))
 
 
@@ -94,7 +94,7 @@ class Server:
             socket.send(json.dumps({"type": "subscribe", "id": "1", "payload": payload}))
             while (message := json.loads(socket.recv(300)))["type"] != "complete":
                 if message["type"] == "error":
-                    raise Refusal(message["payload"])
+                    raise ErrorResponse(message["payload"])
                 yield data_of(message["payload"])
 
     @contextlib.contextmanager
