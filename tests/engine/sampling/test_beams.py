@@ -166,9 +166,9 @@ def test_stochastic_beams_give_fewer_if_fewer_exist_and_score_by_their_sum(subje
 def test_beams_share_their_prompts_pages(subject):
     rig = Rig(subject.model)
     rig.start(completion([7] * 320, beams=Beams(width=8), min_tokens=8, max_tokens=8))
-    pool, used = rig.batcher.scheduler.pool, []
+    cache, used = rig.batcher.scheduler.cache, []
     while rig.batcher.step():
-        used.append(pool.size - pool.available)
+        used.append(cache.page_count - cache.available)
     assert 20 < max(used) <= 20 + 8
 
 
