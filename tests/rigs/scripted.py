@@ -24,7 +24,7 @@ class ScriptedGateway:
         self.callers = {None: ""}
         """By their `Authorization`."""
         self.started, self.running, self.refusals = [], [], []
-        self.resumable = ResumableGenerations(self.generate)
+        self.resumable = ResumableGenerations(lambda *given: self.generate(*given))
 
     async def authenticate(self, authorization):
         if authorization not in self.callers:
