@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.llama_cpp_build import built_server
+from benchmarks.llama_cpp_tools import built_server
 from benchmarks.processes import ServerProcess
 from torchberry.api.machine import usable_cores
 from torchberry.cli.ports import LOOPBACK, free_ports

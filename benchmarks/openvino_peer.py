@@ -12,6 +12,8 @@ import numpy as np
 import openvino
 import openvino_genai
 
+OPENVINO_READS = ("llama", "qwen2", "qwen3")
+"""The families that it can load from a GGUF file."""
 CACHE_GIGABYTES = 1
 BATCH_TOKENS = 1024
 

@@ -11,12 +11,13 @@ from typing import Annotated, Literal, Protocol
 import typer
 
 from benchmarks.bare import BareEngine
-from benchmarks.gguf_file import write_gguf
 from benchmarks.llama_cpp import start_llama_cpp
-from benchmarks.openvino_peer import OpenVino
+from benchmarks.llama_cpp_tools import write_gguf
+from benchmarks.openvino_peer import OPENVINO_READS, OpenVino
 from benchmarks.ours import start_torchberry
 from benchmarks.workloads import WORKLOADS, Contender, Round, run_round, warm_up
 from torchberry.api.archive import EngineSettings
+from torchberry.engine.network.checkpoint import open_checkpoint
 
 IDLE_SECONDS = 5
 FAR_BEHIND = 2.5
@@ -38,14 +39,16 @@ def main(
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # llama.cpp is fastest with bfloat16 where the processor multiplies it. OpenVINO reads none.
-        usual = "Q8_0" if quantize else "F16"
-        native = "BF16" if not quantize and "BF16" in bare.model.runner.info.description else usual
+        usual = "q8_0" if quantize else "f16"
+        native = "bf16" if not quantize and "BF16" in bare.model.runner.info.description else usual
         for kind in {usual, native}:
             write_gguf(bare.folder, folder / f"{kind}.gguf", kind)
         ours = stack.enter_context(start_torchberry(model, *flags))
         llama = stack.enter_context(start_llama_cpp(folder / f"{native}.gguf"))
         print(f"\n{model}, {bare.model.runner.info.description}\n")
-        peers: list[TextContender] = [llama, OpenVino(model, folder / f"{usual}.gguf")]
+        peers: list[TextContender] = [llama]
+        if open_checkpoint(bare.folder).config.model_type in OPENVINO_READS:
+            peers.append(OpenVino(model, folder / f"{usual}.gguf"))
         asyncio.run(_compare(model, ours, bare, peers, workload or list(WORKLOADS), rounds))
         for server in (ours, llama):
             print(f"Peak memory of {server.name}: {server.process.peak_bytes() / 1e6:,.0f} MB")

@@ -28,7 +28,11 @@ class CStoredMatrix(Structure):
 
 
 class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "format outputs inputs")
+    _fields_ = (
+        _fields(c_void_p, "panels bias")
+        + _fields(c_int32, "format outputs inputs")
+        + _fields(c_float, "scale")
+    )
 
 
 class CNorm(Structure):
@@ -44,19 +48,26 @@ class CRotary(Structure):
 class CAttention(Structure):
     _fields_ = (
         _fields(c_int32, "heads kv_heads head_dim window rotary")
+        + _fields(c_float, "scale")
         + _fields(c_int64, "cache_offset")
         + _fields(CNorm, "query_norm key_norm")
     )
 
 
+class CExperts(Structure):
+    _fields_ = _fields(POINTER(CMatrix), "gate_ups downs") + _fields(
+        c_int32, "count chosen renormalizes"
+    )
+
+
 class OpKind(enum.IntEnum):
-    EMBED, LINEAR, ADD, GATED, ATTENTION, KEEP_WANTED, LOGITS = range(7)
+    EMBED, LINEAR, ADD, GATED, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS = range(8)
 
 
 class COp(Structure):
     _fields_ = (
         *_fields(c_int32, "kind input output"),
-        *(("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention)),
+        *(("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention), ("experts", CExperts)),
     )
 
 

@@ -10,12 +10,12 @@ import torch
 
 from torchberry.engine.kernel import binding
 from torchberry.engine.loading.plan import LoadPlan
-from torchberry.engine.models import llama
+from torchberry.engine.models import llama, mixtral
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.ops import Attention, Rotary
+from torchberry.engine.network.ops import Attention, Experts, Rotary
 from torchberry.engine.network.program import Program
-from torchberry.engine.network.weights import Axis
+from torchberry.engine.network.weights import Axis, Linear
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
@@ -45,7 +45,10 @@ class RandomCheckpoint(Checkpoint):
 
 def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     """And those that failed before it."""
-    program = _small_program(plan.program.attentions if plan.program else [ANY_ATTENTION])
+    program = _small_program(
+        plan.program.attentions if plan.program else [ANY_ATTENTION],
+        has_experts=bool(plan.program and plan.program.routers),
+    )
     dtype = plan.dtype if plan.program else plan.checkpoint.dtype
     checkpoint = RandomCheckpoint(Path(), None, {}, dtype)
     failed: list[str] = []
@@ -58,7 +61,7 @@ def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     return None, failed
 
 
-def _small_program(attentions: list[Attention]) -> Program:
+def _small_program(attentions: list[Attention], has_experts: bool) -> Program:
     """It has every operation: a layer for each kind of attention given, and one with a window."""
     kinds = {(n.heads, n.kv_heads, n.head_dim, n.rotary, not n.head_norms): n for n in attentions}
     chosen = [
@@ -83,6 +86,11 @@ def _small_program(attentions: list[Attention]) -> Program:
             tied_embeddings=False,
         )
         layers.append(replace(llama.layer(config, index, biased=["o_proj"]), attention=each))
+    if has_experts:
+        # Only the least of them is left out, so a near tie that rounding turns changes little.
+        mlps = tuple(mixtral.expert(str(n), llama.MLP, hidden, Axis.whole(100)) for n in range(8))
+        experts = Experts(Linear.of("router", Axis.whole(8), hidden), mlps, chosen=7)
+        layers[0] = replace(layers[0], mlp=experts)
     return Program(llama.Llama(config, layers))
 
 

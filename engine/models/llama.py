@@ -1,12 +1,12 @@
 """Llama, and so SmolLM and SmolLM2. Families that differ from it in a part build on it."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.ops import Attention, Network, Ops, Rows
+from torchberry.engine.network.ops import Attention, Experts, Mlp, Network, Ops, Rows
 from torchberry.engine.network.weights import Axis, Linear, Norm
 
 QKV = ("q_proj", "k_proj", "v_proj")
@@ -20,25 +20,35 @@ class LlamaLayer:
     attention: Attention
     out: Linear
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Experts
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, layers: list[LlamaLayer]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        layers: list[LlamaLayer],
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        self.embedding_scale = embedding_scale
         self.layers, self.activation = layers, config.activation
         self.embedding = Linear.of("model.embed_tokens", config.vocabulary, config.hidden)
-        self.norm = Norm.of("model.norm", config.hidden.size, config.norm_epsilon)
+        norm = Norm.of("model.norm", config.hidden.size, config.norm_epsilon)
+        self.norm = replace(norm, scale=logit_scale)
         own_head = Linear.of("lm_head", config.vocabulary, config.hidden)
         self.lm_head = self.embedding if config.tied_embeddings else own_head
 
     def forward(self, ops: Ops[Rows]) -> Rows:
-        x = ops.embed(self.embedding)
+        x = ops.embed(self.embedding, self.embedding_scale)
         for layer in self.layers:
             qkv = ops.linear(layer.qkv, x, norm=layer.attention_norm)
             ops.linear(layer.out, ops.attention(qkv, layer.attention), add_to=x)
-            inner = ops.linear(layer.gate_up, x, norm=layer.mlp_norm, gated=self.activation)
-            ops.linear(layer.down, inner, add_to=x)
+            if isinstance(layer.mlp, Experts):
+                ops.experts(layer.mlp, x, norm=layer.mlp_norm, gated=self.activation, add_to=x)
+            else:
+                inner = ops.linear(layer.mlp.gate_up, x, norm=layer.mlp_norm, gated=self.activation)
+                ops.linear(layer.mlp.down, inner, add_to=x)
         return ops.logits(self.lm_head, x, norm=self.norm)
 
 
@@ -59,8 +69,10 @@ def layer(
         attention=Attention(heads, kv_heads, config.head_dim, config.rotary, window),
         out=projection("o_proj", hidden, config.queries),
         mlp_norm=Norm.of(f"{prefix}.post_attention_layernorm", hidden.size, config.norm_epsilon),
-        gate_up=Linear.fused(projection("gate_proj", inner), projection("up_proj", inner)),
-        down=projection("down_proj", hidden, inner),
+        mlp=Mlp(
+            Linear.fused(projection("gate_proj", inner), projection("up_proj", inner)),
+            projection("down_proj", hidden, inner),
+        ),
     )
 
 

@@ -10,16 +10,16 @@ from torchberry.engine.network.ops import Network
 from torchberry.engine.network.weights import Norm
 
 
+def layer(config: ModelConfig, index: int, window: int, biased: bool) -> llama.LlamaLayer:
+    plain = llama.layer(config, index, window, llama.ATTENTION * biased)
+    queries, keys = (
+        Norm.of(f"model.layers.{index}.self_attn.{name}", config.head_dim, config.norm_epsilon)
+        for name in ("q_norm", "k_norm")
+    )
+    return replace(plain, attention=replace(plain.attention, head_norms=(queries, keys)))
+
+
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
-    layers = []
-    for index, window in enumerate(windows_by_layer_type(stated)):
-        layer = llama.layer(config, index, window, llama.ATTENTION * stated.attention_bias)
-        queries, keys = (
-            Norm.of(f"model.layers.{index}.self_attn.{name}", config.head_dim, config.norm_epsilon)
-            for name in ("q_norm", "k_norm")
-        )
-        layers.append(
-            replace(layer, attention=replace(layer.attention, head_norms=(queries, keys)))
-        )
-    return llama.Llama(config, layers)
+    windows = enumerate(windows_by_layer_type(stated))
+    return llama.Llama(config, [layer(config, *each, stated.attention_bias) for each in windows])

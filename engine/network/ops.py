@@ -1,7 +1,7 @@
 """The operations that a model family is written in. Each is as coarse as a fused kernel."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -36,11 +36,29 @@ class Attention:
     """How many tokens a query sees, itself included. 0 is all."""
     head_norms: tuple[Norm, Norm] | None = None
     """Of each query and each key, before they are rotated. They have one epsilon."""
+    scale: float | None = None
+    """Of its scores, if not one over the root of `head_dim`."""
+
+
+class Mlp(NamedTuple):
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """MLPs of one shape. Each row takes the few that score best, weighted by the softmax."""
+
+    router: Linear
+    mlps: tuple[Mlp, ...]
+    chosen: int
+    renormalizes: bool = True
+    """The softmax is over the chosen alone."""
 
 
 class Ops(Protocol[Rows]):
-    def embed(self, table: Linear) -> Rows:
-        """The residual stream, in float32."""
+    def embed(self, table: Linear, scale: float = 1.0) -> Rows:
+        """The residual stream, in float32. The scale is for replaced embeddings too."""
 
     def linear(
         self,
@@ -59,6 +77,9 @@ class Ops(Protocol[Rows]):
 
     def attention(self, qkv: Rows, attention: Attention) -> Rows:
         """Takes queries, keys and values side by side, and may change them. Caches the last two."""
+
+    def experts(self, experts: Experts, x: Rows, *, norm: Norm, gated: str, add_to: Rows) -> None:
+        """Adds their mixture for `norm(x)`, in place."""
 
     def logits(self, weight: Linear, x: Rows, *, norm: Norm) -> Rows:
         """Of the rows that the step wants."""

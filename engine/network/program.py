@@ -13,7 +13,7 @@ import torch
 
 from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
-from torchberry.engine.network.ops import Attention, Network
+from torchberry.engine.network.ops import Attention, Experts, Network
 from torchberry.engine.network.weights import Block, Linear, Matrix, Norm
 
 M = TypeVar("M")
@@ -32,6 +32,7 @@ class Value:
 class EmbedOp:
     weight: Linear
     output: Value
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,22 @@ class AttentionOp:
 
 
 @dataclass(frozen=True)
+class ExpertsOp:
+    experts: Experts
+    input: Value
+    output: Value
+    norm: Norm
+    gated: str
+
+
+@dataclass(frozen=True)
 class LogitsOp:
     weight: Linear
     input: Value
     norm: Norm
 
 
-Op = EmbedOp | LinearOp | AttentionOp | LogitsOp
+Op = EmbedOp | LinearOp | AttentionOp | ExpertsOp | LogitsOp
 
 
 @dataclass(frozen=True)
@@ -73,8 +83,8 @@ class _Recorder:
     def __init__(self) -> None:
         self.ops: list[Op] = []
 
-    def embed(self, table: Linear) -> Value:
-        self.ops.append(EmbedOp(table, output := Value(table.inputs, is_residual=True)))
+    def embed(self, table: Linear, scale: float = 1.0) -> Value:
+        self.ops.append(EmbedOp(table, output := Value(table.inputs, is_residual=True), scale))
         return output
 
     def linear(
@@ -95,6 +105,9 @@ class _Recorder:
         self.ops.append(AttentionOp(attention, qkv, output))
         return output
 
+    def experts(self, experts: Experts, x: Value, *, norm: Norm, gated: str, add_to: Value) -> None:
+        self.ops.append(ExpertsOp(experts, x, add_to, norm, gated))
+
     def logits(self, weight: Linear, x: Value, *, norm: Norm) -> Value:
         self.ops.append(LogitsOp(weight, x, norm))
         return Value(weight.outputs)
@@ -111,12 +124,9 @@ class Program:
         self.buffers = _assign_buffers(self.ops)
         """For each, the first value that it holds. The others are like it."""
         self.norms = list(dict.fromkeys(_norms(self.ops)))
-        self.linears = {
-            op.weight: op.gated if isinstance(op, LinearOp) else None
-            for op in self.ops
-            if not isinstance(op, AttentionOp)
-        }
+        self.linears = dict(_linears(self.ops))
         """With the activation that gates each."""
+        self.routers = {op.experts.router for op in self.ops if isinstance(op, ExpertsOp)}
 
     @property
     def blocks(self) -> list[Block]:
@@ -142,18 +152,28 @@ class Program:
         checkpoint.refuse_unused(checkpoint.tensors.keys() - {block.name for block in self.blocks})
 
     def load(
-        self, checkpoint: Checkpoint, device: torch.device, keep: Callable[[Matrix, bool], M]
+        self, checkpoint: Checkpoint, device: torch.device, keep: Callable[[Linear, Matrix], M]
     ) -> Weights[M]:
-        """`keep(matrix, gated)` turns each into the back end's form as it is read."""
+        """`keep` turns each into the back end's form as it is read."""
         matrices = {}
-        for linear, gated in self.linears.items():
-            matrices[linear] = keep(linear.read(checkpoint), bool(gated))
+        for linear in self.linears:
+            matrices[linear] = keep(linear, linear.read(checkpoint))
             if checkpoint.tensors:  # a made-up one has none, and is no part of the model's loading
                 report_progress(len(matrices), len(self.linears))
         norms = {
-            n: n.weight.read(checkpoint).to(device, torch.float32, copy=True) for n in self.norms
+            n: n.weight.read(checkpoint).to(device, torch.float32) * n.scale for n in self.norms
         }
         return Weights(matrices, norms)
+
+
+def _linears(ops: list[Op]) -> Iterator[tuple[Linear, str | None]]:
+    for op in ops:
+        if isinstance(op, ExpertsOp):
+            yield op.experts.router, None
+            for gate_up, down in op.experts.mlps:
+                yield from ((gate_up, op.gated), (down, None))
+        elif not isinstance(op, AttentionOp):
+            yield op.weight, op.gated if isinstance(op, LinearOp) else None
 
 
 def _norms(ops: list[Op]) -> Iterator[Norm]:

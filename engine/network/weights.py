@@ -1,6 +1,6 @@
 """Describes a model's weights by where they are stored. Each back end loads its own form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -31,7 +31,8 @@ class Block(NamedTuple):
 
     def read(self, checkpoint: Checkpoint) -> torch.Tensor:
         own = tuple(slice(axis.own.start, axis.own.stop) for axis in self.axes)
-        return checkpoint.read(self.name, *self.stored_shape)[own]
+        values = checkpoint.read(self.name, *self.stored_shape)[own]
+        return values.squeeze(0) if len(own) > 2 else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,8 @@ class Norm:
 
     weight: Block
     epsilon: float
+    scale: float = 1.0
+    """Multiplies its weight."""
 
     @classmethod
     def of(cls, name: str, size: int, epsilon: float) -> "Norm":
@@ -52,6 +55,8 @@ class Linear:
 
     weights: tuple[Block, ...]
     biases: tuple[Block, ...] = ()
+    scale: float = 1.0
+    """Multiplies its products, bias and all."""
 
     @classmethod
     def of(cls, name: str, outputs: Axis, inputs: Axis, bias: bool = False) -> "Linear":
@@ -75,18 +80,25 @@ class Linear:
             start += size
         return cls.fused(*parts)
 
+    def one_of(self, index: int, count: int) -> "Linear":
+        """Where its tensors hold a stack of `count` such matrices."""
+        stack = Axis(count, range(index, index + 1))
+        return replace(
+            self, weights=tuple(Block(name, (stack, *axes)) for name, axes in self.weights)
+        )
+
     @property
     def outputs(self) -> int:
-        return sum(len(block.axes[0].own) for block in self.weights)
+        return sum(len(block.axes[-2].own) for block in self.weights)
 
     @property
     def inputs(self) -> int:
-        return len(self.weights[0].axes[1].own)
+        return len(self.weights[0].axes[-1].own)
 
     @property
     def is_partial(self) -> bool:
         """Its product must be added to those of the other ranks."""
-        return self.inputs < self.weights[0].axes[1].size
+        return self.inputs < self.weights[0].axes[-1].size
 
     def read(self, checkpoint: Checkpoint) -> "Matrix":
         def joined(blocks: tuple[Block, ...]) -> torch.Tensor:

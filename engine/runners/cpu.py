@@ -4,6 +4,7 @@ import itertools
 import mmap
 from array import array
 from ctypes import c_int32
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,9 +14,17 @@ from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.binding import CAttention, CMatrix, CNorm, COp, OpKind, WeightFormat
 from torchberry.engine.kernel.packing import FORMATS, pack
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.network.ops import Attention
-from torchberry.engine.network.program import AttentionOp, EmbedOp, LinearOp, LogitsOp, Op, Program
-from torchberry.engine.network.weights import Matrix, Norm
+from torchberry.engine.network.ops import Attention, Experts
+from torchberry.engine.network.program import (
+    AttentionOp,
+    EmbedOp,
+    ExpertsOp,
+    LinearOp,
+    LogitsOp,
+    Op,
+    Program,
+)
+from torchberry.engine.network.weights import Linear, Matrix, Norm
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
 
@@ -63,7 +72,7 @@ class CpuRunner:
             verifies_drafts=True,
         )
         # The kernel holds pointers into these.
-        self._weights = program.load(checkpoint, self.info.device, self._pack)
+        self._weights = program.load(checkpoint, self.info.device, partial(self._pack, program))
         self._rotaries = list(dict.fromkeys(filter(None, (n.rotary for n in program.attentions))))
         offsets = itertools.accumulate(self.info.cache.layer_bytes, initial=0)
         self._cache_offsets = dict(zip(program.attentions, offsets, strict=False))
@@ -89,10 +98,13 @@ class CpuRunner:
         self._workspace.step(self._program, flat, logits.ctypes.data)
         return StepOutput(torch.from_numpy(logits[:, : self.info.logit_width]))
 
-    def _pack(self, matrix: Matrix, gated: bool) -> CMatrix:
-        return pack(
-            self._workspace, matrix.weight.to(self._dtype), matrix.bias, self._format, gated
-        )
+    def _pack(self, program: Program, linear: Linear, matrix: Matrix) -> CMatrix:
+        # A router is small, and rounding its scores would choose other experts.
+        format = WeightFormat.FLOAT32 if linear in program.routers else self._format
+        weight, gated = matrix.weight.to(self._dtype), bool(program.linears[linear])
+        packed = pack(self._workspace, weight, matrix.bias, format, gated)
+        packed.scale = linear.scale
+        return packed
 
     def _translate(self, program: Program) -> binding.CProgram:
         ops = [self._op(op) for op in program.ops]
@@ -119,14 +131,19 @@ class CpuRunner:
     def _op(self, op: Op) -> COp:
         matrices = self._weights.matrices
         match op:
-            case EmbedOp(table, output):
-                return COp(OpKind.EMBED, 0, output.buffer, matrices[table])
+            case EmbedOp(table, output, scale):
+                embed = COp(OpKind.EMBED, 0, output.buffer, matrices[table])
+                embed.matrix.scale = scale
+                return embed
             case LinearOp(weight, x, output, norm, gated, adds):
                 kind = OpKind.GATED if gated else OpKind.ADD if adds else OpKind.LINEAR
                 return COp(kind, x.buffer, output.buffer, matrices[weight], self._norm(norm))
             case AttentionOp(attention, qkv, output):
                 layer = self._attention(attention)
                 return COp(OpKind.ATTENTION, qkv.buffer, output.buffer, attention=layer)
+            case ExpertsOp(experts, x, output, norm):
+                parts = x.buffer, output.buffer, matrices[experts.router], self._norm(norm)
+                return COp(OpKind.EXPERTS, *parts, experts=self._experts(experts))
             case LogitsOp(weight, x, norm):
                 return COp(OpKind.LOGITS, x.buffer, 0, matrices[weight], self._norm(norm))
 
@@ -134,9 +151,16 @@ class CpuRunner:
         return CAttention(
             *(each.heads, each.kv_heads, each.head_dim, each.window),
             self._rotaries.index(each.rotary) if each.rotary else -1,
+            each.scale or 0,
             self._cache_offsets[each],
             *map(self._norm, each.head_norms or ()),
         )
+
+    def _experts(self, each: Experts) -> binding.CExperts:
+        count, matrices = len(each.mlps), self._weights.matrices
+        kinds = zip(*each.mlps, strict=True)
+        gate_ups, downs = ((CMatrix * count)(*(matrices[one] for one in kind)) for kind in kinds)
+        return binding.CExperts(gate_ups, downs, count, each.chosen, each.renormalizes)
 
     def _norm(self, norm: Norm | None) -> CNorm:
         return CNorm(self._weights.norms[norm].data_ptr(), norm.epsilon) if norm else CNorm()

@@ -12,7 +12,7 @@ from torchberry.engine.cache.spec import KvFormat
 from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import replace_rows, upload
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.network.ops import Attention
+from torchberry.engine.network.ops import Attention, Experts
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.weights import Linear, Matrix, Norm
 from torchberry.engine.runners.interface import RunnerInfo
@@ -61,7 +61,7 @@ class TorchRunner:
         self.kv.copy_pages(step.copies)
         return StepOutput(self.program.network.forward(TorchOps(self, step)))
 
-    def _keep(self, matrix: Matrix, _gated: bool) -> Matrix:
+    def _keep(self, _linear: Linear, matrix: Matrix) -> Matrix:
         """Copies, so that no file stays mapped."""
         weight, bias = matrix
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -81,7 +81,7 @@ class TorchOps:
             angles = positions[:, None, None] * frequencies
             self._rotations[rotary] = angles.cos() * rotary.scale, angles.sin() * rotary.scale
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         tokens = self._integers(self._step.tokens)
         if self._step.carried:
             token_ids, sources = self._step.carried
@@ -89,7 +89,7 @@ class TorchOps:
         residual = self._runner.weights.matrices[table].weight[tokens].float()
         replace_rows(residual, self._step.embeddings)
         self._runner.rank.spread(residual)
-        return residual
+        return residual * scale
 
     def linear(
         self,
@@ -100,8 +100,7 @@ class TorchOps:
         gated: str | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        x = (self._normed(x, norm) if norm else x).to(self._runner.dtype)
-        product = functional.linear(x, *self._runner.weights.matrices[weight]).float()
+        product = self._product(weight, self._normed(x, norm) if norm else x)
         if weight.is_partial:
             self._runner.rank.sum(product)
         if gated:
@@ -119,11 +118,35 @@ class TorchOps:
         keys, values = self._runner.caches[attention]
         keys[self._slots], values[self._slots] = key.to(keys.dtype), value.to(keys.dtype)
         each = zip(query.to(keys.dtype).split(self._lengths), self._contexts, strict=True)
-        return torch.cat([attend(q, keys[own], values[own], attention.window) for q, own in each])
+        window, scale = attention.window, attention.scale
+        return torch.cat([attend(q, keys[own], values[own], window, scale) for q, own in each])
+
+    def experts(
+        self, experts: Experts, x: Tensor, *, norm: Norm, gated: str, add_to: Tensor
+    ) -> None:
+        x = self._normed(x, norm)
+        weights, chosen = self.linear(experts.router, x).softmax(1).topk(experts.chosen)
+        if experts.renormalizes:
+            weights /= weights.sum(1, keepdim=True)
+        mixture = torch.zeros_like(add_to)
+        for index in chosen.unique().tolist():
+            rows, choices = torch.where(chosen == index)
+            gate_up, down = experts.mlps[index]
+            inner = self.linear(gate_up, x[rows], gated=gated)
+            mixture[rows] += self._product(down, inner) * weights[rows, choices, None]
+        if experts.mlps[0].down.is_partial:
+            self._runner.rank.sum(mixture)
+        add_to += mixture
 
     def logits(self, weight: Linear, x: Tensor, *, norm: Norm) -> Tensor:
         wanted = self._integers(self._step.wanted if self._runner.rank.leads else [])
         return self.linear(weight, x[wanted], norm=norm)
+
+    def _product(self, weight: Linear, x: Tensor) -> Tensor:
+        product = functional.linear(
+            x.to(self._runner.dtype), *self._runner.weights.matrices[weight]
+        )
+        return product.float() if weight.scale == 1 else product.float() * weight.scale
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:
         weight = self._runner.weights.norms[norm]
@@ -139,11 +162,15 @@ def rotate(heads: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
     return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], -1)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float | None = None
+) -> Tensor:
     """Each is [tokens, heads, head_dim]; the queries belong to the last of the keys' tokens."""
     index = torch.arange(len(keys), device=keys.device)
     distance = index[-len(queries) :, None] - index
     visible = (distance >= 0) & (distance < (window or len(keys)))
     query, key, value = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    mixed = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+    mixed = functional.scaled_dot_product_attention(
+        query, key, value, visible, scale=scale, enable_gqa=True
+    )
     return mixed[0].transpose(0, 1).flatten(1)

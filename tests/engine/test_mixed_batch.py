@@ -63,6 +63,7 @@ def summary(result):
     ("subject", "seed"),
     [
         *(("kernel", seed) for seed in range(12)),
+        ("experts", 0),
         ("torch", 1),
         ("bart", 2),
         ("bart", 3),

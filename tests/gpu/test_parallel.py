@@ -31,8 +31,14 @@ REQUESTS = [
         (False, BIASED | {"num_key_value_heads": 3}),
         (True, BIASED | {"num_key_value_heads": 1}),
         (False, {"model_type": "phi3", "num_hidden_layers": 2}),
+        (False, {"model_type": "granitemoe", "num_hidden_layers": 2, "residual_multiplier": 0.5}),
     ],
-    ids=["torch pass, uneven parts", "kernels, a shared key head", "projections stored fused"],
+    ids=[
+        "torch pass, uneven parts",
+        "kernels, a shared key head",
+        "projections stored fused",
+        "experts",
+    ],
 )
 def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
     if triton and torch.cuda.device_count() == 1:

@@ -42,7 +42,10 @@ def _loader(config):
 
 def _in_float32(folder):
     loader = _loader(AutoConfig.from_pretrained(folder))
-    return loader.from_pretrained(folder, dtype=torch.float32).eval()
+    # Its faster experts refuse sizes that are no multiple of a vector's width.
+    return loader.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
 
 
 def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):

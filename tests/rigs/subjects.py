@@ -30,6 +30,7 @@ BART = NO_ATTENTION | {
 }
 TINY = {
     "kernel": ("llama", {}),
+    "experts": ("granitemoe", {}),
     "torch": ("qwen3", {}),
     "mamba": ("mamba", NO_ATTENTION | {"intermediate_size": ...}),
     "bart": ("bart", BART | {"scale_embedding": True}),

@@ -171,7 +171,7 @@ struct PagedAttention {
     uint32_t* rounded = reinterpret_cast<uint32_t*>(mixed[count]);
     const Block following = first_block(std::min(task + 1, tasks() - 1));
 
-    const float softmax_scale = LOG2_E / std::sqrt(float(head_dim));
+    const float softmax_scale = layer.scale ? LOG2_E * layer.scale : LOG2_E / std::sqrt(float(head_dim));
     Query queries[MAX_QUERIES];
     int begin = INT32_MAX, end = 0;
     for (int q = 0; q < count; ++q) {

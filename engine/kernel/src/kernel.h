@@ -41,6 +41,7 @@ struct Matrix {
   int32_t format;
   int32_t outputs;  // padded to whole panels
   int32_t inputs;
+  float scale;  // of its products
 };
 
 struct Norm {
@@ -58,19 +59,26 @@ struct Attention {
   int32_t heads, kv_heads, head_dim;
   int32_t window;        // 0 attends to everything
   int32_t rotary;        // which of the program's, or -1
+  float scale;           // of its scores; 0 is the usual one
   int64_t cache_offset;  // where its part of a page starts: for each kv head, a Page of cache.h
   Norm query_norm, key_norm;
 };
 
+struct Experts {
+  const Matrix *gate_ups, *downs;
+  int32_t count, chosen, renormalizes;
+};
+
 // LINEAR, ADD and GATED are the forms of `Ops.linear`. After KEEP_WANTED, buffers hold the wanted rows alone.
-enum class OpKind : int32_t { EMBED, LINEAR, ADD, GATED, ATTENTION, KEEP_WANTED, LOGITS };
+enum class OpKind : int32_t { EMBED, LINEAR, ADD, GATED, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS };
 
 struct Op {
   OpKind kind;
   int32_t input, output;  // buffers
-  Matrix matrix;
+  Matrix matrix;          // for EXPERTS, the router
   Norm norm;
   Attention attention;
+  Experts experts;
 };
 
 struct Program {
@@ -128,7 +136,7 @@ struct Workspace {
   explicit Workspace(int threads) : pool(threads), scratch(threads) {}
   Arena weights, patches;
   ThreadPool pool;
-  Buffer inputs;
+  Buffer inputs, expert_scores, expert_inner, expert_results;
   std::vector<Buffer> buffers;  // the program's, and then one for each rotary embedding
   std::vector<Buffer> scratch;  // one for each thread
 };

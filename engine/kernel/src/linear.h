@@ -5,6 +5,12 @@
 
 constexpr int LEAD = 6144;  // bytes between the weights in use and those being fetched
 
+inline Rows rows_of(Buffer& buffer, int rows, int width) {
+  // The extra cache line keeps rows whose width is a power of two out of each other's cache sets.
+  const size_t stride = padded(width, GROUP) + 16;
+  return {buffer.hold<float>(rows * stride), stride};
+}
+
 template <class Job>
 void each_row(ThreadPool& pool, int rows, const Job& job) {
   constexpr int ROWS = 4;
@@ -92,9 +98,17 @@ void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x
     UNROLL for (int c = 0; c < ACROSS; ++c) {
       values[c] = reader.scaled(load(sums[r] + c * LANES), c * LANES);
       if (matrix.bias) values[c] += load(matrix.bias + column + c * LANES);
+      values[c] *= matrix.scale;
     }
     finish(into, values, column, out[r]);
   }
+}
+
+// A block of rows stays in the second-level cache while the weights stream past it. Each block
+// decodes coded weights again, so those take more rows.
+template <class F>
+int block_rows(int groups) {
+  return std::clamp<int>(320 * 1024 / (groups * sizeof(typename F::Input)), 24, IS_CODED<F> ? BLOCK_ROWS : 96);
 }
 
 inline void linear(Workspace& space, const Matrix& matrix, const Activations& from, Into into, Rows out) {
@@ -106,10 +120,7 @@ inline void linear(Workspace& space, const Matrix& matrix, const Activations& fr
     const int groups = groups_of(matrix.inputs);
     Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows + SPARE_INPUTS);
     each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix.inputs, inputs); });
-    // A block of rows stays in the second-level cache while the weights stream past it. Each block
-    // decodes coded weights again, so those take more rows.
-    const int most = std::clamp<int>(320 * 1024 / (groups * sizeof(Input)), 24, IS_CODED<F> ? BLOCK_ROWS : 96);
-    const int blocks = (rows + most - 1) / most;
+    const int most = block_rows<F>(groups), blocks = (rows + most - 1) / most;
     space.pool.run(blocks * panels, [&](int task, int) {
       const int64_t block = task / panels;
       const int first = rows * block / blocks, end = rows * (block + 1) / blocks;

@@ -38,7 +38,7 @@ inline Matrix pack(const StoredMatrix& source, WeightFormat format, Workspace& s
       F::pack(rows, groups, panels + panel * size, space.patches);
     });
   });
-  return {panels, bias, format, outputs, source.inputs};
+  return {panels, bias, format, outputs, source.inputs, 1};
 }
 
 // Writes whole groups.

@@ -8,6 +8,7 @@
 #include "amx_tiles.h"
 #endif
 #include "linear.h"
+#include "experts.h"
 #include "cache.h"
 #include "query_groups.h"
 #include "attention.h"
@@ -27,12 +28,6 @@ inline void rotate(float* head, const float* rotation, int pairs) {
   }
 }
 
-inline Rows rows_of(Buffer& buffer, int rows, int width) {
-  // The extra cache line keeps rows whose width is a power of two out of each other's cache sets.
-  const size_t stride = padded(width, GROUP) + 16;
-  return {buffer.hold<float>(rows * stride), stride};
-}
-
 template <class KvFormat>
 class Step {
  public:
@@ -48,15 +43,15 @@ class Step {
 
   void run(const Op& op, float* logits) {
     const Rows x = buffers_[op.input], out = buffers_[op.output];
-    const auto product = [&](Into into, Rows to) {
-      linear(space_, op.matrix, {x, rows_, op.norm.weight, op.norm.epsilon}, into, to);
-    };
+    const Activations from{x, rows_, op.norm.weight, op.norm.epsilon};
+    const auto product = [&](Into into, Rows to) { linear(space_, op.matrix, from, into, to); };
     switch (op.kind) {
       case OpKind::EMBED: return embed_rows(op.matrix, out);
       case OpKind::LINEAR: return product(Into::PLAIN, out);
       case OpKind::ADD: return product(Into::RESIDUAL, out);
       case OpKind::GATED: return product(Into::GATED, out);
       case OpKind::ATTENTION: return attention(op.attention, x, out);
+      case OpKind::EXPERTS: return add_experts(space_, op.matrix, op.experts, from, out);
       case OpKind::KEEP_WANTED: return keep_wanted();
       case OpKind::LOGITS: return product(Into::PLAIN, {logits, size_t(op.matrix.outputs)});
     }
@@ -79,6 +74,9 @@ class Step {
     each_row(space_.pool, rows_, [&](int row) { embed(table, input_.tokens[row], out[row]); });
     for (int i = 0; i < input_.replaced_count; ++i)
       std::copy_n(input_.embeddings + size_t(i) * table.inputs, table.inputs, out[input_.replaced[i]]);
+    if (table.scale != 1)
+      for (int row = 0; row < rows_; ++row)
+        for (int d = 0; d < table.inputs; ++d) out[row][d] *= table.scale;
   }
 
   void attention(const Attention& layer, Rows qkv, Rows out) {

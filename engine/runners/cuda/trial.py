@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from torchberry.engine.network.program import Program
+from torchberry.engine.network.program import EmbedOp, Program
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
@@ -15,6 +15,12 @@ TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
 
 
 def lacks(program: Program) -> str | None:
+    if program.routers:
+        return "experts on a GPU"
+    scales = [op.scale for op in program.ops if isinstance(op, EmbedOp)]
+    scales += [each.scale for each in program.linears]
+    if set(scales) != {1} or any(each.scale for each in program.attentions):
+        return "scaled embeddings, products or scores on a GPU"
     shapes = {(each.heads, each.kv_heads, each.head_dim) for each in program.attentions}
     if len(shapes) > 1:
         return "layers with different heads"

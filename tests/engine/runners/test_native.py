@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.rigs.engine import load, logits_of
 from tests.rigs.kernels import KERNELS, kernel_named
-from tests.rigs.models import save_tiny_model, variant
+from tests.rigs.models import byte_tokenizer, save_tiny_model, variant
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.cache.sequence import Segment
@@ -41,7 +41,28 @@ LONGROPE = PARTIAL | {
 }
 PHI = {"hidden_size": 96, "head_dim": 16}
 SLIDING = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.5,
+    "attention_bias": True,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 37, "num_experts_per_tok": 4, "moe_intermediate_size": 21}
 MODELS = {
+    "granite": ("granite", GRANITE | {"mlp_bias": True, "tie_word_embeddings": True}),
+    "granitemoe": ("granitemoe", GRANITE | EXPERTS),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 19, "layer_types": ["full_attention", *["sliding_attention"] * 2]},
+    ),
+    "mixtral": ("mixtral", EXPERTS | {"sliding_window": 21}),
+    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3-moe-sparse": (
+        "qwen3_moe",
+        QWEN_EXPERTS | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 19},
+    ),
     "llama": ("llama", {}),
     "llama-biased-tied": (
         "llama",
@@ -107,6 +128,12 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
     return found
 
 
+def with_every_expert(changes):
+    """For where rounding would turn a near tie between two experts."""
+    count = changes.get("num_experts") or changes.get("num_local_experts")
+    return changes | {"num_experts_per_tok": count} if count else changes
+
+
 def random_prompts(*lengths):
     rng = random.Random(1)
     return [rng.choices(range(261), k=length) for length in lengths]
@@ -124,6 +151,8 @@ def test_the_kernel_was_compiled():
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers(tmp_path, name, dtype):
     model_type, changes = MODELS[name]
+    if dtype != torch.float32:
+        changes = with_every_expert(changes)
     reference = save_tiny_model(tmp_path, model_type, dtype, **changes)
     prompts = random_prompts(1, 16, 17, 95, 150)
     with torch.no_grad():
@@ -138,10 +167,10 @@ def test_logits_match_transformers(tmp_path, name, dtype):
             torch.testing.assert_close(logits, right[i][end - 1], atol=tolerance, rtol=0, msg=path)
 
 
-@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen3", "llama-wide-heads"])
+@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen3", "llama-wide-heads", "granitemoe"])
 def test_int8_logits_stay_near_transformers(tmp_path, name):
     model_type, changes = MODELS[name]
-    reference = save_tiny_model(tmp_path, model_type, torch.float32, **changes)
+    reference = save_tiny_model(tmp_path, model_type, torch.float32, **with_every_expert(changes))
     prompts = random_prompts(1, 95)
     with torch.no_grad():
         right = [reference(torch.tensor([prompt])).logits[0] for prompt in prompts]
@@ -153,7 +182,9 @@ def test_int8_logits_stay_near_transformers(tmp_path, name):
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("path", KERNELS)
-@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen2-window", "llama-wide-heads"])
+@pytest.mark.parametrize(
+    "name", ["llama-biased-tied", "qwen2-window", "llama-wide-heads", "mixtral", "qwen3-moe"]
+)
 def test_logits_are_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, name, path, quantize):
     model_type, changes = MODELS[name]
     save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes)
@@ -299,6 +330,16 @@ def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypat
 def test_a_config_is_never_half_understood(model_type, changes, named):
     checkpoint = Checkpoint(None, AutoConfig.for_model(model_type, **changes), {})
     assert named in plan_loading(checkpoint, EngineSettings(), None).lacking
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3-moe"])
+def test_experts_saved_as_transformers_holds_them_go_through_transformers(tmp_path, name):
+    model_type, changes = MODELS[name]
+    model = save_tiny_model(tmp_path / "published", model_type, **changes)
+    model.save_pretrained(tmp_path / "merged", save_original_format=False)
+    byte_tokenizer().save_pretrained(tmp_path / "merged")
+    plan = plan_loading(open_checkpoint(tmp_path / "merged"), EngineSettings(), None)
+    assert "save_original_format" in plan.lacking
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,10 @@ ARCHITECTURES = {
     "opt": (PLAIN | {"ffn_dim": 77, "word_embed_proj_dim": 40}, BATCHED),
     "bloom": (PLAIN, BATCHED),
     "falcon": (PLAIN, BATCHED),
-    "granite": ({}, BATCHED),
+    "olmo2": ({}, BATCHED),
     "gemma2": (ROTARY | {"sliding_window": 9}, BATCHED),
     "gemma3_text": (ROTARY | {"sliding_window": 9}, BATCHED),
-    "mixtral": ({"num_local_experts": 4, "hidden_size": 64, "intermediate_size": 80}, BATCHED),
+    "phimoe": ({"num_local_experts": 4, "hidden_size": 64, "intermediate_size": 80}, BATCHED),
     "llama": ({"hidden_act": "gelu"}, BATCHED),
     "mamba": (NO_ATTENTION | {"intermediate_size": ...}, ALONE),
     "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "head_dim": ...}, ALONE),
@@ -132,7 +132,7 @@ def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):
         load(folder)
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe", "gemma2", "mamba", "m2m_100"])
+@pytest.mark.parametrize("model_type", ["granitemoeshared", "gemma2", "mamba", "m2m_100"])
 def test_16_bit_rounding_is_not_taken_for_a_fault(tmp_path, model_type):
     """Many layers of many experts, so that rounding sends some token to another."""
     experts = {"num_local_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 12}
