@@ -36,7 +36,7 @@ class CMatrix(Structure):
 
 
 class CNorm(Structure):
-    _fields_ = _fields(c_void_p, "weight") + _fields(c_float, "epsilon")
+    _fields_ = _fields(c_void_p, "weight") + _fields(c_float, "epsilon") + _fields(c_int32, "size")
 
 
 class CRotary(Structure):
@@ -48,7 +48,7 @@ class CRotary(Structure):
 class CAttention(Structure):
     _fields_ = (
         _fields(c_int32, "heads kv_heads head_dim window rotary")
-        + _fields(c_float, "scale")
+        + _fields(c_float, "scale softcap")
         + _fields(c_int64, "cache_offset")
         + _fields(CNorm, "query_norm key_norm")
     )
@@ -61,13 +61,15 @@ class CExperts(Structure):
 
 
 class OpKind(enum.IntEnum):
-    EMBED, LINEAR, ADD, GATED, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS = range(8)
+    EMBED, LINEAR, ADD, GATED_SILU, GATED_GELU = range(5)
+    NORM, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS = range(5, 10)
 
 
 class COp(Structure):
     _fields_ = (
         *_fields(c_int32, "kind input output"),
         *(("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention), ("experts", CExperts)),
+        ("softcap", c_float),
     )
 
 

@@ -10,10 +10,10 @@ import torch
 
 from torchberry.engine.kernel import binding
 from torchberry.engine.loading.plan import LoadPlan
-from torchberry.engine.models import llama, mixtral
+from torchberry.engine.models import gemma2, llama
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.ops import Attention, Experts, Rotary
+from torchberry.engine.network.ops import Attention, Experts, Mlp, Rotary
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.weights import Axis, Linear
 from torchberry.engine.runners.cpu import CpuRunner
@@ -45,10 +45,7 @@ class RandomCheckpoint(Checkpoint):
 
 def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     """And those that failed before it."""
-    program = _small_program(
-        plan.program.attentions if plan.program else [ANY_ATTENTION],
-        has_experts=bool(plan.program and plan.program.routers),
-    )
+    program = _small_program(plan.program)
     dtype = plan.dtype if plan.program else plan.checkpoint.dtype
     checkpoint = RandomCheckpoint(Path(), None, {}, dtype)
     failed: list[str] = []
@@ -61,12 +58,13 @@ def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     return None, failed
 
 
-def _small_program(attentions: list[Attention], has_experts: bool) -> Program:
-    """It has every operation: a layer for each kind of attention given, and one with a window."""
+def _small_program(real: Program | None) -> Program:
+    """The real one's operations: a layer for each kind of attention, and one with a window."""
+    attentions = real.attentions if real else [ANY_ATTENTION]
     kinds = {(n.heads, n.kv_heads, n.head_dim, n.rotary, not n.head_norms): n for n in attentions}
     chosen = [
-        *(replace(n, window=0) for n in kinds.values()),
-        replace(attentions[0], window=WINDOW),
+        *(_for_random_weights(n, 0) for n in kinds.values()),
+        _for_random_weights(attentions[0], WINDOW),
     ]
     layers = []
     for index, each in enumerate(chosen):
@@ -81,17 +79,33 @@ def _small_program(attentions: list[Attention], has_experts: bool) -> Program:
             keys=keys,
             head_dim=each.head_dim,
             norm_epsilon=1e-6,
-            activation="silu",
+            activation=next(filter(None, real.linears.values())) if real else "silu",
             rotary=ANY_ROTARY,
             tied_embeddings=False,
         )
         layers.append(replace(llama.layer(config, index, biased=["o_proj"]), attention=each))
-    if has_experts:
+    if real and real.routers:
         # Only the least of them is left out, so a near tie that rounding turns changes little.
-        mlps = tuple(mixtral.expert(str(n), llama.MLP, hidden, Axis.whole(100)) for n in range(8))
+        mlps = tuple(Mlp.of(str(n), llama.MLP, hidden, Axis.whole(100)) for n in range(8))
         experts = Experts(Linear.of("router", Axis.whole(8), hidden), mlps, chosen=7)
         layers[0] = replace(layers[0], mlp=experts)
+    if real and real.has_post_norms:
+        norm = replace(layers[0].mlp_norm, scale=0.5)
+        normed = [
+            gemma2.PostNormLayer(n.qkv, n.attention, n.out, llama.mlp(config, index), *[norm] * 4)
+            for index, n in enumerate(layers)
+        ]
+        return Program(gemma2.PostNormNetwork(config, normed, norm, 10, softcap=5))
     return Program(llama.Llama(config, layers))
+
+
+def _for_random_weights(real: Attention, window: int) -> Attention:
+    """A model's own scale and offsets would leave scores too flat to tell by, or too sharp."""
+    norms = real.head_norms and (
+        replace(real.head_norms[0], offset=0),
+        replace(real.head_norms[1], offset=0),
+    )
+    return replace(real, window=window, scale=None, head_norms=norms)
 
 
 def _fault_in_steps(

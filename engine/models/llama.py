@@ -33,14 +33,12 @@ class Llama:
     ) -> None:
         self.embedding_scale = embedding_scale
         self.layers, self.activation = layers, config.activation
-        self.embedding = Linear.of("model.embed_tokens", config.vocabulary, config.hidden)
+        self.embedding, self.lm_head = embeddings(config)
         norm = Norm.of("model.norm", config.hidden.size, config.norm_epsilon)
         self.norm = replace(norm, scale=logit_scale)
-        own_head = Linear.of("lm_head", config.vocabulary, config.hidden)
-        self.lm_head = self.embedding if config.tied_embeddings else own_head
 
     def forward(self, ops: Ops[Rows]) -> Rows:
-        x = ops.embed(self.embedding, self.embedding_scale)
+        x = ops.embed(self.embedding, self.embedding_scale, replaced_scale=self.embedding_scale)
         for layer in self.layers:
             qkv = ops.linear(layer.qkv, x, norm=layer.attention_norm)
             ops.linear(layer.out, ops.attention(qkv, layer.attention), add_to=x)
@@ -52,15 +50,25 @@ class Llama:
         return ops.logits(self.lm_head, x, norm=self.norm)
 
 
+def embeddings(config: ModelConfig) -> tuple[Linear, Linear]:
+    """Of the input, and of the output."""
+    embedding = Linear.of("model.embed_tokens", config.vocabulary, config.hidden)
+    own_head = Linear.of("lm_head", config.vocabulary, config.hidden)
+    return embedding, embedding if config.tied_embeddings else own_head
+
+
+def mlp(config: ModelConfig, index: int, biased: Container[str] = ()) -> Mlp:
+    return Mlp.of(f"model.layers.{index}.mlp", MLP, config.hidden, config.intermediate, biased)
+
+
 def layer(
     config: ModelConfig, index: int, window: int = 0, biased: Container[str] = ()
 ) -> LlamaLayer:
     """`biased` names the projections that have a bias."""
-    prefix, hidden, inner = f"model.layers.{index}", config.hidden, config.intermediate
+    prefix, hidden = f"model.layers.{index}", config.hidden
 
     def projection(name: str, outputs: Axis, inputs: Axis = hidden) -> Linear:
-        block = "mlp" if name in MLP else "self_attn"
-        return Linear.of(f"{prefix}.{block}.{name}", outputs, inputs, name in biased)
+        return Linear.of(f"{prefix}.self_attn.{name}", outputs, inputs, name in biased)
 
     heads, kv_heads = (len(axis.own) // config.head_dim for axis in (config.queries, config.keys))
     return LlamaLayer(
@@ -69,10 +77,7 @@ def layer(
         attention=Attention(heads, kv_heads, config.head_dim, config.rotary, window),
         out=projection("o_proj", hidden, config.queries),
         mlp_norm=Norm.of(f"{prefix}.post_attention_layernorm", hidden.size, config.norm_epsilon),
-        mlp=Mlp(
-            Linear.fused(projection("gate_proj", inner), projection("up_proj", inner)),
-            projection("down_proj", hidden, inner),
-        ),
+        mlp=mlp(config, index, biased),
     )
 
 

@@ -16,12 +16,6 @@ def require_published_layout(checkpoint: Checkpoint) -> None:
         raise Unsupported("experts that were saved with save_original_format=False")
 
 
-def expert(prefix: str, names: tuple[str, ...], hidden: Axis, inner: Axis) -> Mlp:
-    gate, up, down = (f"{prefix}.{name}" for name in names)
-    gate_up = Linear.fused(Linear.of(gate, inner, hidden), Linear.of(up, inner, hidden))
-    return Mlp(gate_up, Linear.of(down, hidden, inner))
-
-
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     require_published_layout(checkpoint)
     stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
@@ -30,7 +24,7 @@ def build(checkpoint: Checkpoint, rank: Rank) -> Network:
         prefix = f"model.layers.{index}.block_sparse_moe"
         router = Linear.of(f"{prefix}.gate", Axis.whole(count), config.hidden)
         mlps = tuple(
-            expert(f"{prefix}.experts.{n}", ("w1", "w3", "w2"), config.hidden, config.intermediate)
+            Mlp.of(f"{prefix}.experts.{n}", ("w1", "w3", "w2"), config.hidden, config.intermediate)
             for n in range(count)
         )
         layer = llama.layer(config, index, stated.sliding_window or 0)

@@ -6,7 +6,7 @@ from torchberry.engine.devices.rank import Rank
 from torchberry.engine.models import llama, mixtral, qwen3
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.ops import Experts, Network
+from torchberry.engine.network.ops import Experts, Mlp, Network
 from torchberry.engine.network.weights import Axis, Linear
 
 
@@ -22,7 +22,7 @@ def build(checkpoint: Checkpoint, rank: Rank) -> Network:
             prefix = f"model.layers.{index}.mlp"
             router = Linear.of(f"{prefix}.gate", Axis.whole(count), config.hidden)
             mlps = tuple(
-                mixtral.expert(f"{prefix}.experts.{n}", llama.MLP, config.hidden, inner)
+                Mlp.of(f"{prefix}.experts.{n}", llama.MLP, config.hidden, inner)
                 for n in range(count)
             )
             experts = Experts(router, mlps, stated.num_experts_per_tok, stated.norm_topk_prob)

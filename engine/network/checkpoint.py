@@ -1,12 +1,13 @@
 """A model as it is stored: its config, and what its weight files hold."""
 
+import copy
 import functools
 import json
 import logging
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,15 @@ SPARE = re.compile(
       inv_freq | position_ids | masked_bias | causal_mask | (attn|attention)\.bias  # constants
     | v_head | mtp                                      # heads for training, and for drafting
     | vision_\w+ | visual | audio_\w+ | embed_vision | embed_audio | multi_modal_projector
+    | connector
     )(\.|$)""",
     re.VERBOSE,
 )
 """Tensors that have no part in continuing a text."""
+
+MULTIMODAL = ("gemma3", "idefics3", "mistral3", "smolvlm")
+"""Given text alone, each computes exactly what its text model does."""
+TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 
 log = logging.getLogger("torchberry")
 
@@ -65,14 +71,32 @@ class Checkpoint:
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
         return f"{self.config.model_type}, {size} parameters in {dtype_name(self.dtype)}"
 
+    @property
+    def text_model(self) -> "Checkpoint":
+        """With the text model's config, if it is multimodal."""
+        if self.config.model_type not in MULTIMODAL:
+            return self
+        text = copy.copy(self.config.text_config)
+        text.tie_word_embeddings |= self.config.tie_word_embeddings
+        return replace(self, config=text)
+
+    def stored_name(self, name: str) -> str:
+        """Of a tensor that has this name in a model of text alone."""
+        return self._stored_names.get(name, name)
+
+    @functools.cached_property
+    def _stored_names(self) -> dict[str, str]:
+        return {TEXT_MODEL.sub("", name): name for name in self.tensors}
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self.tensors:
+        if (name := self.stored_name(name)) not in self.tensors:
             raise ModelLoadError(f"its weights lack {name}")
         if (stored := self.tensors[name]).shape != shape:
             raise ModelLoadError(f"{name} is {stored.shape}, but {CONFIG} says {shape}")
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         self.check(name, shape)
+        name = self.stored_name(name)
         # Opened each time, so that the file's pages do not stay resident beside our copy.
         with safe_open(self.folder / self.tensors[name].file, "pt") as tensors:
             return torch.as_tensor(tensors.get_tensor(name))

@@ -33,9 +33,17 @@ class ModelConfig:
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, rank: Rank, partial_rotary: bool = False
+        cls,
+        checkpoint: Checkpoint,
+        rank: Rank,
+        partial_rotary: bool = False,
+        activation: str | None = None,
+        kind: str | None = None,
     ) -> "ModelConfig":
-        """`partial_rotary` is whether the family heeds `partial_rotary_factor`."""
+        """`partial_rotary` is whether the family heeds `partial_rotary_factor`.
+
+        `kind` is one of `layer_types`, where each has a rotary embedding of its own.
+        """
         stated = checkpoint.config
         if not getattr(stated, "is_causal", True):
             raise Unsupported("attention that is not causal")
@@ -54,10 +62,10 @@ class ModelConfig:
             keys=keys,
             head_dim=dim,
             norm_epsilon=stated.rms_norm_eps,
-            activation=stated.hidden_act,
-            rotary=_rotary(stated, dim, partial_rotary),
+            activation=activation or stated.hidden_act,
+            rotary=_rotary(stated, dim, partial_rotary, kind),
             tied_embeddings=stated.tie_word_embeddings
-            and "lm_head.weight" not in checkpoint.tensors,
+            and checkpoint.stored_name("lm_head.weight") not in checkpoint.tensors,
         )
 
 
@@ -66,8 +74,8 @@ def windows_by_layer_type(stated: Any) -> list[int]:
     return [window if kind == "sliding_attention" else 0 for kind in stated.layer_types]
 
 
-def _rotary(stated: Any, head_dim: int, partial: bool) -> Rotary:
-    parameters = stated.rope_parameters
+def _rotary(stated: Any, head_dim: int, partial: bool, layer_type: str | None) -> Rotary:
+    parameters = stated.rope_parameters[layer_type] if layer_type else stated.rope_parameters
     kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1)
     if kind not in ROTARY_KINDS:
         raise Unsupported(f"{kind} rotary scaling")
@@ -79,5 +87,5 @@ def _rotary(stated: Any, head_dim: int, partial: bool) -> Rotary:
         return Rotary(1 / parameters["rope_theta"] ** exponents)
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](stated)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](stated, layer_type=layer_type)
     return Rotary(frequencies, scale)

@@ -1,11 +1,12 @@
 """The operations that a model family is written in. Each is as coarse as a fused kernel."""
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
-from torchberry.engine.network.weights import Linear, Norm
+from torchberry.engine.network.weights import Axis, Linear, Norm
 
 Rows = TypeVar("Rows")
 """A vector for each token of a step, in whatever form a back end keeps them."""
@@ -35,14 +36,33 @@ class Attention:
     window: int = 0
     """How many tokens a query sees, itself included. 0 is all."""
     head_norms: tuple[Norm, Norm] | None = None
-    """Of each query and each key, before they are rotated. They have one epsilon."""
+    """Of queries and of keys, before they are rotated. Each spans one head, or all of them."""
     scale: float | None = None
     """Of its scores, if not one over the root of `head_dim`."""
+    softcap: float | None = None
+    """A scaled score `s` becomes `softcap * tanh(s / softcap)`."""
 
 
 class Mlp(NamedTuple):
     gate_up: Linear
     down: Linear
+
+    @classmethod
+    def of(
+        cls,
+        prefix: str,
+        names: Sequence[str],
+        hidden: Axis,
+        inner: Axis,
+        biased: Container[str] = (),
+    ) -> "Mlp":
+        """`names` are those of the gate, up and down projections."""
+        shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+        gate, up, down = (
+            Linear.of(f"{prefix}.{name}", *shape, name in biased)
+            for name, shape in zip(names, shapes, strict=True)
+        )
+        return cls(Linear.fused(gate, up), down)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +77,8 @@ class Experts:
 
 
 class Ops(Protocol[Rows]):
-    def embed(self, table: Linear, scale: float = 1.0) -> Rows:
-        """The residual stream, in float32. The scale is for replaced embeddings too."""
+    def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Rows:
+        """The residual stream, in float32. A request may replace some rows with its own."""
 
     def linear(
         self,
@@ -75,14 +95,17 @@ class Ops(Protocol[Rows]):
         Or with `add_to`, it is added to those rows in place.
         """
 
+    def norm(self, norm: Norm, x: Rows, *, add_to: Rows) -> None:
+        """Adds `norm(x)` to those rows in place."""
+
     def attention(self, qkv: Rows, attention: Attention) -> Rows:
         """Takes queries, keys and values side by side, and may change them. Caches the last two."""
 
     def experts(self, experts: Experts, x: Rows, *, norm: Norm, gated: str, add_to: Rows) -> None:
         """Adds their mixture for `norm(x)`, in place."""
 
-    def logits(self, weight: Linear, x: Rows, *, norm: Norm) -> Rows:
-        """Of the rows that the step wants."""
+    def logits(self, weight: Linear, x: Rows, *, norm: Norm, softcap: float | None = None) -> Rows:
+        """Of the rows that the step wants, capped as attention's scores may be."""
 
 
 class Network(Protocol):

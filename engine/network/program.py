@@ -33,6 +33,7 @@ class EmbedOp:
     weight: Linear
     output: Value
     scale: float
+    replaced_scale: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class LinearOp:
     norm: Norm | None
     gated: str | None
     adds: bool
+
+
+@dataclass(frozen=True)
+class NormOp:
+    norm: Norm
+    input: Value
+    output: Value
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,10 @@ class LogitsOp:
     weight: Linear
     input: Value
     norm: Norm
+    softcap: float | None
 
 
-Op = EmbedOp | LinearOp | AttentionOp | ExpertsOp | LogitsOp
+Op = EmbedOp | LinearOp | NormOp | AttentionOp | ExpertsOp | LogitsOp
 
 
 @dataclass(frozen=True)
@@ -83,8 +92,9 @@ class _Recorder:
     def __init__(self) -> None:
         self.ops: list[Op] = []
 
-    def embed(self, table: Linear, scale: float = 1.0) -> Value:
-        self.ops.append(EmbedOp(table, output := Value(table.inputs, is_residual=True), scale))
+    def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Value:
+        output = Value(table.inputs, is_residual=True)
+        self.ops.append(EmbedOp(table, output, scale, replaced_scale))
         return output
 
     def linear(
@@ -100,6 +110,9 @@ class _Recorder:
         self.ops.append(LinearOp(weight, x, output, norm, gated, adds=add_to is not None))
         return output
 
+    def norm(self, norm: Norm, x: Value, *, add_to: Value) -> None:
+        self.ops.append(NormOp(norm, x, add_to))
+
     def attention(self, qkv: Value, attention: Attention) -> Value:
         output = Value(attention.heads * attention.head_dim)
         self.ops.append(AttentionOp(attention, qkv, output))
@@ -108,8 +121,10 @@ class _Recorder:
     def experts(self, experts: Experts, x: Value, *, norm: Norm, gated: str, add_to: Value) -> None:
         self.ops.append(ExpertsOp(experts, x, add_to, norm, gated))
 
-    def logits(self, weight: Linear, x: Value, *, norm: Norm) -> Value:
-        self.ops.append(LogitsOp(weight, x, norm))
+    def logits(
+        self, weight: Linear, x: Value, *, norm: Norm, softcap: float | None = None
+    ) -> Value:
+        self.ops.append(LogitsOp(weight, x, norm, softcap))
         return Value(weight.outputs)
 
 
@@ -118,7 +133,8 @@ class Program:
         self.network, recorder = network, _Recorder()
         self.logit_width = network.forward(recorder).width
         self.ops = recorder.ops
-        self.embedding_width = next(op.output.width for op in self.ops if isinstance(op, EmbedOp))
+        self.embed = next(op for op in self.ops if isinstance(op, EmbedOp))
+        self.embedding_width = self.embed.output.width
         self.attentions = [op.attention for op in self.ops if isinstance(op, AttentionOp)]
         """In the order of their layers in the cache."""
         self.buffers = _assign_buffers(self.ops)
@@ -141,6 +157,10 @@ class Program:
         layers = (PagedLayerSpec(n.kv_heads, n.head_dim, n.head_dim) for n in self.attentions)
         return CacheSpec(tuple(layers), format)
 
+    @property
+    def has_post_norms(self) -> bool:
+        return any(isinstance(op, NormOp) for op in self.ops)
+
     def activation_outside(self, known: Container[str]) -> str | None:
         unknown = (name for name in self.linears.values() if name and name not in known)
         return next((f"the {name} activation" for name in unknown), None)
@@ -149,7 +169,8 @@ class Program:
         """That the stored tensors are exactly those that it reads. It needs only their headers."""
         for block in self.blocks:
             checkpoint.check(block.name, block.stored_shape)
-        checkpoint.refuse_unused(checkpoint.tensors.keys() - {block.name for block in self.blocks})
+        used = {checkpoint.stored_name(block.name) for block in self.blocks}
+        checkpoint.refuse_unused(checkpoint.tensors.keys() - used)
 
     def load(
         self, checkpoint: Checkpoint, device: torch.device, keep: Callable[[Linear, Matrix], M]
@@ -160,9 +181,7 @@ class Program:
             matrices[linear] = keep(linear, linear.read(checkpoint))
             if checkpoint.tensors:  # a made-up one has none, and is no part of the model's loading
                 report_progress(len(matrices), len(self.linears))
-        norms = {
-            n: n.weight.read(checkpoint).to(device, torch.float32) * n.scale for n in self.norms
-        }
+        norms = {norm: norm.read(checkpoint).to(device) for norm in self.norms}
         return Weights(matrices, norms)
 
 
@@ -172,7 +191,7 @@ def _linears(ops: list[Op]) -> Iterator[tuple[Linear, str | None]]:
             yield op.experts.router, None
             for gate_up, down in op.experts.mlps:
                 yield from ((gate_up, op.gated), (down, None))
-        elif not isinstance(op, AttentionOp):
+        elif not isinstance(op, NormOp | AttentionOp):
             yield op.weight, op.gated if isinstance(op, LinearOp) else None
 
 

@@ -41,12 +41,20 @@ class Norm:
 
     weight: Block
     epsilon: float
+    offset: float = 0.0
     scale: float = 1.0
-    """Multiplies its weight."""
+    """Its gain is `(weight + offset) * scale`."""
 
     @classmethod
     def of(cls, name: str, size: int, epsilon: float) -> "Norm":
         return cls(Block(f"{name}.weight", (Axis.whole(size),)), epsilon)
+
+    @property
+    def size(self) -> int:
+        return self.weight.axes[0].size
+
+    def read(self, checkpoint: Checkpoint) -> torch.Tensor:
+        return (self.weight.read(checkpoint).float() + self.offset) * self.scale
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from torchberry.engine.network.program import (
     ExpertsOp,
     LinearOp,
     LogitsOp,
+    NormOp,
     Op,
     Program,
 )
@@ -31,13 +32,14 @@ from torchberry.engine.runners.step import StepInput, StepOutput
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: WeightFormat.CODED_BFLOAT16}
 FLOATS, FIXED_POINT = (KvFormat(size, multiple=16, scale_bytes=4) for size in (4, 2))
 """As kernel/src/cache.h lays them out."""
+GATES = {"silu": OpKind.GATED_SILU, "gelu_pytorch_tanh": OpKind.GATED_GELU}
 WARM_BYTES = 256 << 20
 """Of pages that are written on loading. The prefix cache will take as much before long, and in a
 virtual machine the first write to a page can stop a step for a millisecond."""
 
 
 def lacks(program: Program) -> str | None:
-    return program.activation_outside(["silu"])
+    return program.activation_outside(["silu"] if program.routers else GATES)
 
 
 def bytes_per_weight(kernel: str, dtype: torch.dtype, quantize: str | None) -> float:
@@ -77,6 +79,7 @@ class CpuRunner:
         offsets = itertools.accumulate(self.info.cache.layer_bytes, initial=0)
         self._cache_offsets = dict(zip(program.attentions, offsets, strict=False))
         self._program = self._translate(program)
+        self._replaced_scale = program.embed.replaced_scale
 
     def allocate(self, page_count: int) -> None:
         # Pages start on a cache line, and take no memory until they are written.
@@ -91,6 +94,8 @@ class CpuRunner:
             self._cache[target] = self._cache[source]
         replaced = array("i", step.embeddings)
         vectors = array("f", b"".join(step.embeddings.values()))
+        if vectors:
+            np.frombuffer(vectors, np.float32)[:] *= self._replaced_scale
         counts = len(step.tokens), len(step.segments), len(step.wanted), len(replaced)
         arrays = step.tokens, step.positions, step.spans, step.pages, step.wanted, replaced, vectors
         flat = binding.CStepInput(*counts, *(values.buffer_info()[0] for values in arrays))
@@ -136,22 +141,25 @@ class CpuRunner:
                 embed.matrix.scale = scale
                 return embed
             case LinearOp(weight, x, output, norm, gated, adds):
-                kind = OpKind.GATED if gated else OpKind.ADD if adds else OpKind.LINEAR
+                kind = GATES[gated] if gated else OpKind.ADD if adds else OpKind.LINEAR
                 return COp(kind, x.buffer, output.buffer, matrices[weight], self._norm(norm))
+            case NormOp(norm, x, output):
+                return COp(OpKind.NORM, x.buffer, output.buffer, norm=self._norm(norm))
             case AttentionOp(attention, qkv, output):
                 layer = self._attention(attention)
                 return COp(OpKind.ATTENTION, qkv.buffer, output.buffer, attention=layer)
             case ExpertsOp(experts, x, output, norm):
                 parts = x.buffer, output.buffer, matrices[experts.router], self._norm(norm)
                 return COp(OpKind.EXPERTS, *parts, experts=self._experts(experts))
-            case LogitsOp(weight, x, norm):
-                return COp(OpKind.LOGITS, x.buffer, 0, matrices[weight], self._norm(norm))
+            case LogitsOp(weight, x, norm, softcap):
+                head = matrices[weight], self._norm(norm)
+                return COp(OpKind.LOGITS, x.buffer, 0, *head, softcap=softcap or 0)
 
     def _attention(self, each: Attention) -> CAttention:
         return CAttention(
             *(each.heads, each.kv_heads, each.head_dim, each.window),
             self._rotaries.index(each.rotary) if each.rotary else -1,
-            each.scale or 0,
+            *(each.scale or 0, each.softcap or 0),
             self._cache_offsets[each],
             *map(self._norm, each.head_norms or ()),
         )
@@ -163,4 +171,6 @@ class CpuRunner:
         return binding.CExperts(gate_ups, downs, count, each.chosen, each.renormalizes)
 
     def _norm(self, norm: Norm | None) -> CNorm:
-        return CNorm(self._weights.norms[norm].data_ptr(), norm.epsilon) if norm else CNorm()
+        if norm is None:
+            return CNorm()
+        return CNorm(self._weights.norms[norm].data_ptr(), norm.epsilon, norm.size)

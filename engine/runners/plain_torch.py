@@ -1,6 +1,8 @@
 """The torch back end: the oracle of every kernel, and the path with none."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +21,10 @@ from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput
 
-ACTIVATIONS = {"silu": functional.silu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def lacks(program: Program) -> str | None:
@@ -81,15 +86,17 @@ class TorchOps:
             angles = positions[:, None, None] * frequencies
             self._rotations[rotary] = angles.cos() * rotary.scale, angles.sin() * rotary.scale
 
-    def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Tensor:
         tokens = self._integers(self._step.tokens)
         if self._step.carried:
             token_ids, sources = self._step.carried
             tokens[self._integers([*sources])] = token_ids[self._integers([*sources.values()])]
-        residual = self._runner.weights.matrices[table].weight[tokens].float()
-        replace_rows(residual, self._step.embeddings)
+        residual = self._runner.weights.matrices[table].weight[tokens].float() * scale
+        if replaced := self._step.embeddings:
+            replace_rows(residual, replaced)
+            residual[self._integers([*replaced])] *= replaced_scale
         self._runner.rank.spread(residual)
-        return residual * scale
+        return residual
 
     def linear(
         self,
@@ -108,6 +115,9 @@ class TorchOps:
             return ACTIVATIONS[gated](gate) * up
         return product if add_to is None else add_to.add_(product)
 
+    def norm(self, norm: Norm, x: Tensor, *, add_to: Tensor) -> None:
+        add_to += self._normed(x, norm)
+
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
         counts = [attention.heads, attention.kv_heads, attention.kv_heads]
         query, key, value = qkv.unflatten(1, (-1, attention.head_dim)).split(counts, dim=1)
@@ -118,8 +128,8 @@ class TorchOps:
         keys, values = self._runner.caches[attention]
         keys[self._slots], values[self._slots] = key.to(keys.dtype), value.to(keys.dtype)
         each = zip(query.to(keys.dtype).split(self._lengths), self._contexts, strict=True)
-        window, scale = attention.window, attention.scale
-        return torch.cat([attend(q, keys[own], values[own], window, scale) for q, own in each])
+        how = attention.window, attention.scale, attention.softcap
+        return torch.cat([attend(q, keys[own], values[own], *how) for q, own in each])
 
     def experts(
         self, experts: Experts, x: Tensor, *, norm: Norm, gated: str, add_to: Tensor
@@ -138,9 +148,11 @@ class TorchOps:
             self._runner.rank.sum(mixture)
         add_to += mixture
 
-    def logits(self, weight: Linear, x: Tensor, *, norm: Norm) -> Tensor:
+    def logits(
+        self, weight: Linear, x: Tensor, *, norm: Norm, softcap: float | None = None
+    ) -> Tensor:
         wanted = self._integers(self._step.wanted if self._runner.rank.leads else [])
-        return self.linear(weight, x[wanted], norm=norm)
+        return capped(self.linear(weight, x[wanted], norm=norm), softcap)
 
     def _product(self, weight: Linear, x: Tensor) -> Tensor:
         product = functional.linear(
@@ -149,8 +161,9 @@ class TorchOps:
         return product.float() if weight.scale == 1 else product.float() * weight.scale
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:
-        weight = self._runner.weights.norms[norm]
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * weight
+        parts, gain = x.reshape(-1, norm.size), self._runner.weights.norms[norm]
+        scales = torch.rsqrt(parts.square().mean(-1, keepdim=True) + norm.epsilon)
+        return (parts * scales * gain).view(x.shape)
 
     def _integers(self, values: ArrayLike) -> Tensor:
         return upload(np.array(values, np.int64), self._runner.device)
@@ -162,15 +175,29 @@ def rotate(heads: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
     return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], -1)
 
 
+def capped(x: Tensor, softcap: float | None) -> Tensor:
+    return (x / softcap).tanh() * softcap if softcap else x
+
+
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    window: int,
+    scale: float | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Each is [tokens, heads, head_dim]; the queries belong to the last of the keys' tokens."""
     index = torch.arange(len(keys), device=keys.device)
     distance = index[-len(queries) :, None] - index
     visible = (distance >= 0) & (distance < (window or len(keys)))
     query, key, value = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    mixed = functional.scaled_dot_product_attention(
-        query, key, value, visible, scale=scale, enable_gqa=True
-    )
+    if softcap:  # which torch's own attention lacks
+        key, value = (x.repeat_interleave(len(query[0]) // len(x[0]), 1) for x in (key, value))
+        scores = capped(query @ key.mT * (scale or query.shape[-1] ** -0.5), softcap)
+        mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
+    else:
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, visible, scale=scale, enable_gqa=True
+        )
     return mixed[0].transpose(0, 1).flatten(1)

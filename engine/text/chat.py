@@ -49,6 +49,11 @@ class ChatTemplate:
         spelled = " ".join((source, INSTRUCTIONS, *MARKERS))
         self._controls = ControlTokens(pretrained.backend_tokenizer, spelled)
         self.thinking = next((each for each in THINKING if each.closer in source), None)
+        # A multimodal model's template may take only lists of parts, and drop a string in silence.
+        self._takes_parts = False
+        if "Hello" not in self._try(TRIAL_QUESTION, []):
+            self._takes_parts = True
+            self._takes_parts = "Hello" in self._try(TRIAL_QUESTION, [])
         own = self._own_syntax()
         self.syntax = own or HERMES
         self._takes_tools = own is not None
@@ -75,6 +80,8 @@ class ChatTemplate:
         return messages[-1].role is Role.TOOL and not self._takes_calls[bool(tools)]
 
     def _render(self, turns: list[Turn], tools: list[Turn], opens_answer: bool = True) -> str:
+        if self._takes_parts:
+            turns = [n | {"content": [{"type": "text", "text": n["content"]}]} for n in turns]
         try:
             return str(
                 self._pretrained.apply_chat_template(

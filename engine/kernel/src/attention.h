@@ -173,6 +173,7 @@ struct PagedAttention {
 
     const float softmax_scale = layer.scale ? LOG2_E * layer.scale : LOG2_E / std::sqrt(float(head_dim));
     Query queries[MAX_QUERIES];
+    float shares_of_cap[MAX_QUERIES];  // of a score of 1
     int begin = INT32_MAX, end = 0;
     for (int q = 0; q < count; ++q) {
       queries[q] = query_of(members[q].row);
@@ -182,6 +183,7 @@ struct PagedAttention {
         std::memcpy(rounded + q * words + d / KvFormat::DEPTH, numbers, sizeof numbers);
         store(mixed[q] + d, Lanes{});
       });
+      if (const float cap = LOG2_E * layer.softcap) shares_of_cap[q] = std::exchange(queries[q].scale, cap) / cap;
     }
 
     for (int start = begin / BLOCK * BLOCK; start < end; start += BLOCK)
@@ -201,6 +203,10 @@ struct PagedAttention {
           alignas(64) Scores scores[R];
           Weights<KvFormat> weights[R];
           score<R, KvFormat>(rounded + first * words, words, block, tokens, scores);
+          if (layer.softcap)
+            for (int r = 0; r < R; ++r)
+              for (float* at = scores[r]; at < scores[r] + tokens; at += LANES)
+                store(at, hyperbolic_tangent(load(at) * shares_of_cap[first + r]));
           const bool whole = std::all_of(queries + first, queries + first + R, [&](const Query& q) { return q.sees_all(start); });
           (whole ? weigh<R, false, KvFormat> : weigh<R, true, KvFormat>)(queries + first, block, start, scores, weights, results);
           int d = 0;

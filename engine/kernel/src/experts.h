@@ -72,7 +72,7 @@ inline void add_experts(Workspace& space, const Matrix& router, const Experts& e
   const int slots = routing.rows.size(), width = experts.downs->outputs;
   const Rows inner = rows_of(space.expert_inner, slots, experts.downs->inputs);
   const Rows results = rows_of(space.expert_results, slots, width);
-  linear_by_expert(space, experts.gate_ups, routing, from, [&](int slot) { return routing.rows[slot]; }, Into::GATED, inner);
+  linear_by_expert(space, experts.gate_ups, routing, from, [&](int slot) { return routing.rows[slot]; }, Into::GATED_SILU, inner);
   linear_by_expert(space, experts.downs, routing, {inner, slots}, [](int slot) { return slot; }, Into::PLAIN, results);
   each_row(space.pool, from.rows, [&](int row) {
     for (int d = 0; d < width; d += LANES) {

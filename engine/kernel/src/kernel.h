@@ -47,6 +47,7 @@ struct Matrix {
 struct Norm {
   const float* weight;  // null where there is none
   float epsilon;
+  int32_t size;
 };
 
 struct Rotary {
@@ -60,6 +61,7 @@ struct Attention {
   int32_t window;        // 0 attends to everything
   int32_t rotary;        // which of the program's, or -1
   float scale;           // of its scores; 0 is the usual one
+  float softcap;         // the bound of its scores, or 0
   int64_t cache_offset;  // where its part of a page starts: for each kv head, a Page of cache.h
   Norm query_norm, key_norm;
 };
@@ -69,8 +71,9 @@ struct Experts {
   int32_t count, chosen, renormalizes;
 };
 
-// LINEAR, ADD and GATED are the forms of `Ops.linear`. After KEEP_WANTED, buffers hold the wanted rows alone.
-enum class OpKind : int32_t { EMBED, LINEAR, ADD, GATED, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS };
+// LINEAR, ADD and the two GATED are the forms of `Ops.linear`.
+// After KEEP_WANTED, buffers hold the wanted rows alone.
+enum class OpKind : int32_t { EMBED, LINEAR, ADD, GATED_SILU, GATED_GELU, NORM, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS };
 
 struct Op {
   OpKind kind;
@@ -79,6 +82,7 @@ struct Op {
   Norm norm;
   Attention attention;
   Experts experts;
+  float softcap;          // of LOGITS, or 0
 };
 
 struct Program {

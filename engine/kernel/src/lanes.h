@@ -213,6 +213,8 @@ INLINE Lanes power_of_two(Lanes x) {
   return series * (Lanes)(((Words)shifted + 127) << 23);
 }
 
+INLINE Lanes hyperbolic_tangent(Lanes x) { return 1.f - 2.f / (power_of_two(clamp(x * (2 * LOG2_E), 100)) + 1.f); }
+
 struct Rows {
   float* data;
   size_t stride;

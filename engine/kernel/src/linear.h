@@ -55,12 +55,14 @@ void prepare_row(const Activations& from, int row, int size, typename F::Input* 
 }
 
 // What becomes of a product's results.
-enum class Into { PLAIN, RESIDUAL, GATED };
+enum class Into { PLAIN, RESIDUAL, GATED_SILU, GATED_GELU };
 
 INLINE void finish(Into into, const Lanes* values, int column, float* out) {
-  if (into == Into::GATED) {
+  if (into == Into::GATED_SILU || into == Into::GATED_GELU) {
     UNROLL for (int c = 0; c < ACROSS / 2; ++c) {
-      const Lanes gate = values[c] / (1.f + power_of_two(clamp(values[c] * -LOG2_E, 100)));
+      // Both are x times a sigmoid: GELU's approximation by tanh has a cubic inside it.
+      const Lanes x = values[c], inner = into == Into::GATED_SILU ? x : x * (1.59576912f + 0.0713548163f * x * x);
+      const Lanes gate = x / (1.f + power_of_two(clamp(inner * -LOG2_E, 100)));
       store(out + column / 2 + c * LANES, gate * values[c + ACROSS / 2]);
     }
   } else {

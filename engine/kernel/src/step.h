@@ -14,9 +14,12 @@
 #include "attention.h"
 #include "probs.h"
 
-inline void rms_norm(float* x, const Norm& norm, int size) {
-  const float scale = inverse_rms(x, size, norm.epsilon);
-  for (int i = 0; i < size; ++i) x[i] = x[i] * scale * norm.weight[i];
+// Of each `norm.size` numbers among so many.
+inline void rms_norm(float* x, const Norm& norm, int count) {
+  for (const float* end = x + count; x < end; x += norm.size) {
+    const float scale = inverse_rms(x, norm.size, norm.epsilon);
+    for (int i = 0; i < norm.size; ++i) x[i] = x[i] * scale * norm.weight[i];
+  }
 }
 
 // `rotation` holds a cosine for each pair, then as many sines.
@@ -49,11 +52,15 @@ class Step {
       case OpKind::EMBED: return embed_rows(op.matrix, out);
       case OpKind::LINEAR: return product(Into::PLAIN, out);
       case OpKind::ADD: return product(Into::RESIDUAL, out);
-      case OpKind::GATED: return product(Into::GATED, out);
+      case OpKind::GATED_SILU: return product(Into::GATED_SILU, out);
+      case OpKind::GATED_GELU: return product(Into::GATED_GELU, out);
+      case OpKind::NORM: return add_normed(op.norm, x, out);
       case OpKind::ATTENTION: return attention(op.attention, x, out);
       case OpKind::EXPERTS: return add_experts(space_, op.matrix, op.experts, from, out);
       case OpKind::KEEP_WANTED: return keep_wanted();
-      case OpKind::LOGITS: return product(Into::PLAIN, {logits, size_t(op.matrix.outputs)});
+      case OpKind::LOGITS:
+        product(Into::PLAIN, {logits, size_t(op.matrix.outputs)});
+        if (op.softcap) cap({logits, size_t(op.matrix.outputs)}, op.softcap);
     }
   }
 
@@ -71,20 +78,35 @@ class Step {
   }
 
   void embed_rows(const Matrix& table, Rows out) {
-    each_row(space_.pool, rows_, [&](int row) { embed(table, input_.tokens[row], out[row]); });
+    each_row(space_.pool, rows_, [&](int row) {
+      embed(table, input_.tokens[row], out[row]);
+      for (int d = 0; d < table.inputs; ++d) out[row][d] *= table.scale;
+    });
     for (int i = 0; i < input_.replaced_count; ++i)
       std::copy_n(input_.embeddings + size_t(i) * table.inputs, table.inputs, out[input_.replaced[i]]);
-    if (table.scale != 1)
-      for (int row = 0; row < rows_; ++row)
-        for (int d = 0; d < table.inputs; ++d) out[row][d] *= table.scale;
+  }
+
+  void add_normed(const Norm& norm, Rows x, Rows out) {
+    each_row(space_.pool, rows_, [&](int row) {
+      const float scale = inverse_rms(x[row], norm.size, norm.epsilon);
+      for (int d = 0; d < norm.size; ++d) out[row][d] += x[row][d] * scale * norm.weight[d];
+    });
+  }
+
+  void cap(Rows x, float most) {
+    each_row(space_.pool, rows_, [&](int row) {
+      for (float* at = x[row]; at < x[row + 1]; at += LANES) store(at, hyperbolic_tangent(load(at) / most) * most);
+    });
   }
 
   void attention(const Attention& layer, Rows qkv, Rows out) {
     each_row(space_.pool, rows_, [&](int row) {
+      if (const int queries = layer.heads * layer.head_dim; layer.query_norm.weight) {
+        rms_norm(qkv[row], layer.query_norm, queries);
+        rms_norm(qkv[row] + queries, layer.key_norm, layer.kv_heads * layer.head_dim);
+      }
       for (int h = 0; h < layer.heads + layer.kv_heads; ++h) {
         float* head = qkv[row] + h * layer.head_dim;
-        const Norm& norm = h < layer.heads ? layer.query_norm : layer.key_norm;
-        if (norm.weight) rms_norm(head, norm, layer.head_dim);
         if (layer.rotary >= 0) rotate(head, rotations_[layer.rotary][row], program_.rotaries[layer.rotary].pairs);
         if (h >= layer.heads)
           HeadCache<KvFormat>(program_, layer, h - layer.heads).write(places_[row], head, head + layer.kv_heads * layer.head_dim);

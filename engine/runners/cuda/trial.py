@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from torchberry.engine.network.program import EmbedOp, Program
+from torchberry.engine.network.program import LogitsOp, Program
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.trial import PAGES, difference, trial_logits
@@ -15,18 +15,21 @@ TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
 
 
 def lacks(program: Program) -> str | None:
-    if program.routers:
-        return "experts on a GPU"
-    scales = [op.scale for op in program.ops if isinstance(op, EmbedOp)]
-    scales += [each.scale for each in program.linears]
-    if set(scales) != {1} or any(each.scale for each in program.attentions):
-        return "scaled embeddings, products or scores on a GPU"
-    shapes = {(each.heads, each.kv_heads, each.head_dim) for each in program.attentions}
-    if len(shapes) > 1:
-        return "layers with different heads"
-    if any(dim % 2 for _, _, dim in shapes):
-        return "heads of an odd size"
-    return program.activation_outside(["silu"])
+    layers, embed = program.attentions, program.embed
+    scales = {embed.scale, embed.replaced_scale, *(each.scale for each in program.linears)}
+    norms = ((each, norm) for each in layers for norm in each.head_norms or ())
+    needs = {
+        "experts": program.routers,
+        "norms after products": program.has_post_norms,
+        "norms over several heads": any(norm.size != each.head_dim for each, norm in norms),
+        "scaled embeddings or products": scales != {1},
+        "scaled or capped scores": any(each.scale or each.softcap for each in layers),
+        "capped logits": any(isinstance(op, LogitsOp) and op.softcap for op in program.ops),
+        "layers with different heads": len({(n.heads, n.kv_heads, n.head_dim) for n in layers}) > 1,
+        "heads of an odd size": any(each.head_dim % 2 for each in layers),
+    }
+    lacking = (f"{name} on a GPU" for name, needed in needs.items() if needed)
+    return next(lacking, None) or program.activation_outside(["silu"])
 
 
 def fastest(plain: TorchRunner) -> Runner:

@@ -15,11 +15,13 @@ from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.packing import pack
+from torchberry.engine.loading.kernel_check import first_sound_kernel
 from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.models import FAMILIES, program_of
 from torchberry.engine.network.checkpoint import Checkpoint, open_checkpoint
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
+from torchberry.engine.runners.step import StepInput
 
 CPU = torch.device("cpu")
 PAGES = 96
@@ -50,7 +52,18 @@ GRANITE = {
 }
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 37, "num_experts_per_tok": 4, "moe_intermediate_size": 21}
+GEMMA = {"sliding_window": 19, "query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
 MODELS = {
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "olmo2": ("olmo2", {"attention_bias": True}),
     "granite": ("granite", GRANITE | {"mlp_bias": True, "tie_word_embeddings": True}),
     "granitemoe": ("granitemoe", GRANITE | EXPERTS),
     "ministral": (
@@ -143,6 +156,30 @@ def test_every_family_is_among_the_models_here():
     assert sorted({model_type for model_type, _ in MODELS.values()}) == FAMILIES
 
 
+@pytest.mark.parametrize("name", ["granite", "gemma3"])
+@pytest.mark.parametrize("path", ["torch", KERNELS[0]])
+def test_replaced_embeddings_are_scaled_as_transformers_scales_them(tmp_path, name, path):
+    model_type, changes = MODELS[name]
+    reference = save_tiny_model(tmp_path, model_type, **changes)
+    with torch.no_grad():
+        vectors = reference.get_input_embeddings()(torch.tensor([5, 6, 7]))
+        vectors[1] = torch.randn(60) / 4
+        right = reference(inputs_embeds=vectors[None]).logits[0, -1:]
+    step = StepInput.of([Segment([5, 6, 7], 0, 3, [0], 1)])
+    step.embeddings = {1: vectors[1].numpy().tobytes()}
+    found = runner_for(tmp_path, path).run(step).logits
+    torch.testing.assert_close(found, right, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("name", ["granitemoe", "gemma2", "gemma3", "olmo2"])
+def test_a_sound_kernel_passes_its_check_for_any_family(tmp_path, name, quantize):
+    model_type, changes = MODELS[name]
+    save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes | {"head_dim": 128})
+    plan = plan_loading(open_checkpoint(tmp_path), EngineSettings(quantize=quantize), CPU)
+    assert first_sound_kernel(plan) == (binding.instruction_sets()[0], [])
+
+
 def test_the_kernel_was_compiled():
     assert binding.instruction_sets()[-1] == "portable"
 
@@ -183,7 +220,8 @@ def test_int8_logits_stay_near_transformers(tmp_path, name):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("path", KERNELS)
 @pytest.mark.parametrize(
-    "name", ["llama-biased-tied", "qwen2-window", "llama-wide-heads", "mixtral", "qwen3-moe"]
+    "name",
+    ["llama-biased-tied", "qwen2-window", "llama-wide-heads", "mixtral", "qwen3-moe", "gemma2"],
 )
 def test_logits_are_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, name, path, quantize):
     model_type, changes = MODELS[name]
