@@ -72,7 +72,8 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
     model = _loader(config).from_config(config)
     for name, parameter in model.named_parameters():
         # transformers starts biases at 0 and norms at 1, which would hide their absence.
-        parameter.data.normal_("norm" in name and name.endswith("weight"), 0.15)
+        is_gain = "norm" in name and name.endswith("weight")
+        parameter.data.normal_(is_gain and "gemma" not in model_type, 0.15)  # Gemma adds its 1
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
     return _in_float32(folder)
