@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 SECRET = "s" * 64
 
 
-def token(subject="ann", key=SECRET, algorithm="HS256", kid=None, life=600, **claims):
+def token(subject="ann", key=SECRET, algorithm="HS256", kid=None, life=86400, **claims):
+    """Some are made when the tests are collected, and must not expire before theirs runs."""
     claims = {"sub": subject, "exp": life and int(time.time()) + life, **claims}
     claims = {name: value for name, value in claims.items() if value is not None}
     return jwt.encode(claims, key, algorithm, headers=kid and {"kid": kid})
