@@ -30,6 +30,6 @@ def scaled(stated: Any, config: ModelConfig, layers: list[llama.LlamaLayer]) -> 
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
-    biased = llama.ATTENTION * stated.attention_bias + llama.MLP * stated.mlp_bias
+    biased = llama.biased_by(stated)
     layers = [llama.layer(config, index, biased=biased) for index in range(config.layer_count)]
     return scaled(stated, config, layers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.network.checkpoint import Checkpoint
@@ -81,7 +82,11 @@ def layer(
     )
 
 
+def biased_by(stated: Any) -> Container[str]:
+    """The projections that have a bias, for a config with `attention_bias` and `mlp_bias`."""
+    return ATTENTION * bool(stated.attention_bias) + MLP * bool(stated.mlp_bias)
+
+
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
-    stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
-    biased = ATTENTION * stated.attention_bias + MLP * stated.mlp_bias
+    config, biased = ModelConfig.read(checkpoint, rank), biased_by(checkpoint.config)
     return Llama(config, [layer(config, i, biased=biased) for i in range(config.layer_count)])

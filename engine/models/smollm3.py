@@ -11,7 +11,7 @@ from torchberry.engine.network.ops import Network
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
-    biased = llama.ATTENTION * stated.attention_bias + llama.MLP * stated.mlp_bias
+    biased = llama.biased_by(stated)
     layers = []
     for index, window in enumerate(windows_by_layer_type(stated)):
         layer = llama.layer(config, index, window, biased)
