@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import pages_for
+from torchberry.engine.cache.spec import Capacity, pages_for
 from torchberry.engine.kernel import binding
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -33,7 +33,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", text: Path | None =
     print(f"| {model}, {kernel} | Mean KL | Same likeliest token |\n|---|---|---|")
     for quantize in (None, "int8"):
         runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores(), quantize)
-        runner.allocate(len(pages))
+        runner.allocate(Capacity.of_each(len(pages)))
         logits = [
             runner.run(StepInput.of([Segment(ids, 0, LENGTH, pages, LENGTH)])).logits
             for ids in passages

@@ -13,6 +13,7 @@ from benchmarks.arithmetic import Arithmetic
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.kernel import binding
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -41,7 +42,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None 
     for quantize, weight_bytes in WEIGHT_BYTES.items():
         checkpoint = open_checkpoint(folder)
         runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores(), quantize)
-        runner.allocate(16 * PAGES_EACH)
+        runner.allocate(Capacity.of_each(16 * PAGES_EACH))
         runner.run(_batch(16, 0, 96, 0))
         peak = limits[quantize or ("bfloat16" if "BF16" in kernel else "float32")]
         for name, (sequences, past, end, logits) in STEPS.items():

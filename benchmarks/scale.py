@@ -29,7 +29,9 @@ def main(
 ) -> None:
     needs = Arithmetic(fetch(Source(model)).folder)
     with start_torchberry(model, *(["--quantize", quantize] if quantize else [])) as server:
-        asyncio.run(_measure(server, model, needs, needs.weights * (1 if quantize else 2), rounds))
+        asyncio.run(
+            _measure(server, model, needs, needs.parameters * (1 if quantize else 2), rounds)
+        )
 
 
 async def _measure(

@@ -16,6 +16,7 @@ import typer
 from torchberry.api.machine import usable_cores
 from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.kernel import binding
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -52,7 +53,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 9) ->
 def _step_of_16_streams(folder: Path) -> Callable[[], object]:
     checkpoint, kernel = open_checkpoint(folder), binding.instruction_sets()[0]
     runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores())
-    runner.allocate(16 * 8)
+    runner.allocate(Capacity.of_each(16 * 8))
     tokens, tables = list(range(1000, 1097)), [[*range(8 * n, 8 * n + 8)] for n in range(16)]
     runner.run(StepInput.of([Segment(tokens, 0, 96, pages, 0) for pages in tables]))
     return partial(

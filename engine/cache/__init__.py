@@ -1,1 +1,1 @@
-"""The KV cache as bookkeeping: its size, its pages, and who holds them. It touches no tensor."""
+"""The cache as bookkeeping: its pages and states, and who holds them. It touches no tensor."""

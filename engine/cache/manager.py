@@ -1,58 +1,94 @@
-"""Which pages each sequence holds: it matches prefixes, reserves, forks and releases."""
+"""Which blocks each sequence holds: it matches prefixes, reserves, forks and releases."""
 
-from torchberry.engine.cache.pages import PagePool
+from collections.abc import Iterable
+
+from torchberry.engine.cache.blocks import BlockPool
+from torchberry.engine.cache.keepers import Copy, Keeper, PageKeeper, StateKeeper
 from torchberry.engine.cache.sequence import Sequence
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, CacheSpec, Capacity, Pool
 
-Copies = list[tuple[int, int]]
-"""Pages, from and to."""
+MIN_IDLE_STATES = 4
 
 
 class CacheManager:
-    def __init__(self, page_count: int, max_idle_pages: int) -> None:
-        self.page_count = page_count
-        self._pool = PagePool(page_count, max_idle_pages)
+    def __init__(self, spec: CacheSpec, capacity: Capacity, idle_bytes: int) -> None:
+        """`idle_bytes` bounds the prefix cache. The pools share it equally."""
+        sizes = spec.block_bytes
+        share = idle_bytes // sum(map(bool, sizes))
+        idle = [share // size if size else capacity.pages for size in sizes]
+        idle[Pool.STATES] = max(idle[Pool.STATES], MIN_IDLE_STATES)
+        self.pages, window_pages, states = map(BlockPool, capacity, idle)
+        """It counts the context even of a model whose layers all have windows."""
+        self.keepers: list[Keeper] = [PageKeeper(Pool.PAGES, self.pages)]
+        if spec.window:
+            sliding = spec.window, spec.max_window_pages
+            self.keepers.append(PageKeeper(Pool.WINDOW_PAGES, window_pages, *sliding))
+        if spec.state_size:
+            self.keepers.append(StateKeeper(Pool.STATES, states))
 
-    @property
-    def available(self) -> int:
-        """Pages that no sequence holds. Those of the prefix cache give way when needed."""
-        return self._pool.available
+    def admit(self, running: Iterable[Sequence], waiting: Iterable[Sequence]) -> list[Sequence]:
+        """The first of `waiting` that fit beside those that run. Each has matched its prefix."""
+
+        def promise(sequence: Sequence) -> None:
+            for each in room:
+                room[each] -= each.missing(sequence, sequence.pending) + each.spare
+
+        room, admitted = {each: each.blocks.available for each in self.keepers}, []
+        for sequence in running:
+            promise(sequence)
+        for sequence in waiting:
+            if any(each.missing(sequence, sequence.pending) > room[each] for each in room):
+                break
+            before = {each: each.blocks.available for each in room}
+            self.match_prefix(sequence)
+            for each in room:
+                room[each] -= before[each] - each.blocks.available
+            promise(sequence)
+            admitted.append(sequence)
+        return admitted
 
     def match_prefix(self, sequence: Sequence) -> None:
-        """Gives it the cached pages that follow on from what it has computed."""
-        while page_hash := sequence.next_page_hash():
-            if (page := self._pool.take_published(page_hash)) is None:
+        """It skips as far as the prefix cache has all that it needs. Its last token still runs."""
+        if (known := sequence.computed) % PAGE_SIZE:
+            return
+        last_edge = len(sequence.tokens) - PAGE_SIZE
+        while known < last_edge and self.pages.has(sequence.page_hash(known // PAGE_SIZE)):
+            known += PAGE_SIZE
+        sequence.known_prefix = known
+        for edge in range(known, sequence.computed, -PAGE_SIZE):
+            if all(each.can_skip(sequence, edge) for each in self.keepers[1:]):
+                for each in self.keepers:
+                    each.skip(sequence, edge)
+                sequence.cached += edge - sequence.computed
+                sequence.computed = edge
                 return
-            sequence.pages.append(page)
-            sequence.computed += PAGE_SIZE
-            sequence.cached += PAGE_SIZE
 
-    def reserve(self, sequence: Sequence, count: int, copies: Copies) -> bool:
-        """Pages for `count` more tokens. False, and nothing changes, if there are too few."""
-        pool = self._pool
-        needed = pages_for(sequence.computed + count) - len(sequence.pages)
-        # A fork shares its parent's last page until one of them writes to it.
-        must_copy = sequence.computed % PAGE_SIZE > 0 and pool.is_shared(sequence.pages[-1])
-        if pool.available < needed + must_copy:
-            return False
-        if must_copy:
-            shared, sequence.pages[-1] = sequence.pages[-1], pool.take()
-            copies.append((shared, sequence.pages[-1]))
-            pool.release([shared])
-        sequence.pages.extend(pool.take() for _ in range(needed))
+    def chunk(self, sequence: Sequence, count: int) -> int:
+        """How many of the next `count` tokens may run in one step."""
+        return min(each.chunk(sequence, count) for each in self.keepers)
+
+    def reserve(self, sequence: Sequence, count: int, copies: list[Copy]) -> bool:
+        """Room for `count` more tokens. False, and nothing changes, if there is too little."""
+        for each in self.keepers:
+            if each.missing(sequence, count) > each.blocks.available:
+                return False
+        for each in self.keepers:
+            each.reserve(sequence, count, copies)
         return True
 
     def commit(self, sequence: Sequence, end: int) -> None:
-        """Its tokens up to `end` are computed, so their full pages join the prefix cache."""
-        for index in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
-            self._pool.publish(sequence.pages[index], sequence.page_hash(index))
+        """Its tokens up to `end` are computed, so they join the prefix cache."""
+        if end > sequence.computed:
+            for each in self.keepers:
+                each.commit(sequence, end)
         sequence.computed = end
 
     def fork(self, parent: Sequence) -> Sequence:
-        child = parent.twin()
-        self._pool.share(child.pages)
-        return child
+        for each in self.keepers:
+            each.blocks.share(each.held(parent))
+        return parent.twin()
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.cached = [], 0, 0
+        for each in self.keepers:
+            each.blocks.release(each.held(sequence))
+        sequence.forget()

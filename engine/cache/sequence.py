@@ -5,7 +5,7 @@ import marshal
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, Pool, pages_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,10 @@ class Segment:
     wants_logits: int
     """Of so many last tokens. It is above 1 only for a runner that verifies drafts."""
     layout: Layout = PLAIN
+    window_pages: list[int] | None = None
+    """The same table for layers with a window, if theirs is another."""
+    state: int = 0
+    """Where its recurrent state is, after `past` tokens. If that is 0, it may hold anything."""
 
     def __len__(self) -> int:
         return self.end - self.past
@@ -74,23 +78,28 @@ class Sequence:
     def __init__(self, tokens: list[int], layout: Layout = PLAIN) -> None:
         self.tokens = tokens
         self.layout = layout
+        self._hashes: list[bytes] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """It holds nothing of the cache."""
         self.computed = 0
         self.cached = 0
         """How many of the computed tokens came from the prefix cache."""
-        self.pages: list[int] = []
-        self._hashes: list[bytes] = []
+        self.blocks: list[list[int]] = [[] for _ in Pool]
+        self.known_prefix = 0
+        """So many of its tokens began an earlier prompt too."""
+        self.passing_snapshot = b""
+        """The hash of one that is kept only until its next."""
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
-    @property
-    def missing_pages(self) -> int:
-        return pages_for(len(self.tokens)) - len(self.pages)
-
     def twin(self) -> "Sequence":
         twin = copy.copy(self)
-        twin.tokens, twin.pages, twin._hashes = self.tokens[:], self.pages[:], self._hashes[:]
+        twin.tokens, twin._hashes = self.tokens[:], self._hashes[:]
+        twin.blocks = [own[:] for own in self.blocks]
         return twin
 
     def page_hash(self, page_index: int) -> bytes:
@@ -108,13 +117,17 @@ class Sequence:
 
     def segment(self, count: int) -> Segment:
         end = self.computed + count
-        wants_logits = end == len(self.tokens)
-        return Segment(self.tokens, self.computed, end, self.pages, wants_logits, self.layout)
+        return self._segment(self.tokens, end, end == len(self.tokens))
 
     def segment_with(self, draft: list[int]) -> Segment:
         """The last token and a draft of the next ones, which must fit the rest of its page."""
         tokens = self.tokens + draft
-        return Segment(tokens, self.computed, len(tokens), self.pages, 1 + len(draft), self.layout)
+        return self._segment(tokens, len(tokens), 1 + len(draft))
+
+    def _segment(self, tokens: list[int], end: int, wants_logits: int) -> Segment:
+        pages, window_pages, states = self.blocks
+        rest = wants_logits, self.layout, window_pages, states[0] if states else 0
+        return Segment(tokens, self.computed, end, pages, *rest)
 
     def _root(self) -> bytes:
         # An encoder reads both ways, so all of its input decides even the first page.

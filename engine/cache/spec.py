@@ -1,13 +1,47 @@
-"""What a model keeps in the KV cache for each token, and so how large a page is."""
+"""What a model keeps in its cache, and so how large a page and a state are."""
 
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 PAGE_SIZE = 16
 """Tokens."""
+WINDOW_STRIDE = 4 * PAGE_SIZE
+"""Pages leave a window so many tokens at a time, since a runner may read whole blocks of them."""
+MAX_WINDOW_CHUNK = 512
+"""A chunk needs its own pages beside its window's, so it has no more tokens than this."""
 
 
 def pages_for(token_count: int) -> int:
     return -(-token_count // PAGE_SIZE)
+
+
+def first_page_seen(past: int, window: int) -> int:
+    """Of those that a sequence needs once `past` of its tokens are cached. A window of 0 is all."""
+    start = max(0, past + 1 - window) if window else 0
+    return (start - start % WINDOW_STRIDE) // PAGE_SIZE
+
+
+class Pool(enum.IntEnum):
+    """The kinds of blocks in a cache. Each has its own size, and is numbered on its own."""
+
+    PAGES = 0
+    """Of the layers that see their whole context."""
+    WINDOW_PAGES = 1
+    STATES = 2
+    """Each is all that the recurrent layers remember of one sequence."""
+
+
+class Capacity(NamedTuple):
+    """How many blocks each `Pool` has."""
+
+    pages: int
+    window_pages: int
+    states: int
+
+    @classmethod
+    def of_each(cls, count: int) -> "Capacity":
+        return cls(count, count, count)
 
 
 @dataclass(frozen=True)
@@ -17,6 +51,11 @@ class PagedLayerSpec:
     kv_heads: int
     key_dim: int
     value_dim: int
+    window: int = 0
+
+    @property
+    def pool(self) -> Pool:
+        return Pool.WINDOW_PAGES if self.window else Pool.PAGES
 
 
 @dataclass(frozen=True)
@@ -36,13 +75,46 @@ class KvFormat:
 class CacheSpec:
     layers: tuple[PagedLayerSpec, ...]
     format: KvFormat
+    state_size: int = 0
+    """In float32 numbers."""
 
     @property
-    def layer_bytes(self) -> list[int]:
-        """Each layer's part of a page."""
+    def window(self) -> int:
+        return max((layer.window for layer in self.layers), default=0)
+
+    @property
+    def max_window_pages(self) -> int:
+        """That one sequence can hold."""
+        return pages_for(self.window + WINDOW_STRIDE + MAX_WINDOW_CHUNK) if self.window else 0
+
+    @property
+    def block_bytes(self) -> list[int]:
+        """For each `Pool`."""
+        sizes = [0, 0, 4 * self.state_size]
+        for layer in self.layers:
+            sizes[layer.pool] += self.bytes_of_layer(layer)
+        return sizes
+
+    def bytes_of_layer(self, layer: PagedLayerSpec) -> int:
+        """Its part of a page."""
         size = self.format.bytes_of
-        return [PAGE_SIZE * n.kv_heads * (size(n.key_dim) + size(n.value_dim)) for n in self.layers]
+        return PAGE_SIZE * layer.kv_heads * (size(layer.key_dim) + size(layer.value_dim))
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(self.layer_bytes)
+    def bytes_of(self, capacity: Capacity) -> int:
+        return sum(count * size for count, size in zip(capacity, self.block_bytes, strict=True))
+
+    def capacity(self, pages: int, sequences: int) -> Capacity:
+        """With windows and states for so many sequences. Each has a page of its own at least."""
+        states = sequences if self.state_size else 0
+        return Capacity(pages, min(pages, sequences * self.max_window_pages), min(pages, states))
+
+    def max_sequences(self, capacity: Capacity) -> int:
+        """That can run at once, if their pages allow."""
+        most = capacity.states if self.state_size else capacity.pages
+        if self.window and capacity.window_pages < capacity.pages:
+            return min(most, capacity.window_pages // self.max_window_pages)
+        return most
+
+    def without_windows(self) -> "CacheSpec":
+        """For a runner that has one page table for all layers."""
+        return replace(self, layers=tuple(replace(layer, window=0) for layer in self.layers))

@@ -38,7 +38,9 @@ class Batcher:
     """It has no thread of its own, and only one thread may use it."""
 
     def __init__(self, model: LoadedModel, max_running: int) -> None:
-        self.scheduler = Scheduler(CacheManager(model.page_count, model.max_idle_pages))
+        self.scheduler = Scheduler(
+            CacheManager(model.runner.info.cache, model.capacity, model.idle_bytes)
+        )
         on_device = samples_on_device(model.runner.info)
         sampler = (DeviceSampler if on_device else HostSampler)(model.vocabulary, model.tokenizer)
         drafter = PromptLookupDrafter() if model.speculates and not on_device else None

@@ -73,9 +73,9 @@ class Engine:
 
     @property
     def load(self) -> Load:
-        running, cache = self._batcher.running, self._batcher.scheduler.cache
-        size = cache.page_count * PAGE_SIZE
-        used = size - cache.available * PAGE_SIZE
+        running, pages = self._batcher.running, self._batcher.scheduler.cache.pages
+        size = pages.size * PAGE_SIZE
+        used = size - pages.available * PAGE_SIZE
         return Load(running, max(0, len(self._tasks) - running), used, size)
 
     @property

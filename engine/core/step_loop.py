@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from torchberry.api.errors import ErrorCode, error
-from torchberry.engine.cache.manager import Copies
+from torchberry.engine.cache.keepers import Copy
 from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.drafter import Drafter
@@ -107,7 +107,9 @@ class StepLoop:
                     ahead[sequence] = row
         return ahead
 
-    def _run(self, batch: Batch, copies: Copies, ahead: dict[Sequence, int]) -> torch.Tensor | None:
+    def _run(
+        self, batch: Batch, copies: list[Copy], ahead: dict[Sequence, int]
+    ) -> torch.Tensor | None:
         """None if memory ran out."""
         step = StepInput.of(list(batch.values()), copies)
         if self._launched and (token_ids := self._launched.samples.token_ids) is not None:

@@ -69,7 +69,9 @@ def _affordable(model: LoadedModel, controls: Controls) -> int:
 
 def _searchable(model: LoadedModel, prompt: Prompt, width: int) -> int:
     """Beams advance together, so all must fit at once, even as one reads the prompt again."""
-    own_pages = (model.page_count - 2 * pages_for(len(prompt.start))) // width
+    if width >= model.max_sequences:
+        return 0
+    own_pages = (model.capacity.pages - 2 * pages_for(len(prompt.start))) // width
     return (own_pages - 3) * PAGE_SIZE  # a partial page at each end, and the scheduler's spare one
 
 

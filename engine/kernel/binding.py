@@ -48,42 +48,71 @@ class CRotary(Structure):
 class CAttention(Structure):
     _fields_ = (
         _fields(c_int32, "heads kv_heads head_dim window rotary")
-        + _fields(c_float, "scale softcap")
+        + _fields(c_float, "scale softcap query_growth")
+        + _fields(c_int32, "growth_period borrows")
+        + _fields(c_float, "value_epsilon")
         + _fields(c_int64, "cache_offset")
         + _fields(CNorm, "query_norm key_norm")
+        + _fields(c_void_p, "sinks")
+    )
+
+
+class CConvolution(Structure):
+    _fields_ = (
+        _fields(c_void_p, "taps bias")
+        + _fields(c_int32, "length channels")
+        + _fields(c_int64, "state_offset")
+    )
+
+
+class CDeltaRule(Structure):
+    _fields_ = (
+        _fields(c_void_p, "log_rates time_biases")
+        + _fields(c_int32, "key_heads value_heads key_dim value_dim")
+        + _fields(c_int64, "state_offset")
     )
 
 
 class CExperts(Structure):
-    _fields_ = _fields(POINTER(CMatrix), "gate_ups downs") + _fields(
-        c_int32, "count chosen renormalizes"
+    _fields_ = (
+        *_fields(POINTER(CMatrix), "gate_ups downs"),
+        *(("scales", c_void_p), ("router_norm", CNorm)),
+        *_fields(c_int32, "count chosen renormalizes"),
     )
 
 
+class Activation(enum.IntEnum):
+    NONE, IDENTITY, SILU, GELU, SIGMOID, CLAMPED_SWIGLU = range(6)
+
+
 class OpKind(enum.IntEnum):
-    EMBED, LINEAR, ADD, GATED_SILU, GATED_GELU = range(5)
-    NORM, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS = range(5, 10)
+    EMBED, ZEROS, LINEAR, ADD, NORM, MULTIPLY, SCALE = range(7)
+    ATTENTION, CONVOLVE, DELTA_RULE, EXPERTS, KEEP_WANTED, LOGITS = range(7, 13)
 
 
 class COp(Structure):
     _fields_ = (
-        *_fields(c_int32, "kind input output"),
-        *(("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention), ("experts", CExperts)),
-        ("softcap", c_float),
+        *_fields(c_int32, "kind input output gates activation"),
+        *(("factor", c_float), ("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention)),
+        *(("convolution", CConvolution), ("delta_rule", CDeltaRule), ("experts", CExperts)),
     )
+
+
+class CBlocks(Structure):
+    _fields_ = _fields(c_void_p, "first") + _fields(c_int64, "bytes")
 
 
 class CProgram(Structure):
     _fields_ = (
         *_fields(c_int32, "op_count buffer_count rotary_count caches_floats"),
         *(("ops", POINTER(COp)), ("widths", POINTER(c_int32)), ("rotaries", POINTER(CRotary))),
-        *(("page_bytes", c_int64), ("cache", c_void_p)),
+        ("pools", CBlocks * 3),
     )
 
 
 class CStepInput(Structure):
     _fields_ = _fields(c_int32, "rows span_count wanted_count replaced_count") + _fields(
-        c_void_p, "tokens positions spans pages wanted replaced embeddings"
+        c_void_p, "tokens positions spans pages window_pages states wanted replaced embeddings"
     )
 
 

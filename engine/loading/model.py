@@ -1,5 +1,6 @@
 """Loads a model folder: its tokenizer, its runner, and a KV cache that fits the memory."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,11 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from torchberry.api.archive import EngineSettings
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
 from torchberry.engine.grammars.compiler import Compiler
 from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
 from torchberry.engine.loading.plan import plan_loading
-from torchberry.engine.loading.pool_size import fitting_pages, warm_up
+from torchberry.engine.loading.pool_size import fitting_capacity, warm_up
 from torchberry.engine.loading.runner import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.interface import Runner
@@ -33,13 +34,18 @@ class LoadedModel:
     defaults: GenerationDefaults
     context_length: int
     """Prompt and output together; for an encoder-decoder model, each of them."""
-    page_count: int
-    max_idle_pages: int
+    capacity: Capacity
+    idle_bytes: int
+    """The most that the prefix cache keeps."""
     speculates: bool
 
     @property
     def has_encoder(self) -> bool:
         return self.defaults.decoder_start_token is not None
+
+    @property
+    def max_sequences(self) -> int:
+        return self.runner.info.cache.max_sequences(self.capacity)
 
 
 def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> LoadedModel:
@@ -51,10 +57,10 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     positions, parts = plan.context_length, 1 + config.is_encoder_decoder
     if device.type == "cuda" and info.runs_ahead:
         warm_up(runner, tokenizer)
-    page_count = fitting_pages(runner, settings, parts * pages_for(positions))
-    runner.allocate(page_count)
+    capacity = fitting_capacity(runner, settings, parts * pages_for(positions))
+    runner.allocate(capacity)
     # Main memory is taken page by page, and a GPU's all at once.
-    idle_pages = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2) // info.cache.page_bytes
+    idle_bytes = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2)
 
     vocabulary = min(tokenizer.size, info.logit_width)
     template = ChatTemplate(pretrained) if pretrained.chat_template else None
@@ -67,8 +73,8 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         vocabulary=vocabulary,
         summary=plan.summary,
         defaults=read_defaults(folder, config, pretrained.eos_token_id, end_of_turn, vocabulary),
-        context_length=min(positions, page_count // parts * PAGE_SIZE),
-        page_count=page_count,
-        max_idle_pages=page_count if device.type == "cuda" else idle_pages,
+        context_length=min(positions, capacity.pages // parts * PAGE_SIZE),
+        capacity=capacity,
+        idle_bytes=sys.maxsize if device.type == "cuda" else idle_bytes,
         speculates=settings.speculation and info.verifies_drafts,
     )

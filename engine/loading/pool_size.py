@@ -1,11 +1,14 @@
-"""How many KV pages a model gets."""
+"""How many KV pages and recurrent states a model gets."""
+
+import bisect
+from collections.abc import Callable
 
 import torch
 
 from torchberry.api import limits
 from torchberry.api.archive import EngineSettings
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import pages_for
+from torchberry.engine.cache.spec import Capacity, pages_for
 from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.parallel.leader import Leader
@@ -16,30 +19,44 @@ from torchberry.engine.sampling.params import SamplingParams
 from torchberry.engine.scheduling.budget import MAX_PREFILL_TOKENS, MAX_SEQUENCES
 from torchberry.engine.text.tokenizer import Tokenizer
 
-MIN_KV_TOKENS = 256
+MIN_KV_TOKENS, MIN_SEQUENCES = 256, 2
 COSTLIEST = SamplingParams(top_p=0.5, min_p=0.1, logprobs=True, top_logprobs=limits.TOP_LOGPROBS)
 
 
-def fitting_pages(runner: Runner, settings: EngineSettings, context_pages: int) -> int:
+def fitting_capacity(runner: Runner, settings: EngineSettings, context_pages: int) -> Capacity:
     """By default half of what the weights leave, so that other models and programs have room."""
-    on_gpu = runner.info.device.type == "cuda"
+    spec, on_gpu = runner.info.cache, runner.info.device.type == "cuda"
     least = pages_for(settings.kv_tokens or MIN_KV_TOKENS)
     if settings.context_length:  # which was asked for, so it is never shortened
         least = max(least, context_pages)
+    floor = spec.capacity(least, MIN_SEQUENCES)
     if isinstance(runner, Leader):
         sharers = 1 if on_gpu else settings.tensor_parallel
-        spare = min(runner.each(_spare_pages, least, sharers))
+        share = min(runner.each(_spare_share, floor, sharers))
     else:
-        spare = _spare_pages(runner, least, 1)
-    if settings.kv_tokens:
-        return least
-    return least + min(spare // 2, settings.max_running * context_pages)
+        share = _spare_share(runner, floor, 1)
+    budget = int(spec.bytes_of(floor) * (1 + share / 2))
+
+    def most(options: range, capacity: Callable[[int], Capacity], budget: int) -> int:
+        fitting = bisect.bisect(options, budget, key=lambda n: spec.bytes_of(capacity(n)))
+        return options[max(0, fitting - 1)]
+
+    extra = 0 if settings.kv_tokens else settings.max_running * context_pages
+    page_counts = range(least, least + extra + 1)
+    # A running sequence may have a snapshot too. Windows and states first get half of the budget.
+    counts = range(MIN_SEQUENCES, 2 * max(settings.max_running, limits.BEAMS + 1) + 1)
+    sequences = most(
+        counts, lambda n: spec.capacity(least + extra, n)._replace(pages=0), budget // 2
+    )
+    pages = most(page_counts, lambda n: spec.capacity(n, sequences), budget)
+    return spec.capacity(pages, most(counts, lambda n: spec.capacity(pages, n), budget))
 
 
-def _spare_pages(runner: Runner, taken: int, sharers: int) -> int:
-    page_bytes = runner.info.cache.page_bytes * sharers
+def _spare_share(runner: Runner, taken: Capacity, sharers: int) -> float:
+    """How many more such caches fit. Ranks may hold different numbers of heads."""
+    size = runner.info.cache.bytes_of(taken) * sharers
     advice = "That is for the KV cache: lower --kv-tokens or --context-length"
-    return spare_memory(runner.info.device, taken * page_bytes, advice) // page_bytes
+    return spare_memory(runner.info.device, size, advice) / size
 
 
 def warm_up(runner: Runner, tokenizer: Tokenizer) -> None:
@@ -48,7 +65,7 @@ def warm_up(runner: Runner, tokenizer: Tokenizer) -> None:
     torch's allocator keeps what the step took. Libraries load their kernels meanwhile.
     """
     pages = list(range(pages_for(MAX_PREFILL_TOKENS)))
-    runner.allocate(len(pages) + 1)
+    runner.allocate(Capacity.of_each(len(pages) + 1))
     prompt = Segment([0] * MAX_PREFILL_TOKENS, 0, MAX_PREFILL_TOKENS, pages, True)
     single = Segment([0], 0, 1, [len(pages)], True)
     logits = runner.run(StepInput.of([prompt] + [single] * (MAX_SEQUENCES - 1))).logits

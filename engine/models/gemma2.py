@@ -1,17 +1,25 @@
 """Gemma 2: Llama with a norm after attention and after the MLP too, and softly capped scores."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.models import llama
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig, windows_by_layer_type
-from torchberry.engine.network.ops import Attention, Mlp, Network, Ops, Rows, Unsupported
+from torchberry.engine.network.ops import (
+    Attention,
+    Mlp,
+    Network,
+    Ops,
+    Rows,
+    Unsupported,
+)
 from torchberry.engine.network.weights import Linear, Norm
 
 
-class PostNormLayer(NamedTuple):
+@dataclass(frozen=True)
+class PostNormLayer:
     qkv: Linear
     attention: Attention
     out: Linear
@@ -21,54 +29,40 @@ class PostNormLayer(NamedTuple):
     before_attention: Norm | None = None
     before_mlp: Norm | None = None
 
+    def forward(self, ops: Ops[Rows], x: Rows, activation: str) -> None:
+        qkv = ops.linear(self.qkv, x, norm=self.before_attention)
+        attended = ops.linear(self.out, ops.attention(qkv, self.attention))
+        ops.norm(self.after_attention, attended, add_to=x)
+        ops.norm(self.after_mlp, self.feed_forward(ops, x, activation), add_to=x)
 
-class PostNormNetwork:
-    def __init__(
-        self,
-        config: ModelConfig,
-        layers: list[PostNormLayer],
-        norm: Norm,
-        embedding_scale: float = 1.0,
-        softcap: float | None = None,
-    ) -> None:
-        self.layers, self.norm, self.activation = layers, norm, config.activation
-        self.embedding, self.lm_head = llama.embeddings(config)
-        self.embedding_scale, self.softcap = embedding_scale, softcap
-
-    def forward(self, ops: Ops[Rows]) -> Rows:
-        x = ops.embed(self.embedding, self.embedding_scale)
-        for layer in self.layers:
-            qkv = ops.linear(layer.qkv, x, norm=layer.before_attention)
-            attended = ops.linear(layer.out, ops.attention(qkv, layer.attention))
-            ops.norm(layer.after_attention, attended, add_to=x)
-            inner = ops.linear(layer.mlp.gate_up, x, norm=layer.before_mlp, gated=self.activation)
-            ops.norm(layer.after_mlp, ops.linear(layer.mlp.down, inner), add_to=x)
-        return ops.logits(self.lm_head, x, norm=self.norm, softcap=self.softcap)
+    def feed_forward(self, ops: Ops[Rows], x: Rows, activation: str) -> Rows:
+        inner = ops.linear(self.mlp.gate_up, x, norm=self.before_mlp, gated=activation)
+        return ops.linear(self.mlp.down, inner)
 
 
-def norm(config: ModelConfig, name: str, size: int | None = None) -> Norm:
-    return replace(Norm.of(name, size or config.hidden.size, config.norm_epsilon), offset=1)
+def read_config(checkpoint: Checkpoint, rank: Rank, kind: str | None = None) -> ModelConfig:
+    if (stated := checkpoint.config).use_bidirectional_attention:
+        raise Unsupported("attention that is not causal")
+    activation = stated.hidden_activation
+    return ModelConfig.read(checkpoint, rank, kind=kind, activation=activation, norm_offset=1)
 
 
 def layer(stated: Any, config: ModelConfig, index: int, **attention: Any) -> PostNormLayer:
-    if stated.use_bidirectional_attention:
-        raise Unsupported("attention that is not causal")
     window = windows_by_layer_type(stated)[index]
     plain = llama.layer(config, index, window, llama.ATTENTION * stated.attention_bias)
-    own = replace(plain.attention, scale=stated.query_pre_attn_scalar**-0.5, **attention)
     places = "post_attention", "post_feedforward", "input", "pre_feedforward"
-    norms = (norm(config, f"model.layers.{index}.{place}_layernorm") for place in places)
+    norms = (config.norm(f"model.layers.{index}.{place}_layernorm") for place in places)
+    own = replace(plain.attention, **attention)
     return PostNormLayer(plain.qkv, own, plain.out, llama.mlp(config, index), *norms)
 
 
-def network(stated: Any, config: ModelConfig, layers: list[PostNormLayer]) -> Network:
-    scale, softcap = config.hidden.size**0.5, stated.final_logit_softcapping
-    return PostNormNetwork(config, layers, norm(config, "model.norm"), scale, softcap)
+def decoder(stated: Any, config: ModelConfig, layers: list[PostNormLayer]) -> Network:
+    scales = config.hidden.size**0.5, 1.0
+    return llama.Decoder(config, layers, scales=scales, softcap=stated.final_logit_softcapping)
 
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
-    stated = checkpoint.config
-    config = ModelConfig.read(checkpoint, rank, activation=stated.hidden_activation)
-    softcap = stated.attn_logit_softcapping
-    layers = [layer(stated, config, index, softcap=softcap) for index in range(config.layer_count)]
-    return network(stated, config, layers)
+    stated, config = checkpoint.config, read_config(checkpoint, rank)
+    own = {"scale": stated.query_pre_attn_scalar**-0.5, "softcap": stated.attn_logit_softcapping}
+    layers = [layer(stated, config, index, **own) for index in range(config.layer_count)]
+    return decoder(stated, config, layers)

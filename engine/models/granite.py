@@ -7,29 +7,35 @@ from torchberry.engine.devices.rank import Rank
 from torchberry.engine.models import llama
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.ops import Experts, Mlp, Network
+from torchberry.engine.network.ops import (
+    Mlp,
+    Network,
+)
+
+
+def scaled_mlps(stated: Any, *mlps: Mlp) -> tuple[Mlp, ...]:
+    scale = stated.residual_multiplier
+    return tuple(Mlp(gate_up, replace(down, scale=scale)) for gate_up, down in mlps)
 
 
 def scaled(stated: Any, config: ModelConfig, layers: list[llama.LlamaLayer]) -> Network:
-    def scaled_mlp(mlp: Mlp) -> Mlp:
-        return mlp._replace(down=replace(mlp.down, scale=stated.residual_multiplier))
-
+    """All but the MLPs."""
     layers = [
         replace(
             layer,
             attention=replace(layer.attention, scale=stated.attention_multiplier),
             out=replace(layer.out, scale=stated.residual_multiplier),
-            mlp=replace(layer.mlp, mlps=tuple(map(scaled_mlp, layer.mlp.mlps)))
-            if isinstance(layer.mlp, Experts)
-            else scaled_mlp(layer.mlp),
         )
         for layer in layers
     ]
-    return llama.Llama(config, layers, stated.embedding_multiplier, 1 / stated.logits_scaling)
+    norm = replace(config.norm("model.norm"), scale=1 / stated.logits_scaling)
+    return llama.Decoder(config, layers, norm, (stated.embedding_multiplier,) * 2)
 
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
-    biased = llama.biased_by(stated)
-    layers = [llama.layer(config, index, biased=biased) for index in range(config.layer_count)]
+    biased, layers = llama.biased_by(stated), []
+    for index in range(config.layer_count):
+        (mlp,) = scaled_mlps(stated, llama.mlp(config, index, biased))
+        layers.append(replace(llama.layer(config, index, biased=biased), mlp=mlp))
     return scaled(stated, config, layers)

@@ -1,17 +1,26 @@
 """Llama, and so SmolLM and SmolLM2. Families that differ from it in a part build on it."""
 
-from collections.abc import Container
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig
-from torchberry.engine.network.ops import Attention, Experts, Mlp, Network, Ops, Rows
+from torchberry.engine.network.ops import Attention, Mlp, Network, Ops, Rows
 from torchberry.engine.network.weights import Axis, Linear, Norm
 
 QKV = ("q_proj", "k_proj", "v_proj")
 ATTENTION, MLP = (*QKV, "o_proj"), ("gate_proj", "up_proj", "down_proj")
+
+
+class FeedForward(Protocol):
+    def add(self, ops: Ops[Rows], x: Rows, norm: Norm, activation: str) -> None: ...
+
+
+class Layer(Protocol):
+    def forward(self, ops: Ops[Rows], x: Rows, activation: str) -> None:
+        """Adds to the residual stream."""
 
 
 @dataclass(frozen=True)
@@ -21,34 +30,36 @@ class LlamaLayer:
     attention: Attention
     out: Linear
     mlp_norm: Norm
-    mlp: Mlp | Experts
+    mlp: FeedForward
+
+    def forward(self, ops: Ops[Rows], x: Rows, activation: str) -> None:
+        qkv = ops.linear(self.qkv, x, norm=self.attention_norm)
+        ops.linear(self.out, ops.attention(qkv, self.attention), add_to=x)
+        self.mlp.add(ops, x, self.mlp_norm, activation)
 
 
-class Llama:
+class Decoder:
+    """Embeddings, layers and a head: all that most families need round their layers."""
+
     def __init__(
         self,
         config: ModelConfig,
-        layers: list[LlamaLayer],
-        embedding_scale: float = 1.0,
-        logit_scale: float = 1.0,
+        layers: Sequence[Layer],
+        norm: Norm | None = None,
+        scales: tuple[float, float] = (1.0, 1.0),
+        softcap: float | None = None,
     ) -> None:
-        self.embedding_scale = embedding_scale
+        """`scales` are of its own embeddings, and of those that a request brings."""
         self.layers, self.activation = layers, config.activation
         self.embedding, self.lm_head = embeddings(config)
-        norm = Norm.of("model.norm", config.hidden.size, config.norm_epsilon)
-        self.norm = replace(norm, scale=logit_scale)
+        self.norm = norm or config.norm("model.norm")
+        self.scales, self.softcap = scales, softcap
 
     def forward(self, ops: Ops[Rows]) -> Rows:
-        x = ops.embed(self.embedding, self.embedding_scale, replaced_scale=self.embedding_scale)
+        x = ops.embed(self.embedding, *self.scales)
         for layer in self.layers:
-            qkv = ops.linear(layer.qkv, x, norm=layer.attention_norm)
-            ops.linear(layer.out, ops.attention(qkv, layer.attention), add_to=x)
-            if isinstance(layer.mlp, Experts):
-                ops.experts(layer.mlp, x, norm=layer.mlp_norm, gated=self.activation, add_to=x)
-            else:
-                inner = ops.linear(layer.mlp.gate_up, x, norm=layer.mlp_norm, gated=self.activation)
-                ops.linear(layer.mlp.down, inner, add_to=x)
-        return ops.logits(self.lm_head, x, norm=self.norm)
+            layer.forward(ops, x, self.activation)
+        return ops.logits(self.lm_head, x, norm=self.norm, softcap=self.softcap)
 
 
 def embeddings(config: ModelConfig) -> tuple[Linear, Linear]:
@@ -73,11 +84,11 @@ def layer(
 
     heads, kv_heads = (len(axis.own) // config.head_dim for axis in (config.queries, config.keys))
     return LlamaLayer(
-        attention_norm=Norm.of(f"{prefix}.input_layernorm", hidden.size, config.norm_epsilon),
+        attention_norm=config.norm(f"{prefix}.input_layernorm"),
         qkv=Linear.fused(*map(projection, QKV, (config.queries, config.keys, config.keys))),
         attention=Attention(heads, kv_heads, config.head_dim, config.rotary, window),
         out=projection("o_proj", hidden, config.queries),
-        mlp_norm=Norm.of(f"{prefix}.post_attention_layernorm", hidden.size, config.norm_epsilon),
+        mlp_norm=config.norm(f"{prefix}.post_attention_layernorm"),
         mlp=mlp(config, index, biased),
     )
 
@@ -89,4 +100,4 @@ def biased_by(stated: Any) -> Container[str]:
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     config, biased = ModelConfig.read(checkpoint, rank), biased_by(checkpoint.config)
-    return Llama(config, [layer(config, i, biased=biased) for i in range(config.layer_count)])
+    return Decoder(config, [layer(config, i, biased=biased) for i in range(config.layer_count)])

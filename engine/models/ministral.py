@@ -9,4 +9,4 @@ from torchberry.engine.network.ops import Network
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     config, windows = ModelConfig.read(checkpoint, rank), windows_by_layer_type(checkpoint.config)
-    return llama.Llama(config, [llama.layer(config, *each) for each in enumerate(windows)])
+    return llama.Decoder(config, [llama.layer(config, *each) for each in enumerate(windows)])

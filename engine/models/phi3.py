@@ -21,4 +21,4 @@ def build(checkpoint: Checkpoint, rank: Rank) -> Network:
         down = Linear.of(f"{prefix}.mlp.down_proj", hidden, config.intermediate)
         layer = llama.layer(config, index, checkpoint.config.sliding_window or 0)
         layers.append(replace(layer, qkv=qkv, mlp=Mlp(gate_up, down)))
-    return llama.Llama(config, layers)
+    return llama.Decoder(config, layers)

@@ -10,4 +10,4 @@ from torchberry.engine.network.ops import Network
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     config, windows = ModelConfig.read(checkpoint, rank), windows_by_layer_type(checkpoint.config)
     layers = [llama.layer(config, index, window, llama.QKV) for index, window in enumerate(windows)]
-    return llama.Llama(config, layers)
+    return llama.Decoder(config, layers)

@@ -7,19 +7,15 @@ from torchberry.engine.models import llama
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.config import ModelConfig, windows_by_layer_type
 from torchberry.engine.network.ops import Network
-from torchberry.engine.network.weights import Norm
 
 
 def layer(config: ModelConfig, index: int, window: int, biased: bool) -> llama.LlamaLayer:
     plain = llama.layer(config, index, window, llama.ATTENTION * biased)
-    queries, keys = (
-        Norm.of(f"model.layers.{index}.self_attn.{name}", config.head_dim, config.norm_epsilon)
-        for name in ("q_norm", "k_norm")
-    )
-    return replace(plain, attention=replace(plain.attention, head_norms=(queries, keys)))
+    norms = config.head_norms(*(f"model.layers.{index}.self_attn.{of}_norm" for of in "qk"))
+    return replace(plain, attention=replace(plain.attention, head_norms=norms))
 
 
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     stated, config = checkpoint.config, ModelConfig.read(checkpoint, rank)
     windows = enumerate(windows_by_layer_type(stated))
-    return llama.Llama(config, [layer(config, *each, stated.attention_bias) for each in windows])
+    return llama.Decoder(config, [layer(config, *each, stated.attention_bias) for each in windows])

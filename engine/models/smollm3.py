@@ -18,4 +18,4 @@ def build(checkpoint: Checkpoint, rank: Rank) -> Network:
         if not stated.no_rope_layers[index]:  # despite its name, 1 marks a layer that rotates
             layer = replace(layer, attention=replace(layer.attention, rotary=None))
         layers.append(layer)
-    return llama.Llama(config, layers)
+    return llama.Decoder(config, layers)

@@ -35,7 +35,10 @@ SPARE = re.compile(
 )
 """Tensors that have no part in continuing a text."""
 
-MULTIMODAL = ("gemma3", "idefics3", "mistral3", "smolvlm")
+MULTIMODAL = (
+    *("gemma3", "gemma4", "gemma4_unified", "idefics3", "mistral3"),
+    *("qwen3_5", "qwen3_5_moe", "smolvlm"),
+)
 """Given text alone, each computes exactly what its text model does."""
 TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 
@@ -78,6 +81,8 @@ class Checkpoint:
             return self
         text = copy.copy(self.config.text_config)
         text.tie_word_embeddings |= self.config.tie_word_embeddings
+        if self.config.model_type == "gemma3":  # whose head, unlike its text model's, has no cap
+            text.final_logit_softcapping = None
         return replace(self, config=text)
 
     def stored_name(self, name: str) -> str:
@@ -157,11 +162,17 @@ def _read_config(folder: Path) -> Any:
 
 
 def _is_spare(name: str, config: Any) -> bool:
-    """DeepSeek and GLM number their layers for drafting after the others."""
-    drafting, layer = getattr(config, "num_nextn_predict_layers", 0), re.search(r"s\.(\d+)\.", name)
-    return bool(
-        SPARE.search(name) or (drafting and layer and int(layer[1]) >= config.num_hidden_layers)
-    )
+    if SPARE.search(name):
+        return True
+    if not (layer := re.search(r"s\.(\d+)\.(self_attn\.[kv]_)?", name)):
+        return False
+    text = getattr(config, "text_config", config)
+    # Gemma 4's last layers borrow their keys and values, yet may have weights for their own.
+    if layer[2] and (borrowers := getattr(text, "num_kv_shared_layers", 0)):
+        return bool(int(layer[1]) >= text.num_hidden_layers - borrowers)
+    # DeepSeek and GLM number their layers for drafting after the others.
+    drafting = getattr(config, "num_nextn_predict_layers", 0)
+    return bool(drafting and int(layer[1]) >= config.num_hidden_layers)
 
 
 def _positions(config: Any) -> int | None:

@@ -8,9 +8,9 @@ import torch
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.ops import Rotary, Unsupported
-from torchberry.engine.network.weights import Axis
+from torchberry.engine.network.weights import Axis, Norm
 
-ROTARY_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+ROTARY_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 """Others change their frequencies as a sequence grows, which cached keys cannot follow. longrope
 does so only past its original length, where `Checkpoint.positions` ends the context."""
 
@@ -30,6 +30,14 @@ class ModelConfig:
     activation: str
     rotary: Rotary
     tied_embeddings: bool
+    norm_offset: float = 0.0
+    """Some families store each gain less 1."""
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return Norm.of(name, size or self.hidden.size, self.norm_epsilon, self.norm_offset)
+
+    def head_norms(self, queries: str, keys: str) -> tuple[Norm, Norm]:
+        return self.norm(queries, self.head_dim), self.norm(keys, self.head_dim)
 
     @classmethod
     def read(
@@ -37,12 +45,13 @@ class ModelConfig:
         checkpoint: Checkpoint,
         rank: Rank,
         partial_rotary: bool = False,
-        activation: str | None = None,
         kind: str | None = None,
+        **given: Any,
     ) -> "ModelConfig":
         """`partial_rotary` is whether the family heeds `partial_rotary_factor`.
 
-        `kind` is one of `layer_types`, where each has a rotary embedding of its own.
+        `kind` is one of `layer_types`, where each has a rotary embedding of its own. `given` are
+        fields that the family's config states in its own way, or not at all.
         """
         stated = checkpoint.config
         if not getattr(stated, "is_causal", True):
@@ -53,20 +62,26 @@ class ModelConfig:
             Axis(count * dim, range(own.start * dim, own.stop * dim))
             for count, own in zip((heads, kv_heads), rank.heads(heads, kv_heads), strict=True)
         )
+        if "intermediate" not in given:
+            given["intermediate"] = split(stated.intermediate_size, rank)
+        for field, usual in (("norm_epsilon", "rms_norm_eps"), ("activation", "hidden_act")):
+            given[field] = given.get(field) or getattr(stated, usual)
         return cls(
             layer_count=stated.num_hidden_layers,
             vocabulary=Axis.whole(stated.vocab_size),
             hidden=Axis.whole(stated.hidden_size),
-            intermediate=Axis(stated.intermediate_size, rank.part(stated.intermediate_size)),
             queries=queries,
             keys=keys,
             head_dim=dim,
-            norm_epsilon=stated.rms_norm_eps,
-            activation=activation or stated.hidden_act,
             rotary=_rotary(stated, dim, partial_rotary, kind),
             tied_embeddings=stated.tie_word_embeddings
             and checkpoint.stored_name("lm_head.weight") not in checkpoint.tensors,
+            **given,
         )
+
+
+def split(size: int, rank: Rank) -> Axis:
+    return Axis(size, rank.part(size))
 
 
 def windows_by_layer_type(stated: Any) -> list[int]:

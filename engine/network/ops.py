@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
-from torchberry.engine.network.weights import Axis, Linear, Norm
+from torchberry.engine.network.weights import Axis, Block, Linear, Norm, Vector
 
 Rows = TypeVar("Rows")
 """A vector for each token of a step, in whatever form a back end keeps them."""
@@ -41,6 +41,59 @@ class Attention:
     """Of its scores, if not one over the root of `head_dim`."""
     softcap: float | None = None
     """A scaled score `s` becomes `softcap * tanh(s / softcap)`."""
+    sinks: Vector | None = None
+    """For each head, a score that takes a share of the softmax and has no value."""
+    query_growth: tuple[float, int] | None = None
+    """A rate and a period: a query is multiplied by `1 + rate * log(1 + position // period)`."""
+    value_epsilon: float | None = None
+    """Of an RMS norm on each value, which has no gains."""
+    borrows: "Attention | None" = None
+    """The earlier layer whose keys and values it reads. Its own input is then queries alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Each channel's weighted sum over its last few tokens. Those before the first are zeros."""
+
+    taps: Vector
+    """Stored as [channels, 1, length], the oldest first."""
+    bias: Vector | None = None
+    activation: str = "identity"
+
+    @classmethod
+    def of(cls, name: str, channels: int, length: int, bias: bool = False) -> "Convolution":
+        taps = Vector(Block(f"{name}.weight", tuple(map(Axis.whole, (channels, 1, length)))))
+        return cls(taps, Vector.named(f"{name}.bias", channels) if bias else None)
+
+    @property
+    def length(self) -> int:
+        return self.taps.weight.axes[-1].size
+
+    @property
+    def state_size(self) -> int:
+        return (self.length - 1) * self.taps.size
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Gated DeltaNet's memory: for each value head, a matrix from keys to values.
+
+    Keys and queries are scaled to unit length. A token decays the matrix by
+    `exp(-exp(log_rate) * softplus(time + time_bias))`, moves what its key recalls towards its value
+    by `sigmoid(strength)`, and gives the norm of what its query recalls over `sqrt(key_dim)`.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    log_rates: Vector
+    time_biases: Vector
+    norm: Norm
+
+    @property
+    def state_size(self) -> int:
+        return self.value_heads * self.key_dim * self.value_dim
 
 
 class Mlp(NamedTuple):
@@ -64,6 +117,9 @@ class Mlp(NamedTuple):
         )
         return cls(Linear.fused(gate, up), down)
 
+    def add(self, ops: "Ops[Rows]", x: Rows, norm: Norm | None, activation: str) -> None:
+        ops.linear(self.down, ops.linear(self.gate_up, x, norm=norm, gated=activation), add_to=x)
+
 
 @dataclass(frozen=True, eq=False)
 class Experts:
@@ -74,11 +130,24 @@ class Experts:
     chosen: int
     renormalizes: bool = True
     """The softmax is over the chosen alone."""
+    scales: Vector | None = None
+    """Of each expert's weight."""
+    router_norm: Norm | None = None
+    """Of the router's input, if it is not that of the MLPs."""
+
+    def add(self, ops: "Ops[Rows]", x: Rows, norm: Norm, activation: str) -> None:
+        ops.experts(self, x, norm=norm, gated=activation, add_to=x)
 
 
 class Ops(Protocol[Rows]):
     def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Rows:
-        """The residual stream, in float32. A request may replace some rows with its own."""
+        """A residual stream, in float32.
+
+        A request may replace some rows with its own, unless `replaced_scale` is 0.
+        """
+
+    def zeros(self, width: int) -> Rows:
+        """To add to."""
 
     def linear(
         self,
@@ -98,8 +167,19 @@ class Ops(Protocol[Rows]):
     def norm(self, norm: Norm, x: Rows, *, add_to: Rows) -> None:
         """Adds `norm(x)` to those rows in place."""
 
+    def multiply(self, x: Rows, gates: Rows, activation: str) -> None:
+        """In place, by the activated gates: one for each number, or one for the whole row."""
+
+    def scale(self, x: Rows, factor: Vector) -> None:
+        """In place, by its one number."""
+
     def attention(self, qkv: Rows, attention: Attention) -> Rows:
         """Takes queries, keys and values side by side, and may change them. Caches the last two."""
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows: ...
+
+    def delta_rule(self, qkv: Rows, gates: Rows, rule: DeltaRule) -> Rows:
+        """`gates` has a strength for each value head, and then a time for each."""
 
     def experts(self, experts: Experts, x: Rows, *, norm: Norm, gated: str, add_to: Rows) -> None:
         """Adds their mixture for `norm(x)`, in place."""

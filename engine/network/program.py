@@ -3,143 +3,61 @@
 The list says which weights to load and what the cache holds, and the fast back ends walk it.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
-from torchberry.engine.network.ops import Attention, Experts, Network
-from torchberry.engine.network.weights import Block, Linear, Matrix, Norm
+from torchberry.engine.network.ops import Attention, Convolution, DeltaRule, Experts, Network
+from torchberry.engine.network.recording import (
+    AttentionOp,
+    ConvolveOp,
+    EmbedOp,
+    ExpertsOp,
+    LinearOp,
+    LogitsOp,
+    MultiplyOp,
+    Op,
+    Recorder,
+    RecurrentOp,
+    Value,
+)
+from torchberry.engine.network.weights import Block, Linear, Matrix, Vector
 
 M = TypeVar("M")
-
-
-@dataclass(eq=False)
-class Value:
-    """What an operation gives. Values that are never needed at once share a buffer."""
-
-    width: int
-    is_residual: bool = False
-    buffer: int = -1
-
-
-@dataclass(frozen=True)
-class EmbedOp:
-    weight: Linear
-    output: Value
-    scale: float
-    replaced_scale: float
-
-
-@dataclass(frozen=True)
-class LinearOp:
-    weight: Linear
-    input: Value
-    output: Value
-    norm: Norm | None
-    gated: str | None
-    adds: bool
-
-
-@dataclass(frozen=True)
-class NormOp:
-    norm: Norm
-    input: Value
-    output: Value
-
-
-@dataclass(frozen=True)
-class AttentionOp:
-    attention: Attention
-    input: Value
-    output: Value
-
-
-@dataclass(frozen=True)
-class ExpertsOp:
-    experts: Experts
-    input: Value
-    output: Value
-    norm: Norm
-    gated: str
-
-
-@dataclass(frozen=True)
-class LogitsOp:
-    weight: Linear
-    input: Value
-    norm: Norm
-    softcap: float | None
-
-
-Op = EmbedOp | LinearOp | NormOp | AttentionOp | ExpertsOp | LogitsOp
 
 
 @dataclass(frozen=True)
 class Weights(Generic[M]):
     matrices: dict[Linear, M]
     """In their back end's form."""
-    norms: dict[Norm, torch.Tensor]
-    """In float32."""
-
-
-class _Recorder:
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-
-    def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Value:
-        output = Value(table.inputs, is_residual=True)
-        self.ops.append(EmbedOp(table, output, scale, replaced_scale))
-        return output
-
-    def linear(
-        self,
-        weight: Linear,
-        x: Value,
-        *,
-        norm: Norm | None = None,
-        gated: str | None = None,
-        add_to: Value | None = None,
-    ) -> Value:
-        output = add_to or Value(weight.outputs // 2 if gated else weight.outputs)
-        self.ops.append(LinearOp(weight, x, output, norm, gated, adds=add_to is not None))
-        return output
-
-    def norm(self, norm: Norm, x: Value, *, add_to: Value) -> None:
-        self.ops.append(NormOp(norm, x, add_to))
-
-    def attention(self, qkv: Value, attention: Attention) -> Value:
-        output = Value(attention.heads * attention.head_dim)
-        self.ops.append(AttentionOp(attention, qkv, output))
-        return output
-
-    def experts(self, experts: Experts, x: Value, *, norm: Norm, gated: str, add_to: Value) -> None:
-        self.ops.append(ExpertsOp(experts, x, add_to, norm, gated))
-
-    def logits(
-        self, weight: Linear, x: Value, *, norm: Norm, softcap: float | None = None
-    ) -> Value:
-        self.ops.append(LogitsOp(weight, x, norm, softcap))
-        return Value(weight.outputs)
+    vectors: dict[Vector, torch.Tensor]
 
 
 class Program:
     def __init__(self, network: Network) -> None:
-        self.network, recorder = network, _Recorder()
+        self.network, recorder = network, Recorder()
         self.logit_width = network.forward(recorder).width
         self.ops = recorder.ops
         self.embed = next(op for op in self.ops if isinstance(op, EmbedOp))
         self.embedding_width = self.embed.output.width
         self.attentions = [op.attention for op in self.ops if isinstance(op, AttentionOp)]
+        self.cached = [each for each in self.attentions if not each.borrows]
         """In the order of their layers in the cache."""
+        recurrent = [op.layer for op in self.ops if isinstance(op, RecurrentOp)]
+        # Each layer's part starts on a cache line.
+        sizes = (each.state_size + -each.state_size % 16 for each in recurrent)
+        *offsets, self.state_size = itertools.accumulate(sizes, initial=0)
+        self.state_offsets = dict(zip(recurrent, offsets, strict=True))
         self.buffers = _assign_buffers(self.ops)
         """For each, the first value that it holds. The others are like it."""
-        self.norms = list(dict.fromkeys(_norms(self.ops)))
+        self.vectors = list(dict.fromkeys(_vectors(self.ops)))
         self.linears = dict(_linears(self.ops))
         """With the activation that gates each."""
         self.routers = {op.experts.router for op in self.ops if isinstance(op, ExpertsOp)}
@@ -147,23 +65,28 @@ class Program:
     @property
     def blocks(self) -> list[Block]:
         matrices = [block for each in self.linears for block in each.weights + each.biases]
-        return matrices + [norm.weight for norm in self.norms]
+        return matrices + [vector.weight for vector in self.vectors]
 
     @property
     def parameters(self) -> int:
         return sum(math.prod(len(axis.own) for axis in block.axes) for block in self.blocks)
 
-    def cache_spec(self, format: KvFormat) -> CacheSpec:
-        layers = (PagedLayerSpec(n.kv_heads, n.head_dim, n.head_dim) for n in self.attentions)
-        return CacheSpec(tuple(layers), format)
-
     @property
-    def has_post_norms(self) -> bool:
-        return any(isinstance(op, NormOp) for op in self.ops)
+    def activations(self) -> set[str]:
+        names = [op.activation for op in self.ops if isinstance(op, MultiplyOp)]
+        names += [op.layer.activation for op in self.ops if isinstance(op, ConvolveOp)]
+        return {*names, *filter(None, self.linears.values())}
+
+    def cache_spec(self, format: KvFormat) -> CacheSpec:
+        layers = (PagedLayerSpec(n.kv_heads, n.head_dim, n.head_dim, n.window) for n in self.cached)
+        return CacheSpec(tuple(layers), format, self.state_size)
+
+    def has(self, kind: Any) -> bool:
+        return any(isinstance(op, kind) for op in self.ops)
 
     def activation_outside(self, known: Container[str]) -> str | None:
-        unknown = (name for name in self.linears.values() if name and name not in known)
-        return next((f"the {name} activation" for name in unknown), None)
+        unknown = sorted(name for name in self.activations if name not in known)
+        return f"the {unknown[0]} activation" if unknown else None
 
     def check_against(self, checkpoint: Checkpoint) -> None:
         """That the stored tensors are exactly those that it reads. It needs only their headers."""
@@ -181,8 +104,8 @@ class Program:
             matrices[linear] = keep(linear, linear.read(checkpoint))
             if checkpoint.tensors:  # a made-up one has none, and is no part of the model's loading
                 report_progress(len(matrices), len(self.linears))
-        norms = {norm: norm.read(checkpoint).to(device) for norm in self.norms}
-        return Weights(matrices, norms)
+        vectors = {vector: vector.read(checkpoint).to(device) for vector in self.vectors}
+        return Weights(matrices, vectors)
 
 
 def _linears(ops: list[Op]) -> Iterator[tuple[Linear, str | None]]:
@@ -191,22 +114,23 @@ def _linears(ops: list[Op]) -> Iterator[tuple[Linear, str | None]]:
             yield op.experts.router, None
             for gate_up, down in op.experts.mlps:
                 yield from ((gate_up, op.gated), (down, None))
-        elif not isinstance(op, NormOp | AttentionOp):
+        elif isinstance(op, EmbedOp | LinearOp | LogitsOp):
             yield op.weight, op.gated if isinstance(op, LinearOp) else None
 
 
-def _norms(ops: list[Op]) -> Iterator[Norm]:
-    for op in ops:
-        if isinstance(op, AttentionOp):
-            yield from op.attention.head_norms or ()
-        elif not isinstance(op, EmbedOp) and op.norm:
-            yield op.norm
+def _vectors(whole: object) -> Iterator[Vector]:
+    """All that some operations name, or the layers in them."""
+    if isinstance(whole, Vector):
+        yield whole
+    elif isinstance(whole, Op | Attention | Convolution | DeltaRule | Experts):
+        yield from _vectors(list(vars(whole).values()))
+    elif isinstance(whole, list | tuple):
+        for each in whole:
+            yield from _vectors(each)
 
 
 def _values(op: Op) -> set[Value]:
-    if isinstance(op, EmbedOp):
-        return {op.output}
-    return {op.input} if isinstance(op, LogitsOp) else {op.input, op.output}
+    return {each for each in vars(op).values() if isinstance(each, Value)}
 
 
 def _assign_buffers(ops: list[Op]) -> list[Value]:

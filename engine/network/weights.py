@@ -1,6 +1,8 @@
 """Describes a model's weights by where they are stored. Each back end loads its own form."""
 
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,43 +20,63 @@ class Axis(NamedTuple):
     def whole(cls, size: int) -> "Axis":
         return cls(size, range(size))
 
+    def within(self, size: int, start: int, step: int = 1) -> "Axis":
+        """Where it is stored as every `step`th entry of a longer one, from `start` on."""
+        return Axis(size, range(start, size, step)[self.own.start : self.own.stop])
+
 
 class Block(NamedTuple):
     """Of a stored tensor."""
 
     name: str
     axes: tuple[Axis, ...]
+    transposed: bool = False
+    """Its last two axes are stored the other way round."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self.axes)
+        sizes = tuple(axis.size for axis in self.axes)
+        return (*sizes[:-2], sizes[-1], sizes[-2]) if self.transposed else sizes
 
     def read(self, checkpoint: Checkpoint) -> torch.Tensor:
-        own = tuple(slice(axis.own.start, axis.own.stop) for axis in self.axes)
-        values = checkpoint.read(self.name, *self.stored_shape)[own]
-        return values.squeeze(0) if len(own) > 2 else values
+        values = checkpoint.read(self.name, *self.stored_shape)
+        own = tuple(slice(own.start, own.stop, own.step) for _, own in self.axes)
+        return (values.mT if self.transposed else values)[own]
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
-    """An RMS norm."""
+class Vector:
+    """Weights that are few enough for every back end to keep in float32."""
 
     weight: Block
-    epsilon: float
+    _: KW_ONLY
     offset: float = 0.0
     scale: float = 1.0
-    """Its gain is `(weight + offset) * scale`."""
+    """Its values are `(weight + offset) * scale`."""
 
     @classmethod
-    def of(cls, name: str, size: int, epsilon: float) -> "Norm":
-        return cls(Block(f"{name}.weight", (Axis.whole(size),)), epsilon)
+    def named(cls, name: str, size: int) -> "Vector":
+        return cls(Block(name, (Axis.whole(size),)))
 
     @property
     def size(self) -> int:
         return self.weight.axes[0].size
 
     def read(self, checkpoint: Checkpoint) -> torch.Tensor:
-        return (self.weight.read(checkpoint).float() + self.offset) * self.scale
+        """With its first axis last, if it has several."""
+        values = (self.weight.read(checkpoint).float() + self.offset) * self.scale
+        return values.movedim(0, -1).contiguous()
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Vector):
+    """An RMS norm, and its gains."""
+
+    epsilon: float
+
+    @classmethod
+    def of(cls, name: str, size: int, epsilon: float, offset: float = 0.0) -> "Norm":
+        return cls(Block(f"{name}.weight", (Axis.whole(size),)), epsilon, offset=offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,20 +102,30 @@ class Linear:
     @classmethod
     def stored_fused(cls, name: str, outputs: list[Axis], inputs: Axis) -> "Linear":
         """The same, where the checkpoint has them in one tensor."""
-        total, start, parts = sum(axis.size for axis in outputs), 0, []
-        for size, own in outputs:
-            parts.append(
-                cls.of(name, Axis(total, range(start + own.start, start + own.stop)), inputs)
-            )
-            start += size
-        return cls.fused(*parts)
+        *starts, total = itertools.accumulate((axis.size for axis in outputs), initial=0)
+        parts = (axis.within(total, start) for axis, start in zip(outputs, starts, strict=True))
+        return cls.fused(*(cls.of(name, part, inputs) for part in parts))
 
     def one_of(self, index: int, count: int) -> "Linear":
         """Where its tensors hold a stack of `count` such matrices."""
         stack = Axis(count, range(index, index + 1))
-        return replace(
-            self, weights=tuple(Block(name, (stack, *axes)) for name, axes in self.weights)
-        )
+        return self._changed(lambda block: block._replace(axes=(stack, *block.axes)))
+
+    def bare(self) -> "Linear":
+        """Where its tensors are `NAME` and `NAME_bias`, not `NAME.weight` and `NAME.bias`."""
+
+        def renamed(block: Block) -> Block:
+            return block._replace(name=block.name.removesuffix(".weight").replace(".bias", "_bias"))
+
+        return self._changed(renamed)
+
+    def transposed(self) -> "Linear":
+        """Where it is stored as [inputs, outputs]."""
+        return replace(self, weights=tuple(each._replace(transposed=True) for each in self.weights))
+
+    def _changed(self, change: Callable[[Block], Block]) -> "Linear":
+        weights, biases = (tuple(map(change, each)) for each in (self.weights, self.biases))
+        return replace(self, weights=weights, biases=biases)
 
     @property
     def outputs(self) -> int:
@@ -109,11 +141,12 @@ class Linear:
         return self.inputs < self.weights[0].axes[-1].size
 
     def read(self, checkpoint: Checkpoint) -> "Matrix":
-        def joined(blocks: tuple[Block, ...]) -> torch.Tensor:
-            parts = [block.read(checkpoint) for block in blocks]
+        def joined(blocks: tuple[Block, ...], *row: int) -> torch.Tensor:
+            parts = [block.read(checkpoint).reshape(-1, *row) for block in blocks]
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-        return Matrix(joined(self.weights), joined(self.biases) if self.biases else None)
+        bias = joined(self.biases) if self.biases else None
+        return Matrix(joined(self.weights, self.inputs), bias)
 
 
 class Matrix(NamedTuple):

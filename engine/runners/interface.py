@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from torchberry.engine.cache.spec import CacheSpec
+from torchberry.engine.cache.spec import CacheSpec, Capacity
 from torchberry.engine.runners.step import StepInput, StepOutput
 
 
@@ -30,8 +30,8 @@ class Runner(Protocol):
 
     info: RunnerInfo
 
-    def allocate(self, page_count: int) -> None:
-        """Makes room for the pages that steps will name."""
+    def allocate(self, capacity: Capacity) -> None:
+        """Makes room for the blocks that steps will name."""
 
     def run(self, step: StepInput) -> StepOutput:
         """Caches the step's tokens. The next step may write over this one's output."""

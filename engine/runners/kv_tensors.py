@@ -1,31 +1,34 @@
-"""The KV cache of every runner that computes in torch."""
+"""The cache of every runner that computes in torch."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 import torch
 
-from torchberry.engine.cache.spec import PAGE_SIZE, CacheSpec
+from torchberry.engine.cache.keepers import Copy
+from torchberry.engine.cache.spec import PAGE_SIZE, CacheSpec, Capacity, Pool
 
 
 class KvTensors:
     def __init__(
-        self, spec: CacheSpec, page_count: int, dtype: torch.dtype, device: torch.device
+        self, spec: CacheSpec, capacity: Capacity, dtype: torch.dtype, device: torch.device
     ) -> None:
-        shapes = [
-            (each.kv_heads, dim) for each in spec.layers for dim in (each.key_dim, each.value_dim)
-        ]
-        # All that have one shape lie in one block, so that one call copies a page of them all.
-        self.blocks = [
-            torch.empty((count, page_count, PAGE_SIZE, *shape), dtype=dtype, device=device)
-            for shape, count in Counter(shapes).items()
-        ]
-        unused = {tuple(block.shape[3:]): iter(block.flatten(1, 2)) for block in self.blocks}
-        stores = [next(unused[shape]) for shape in shapes]
+        kinds = [(n.pool, n.kv_heads, dim) for n in spec.layers for dim in (n.key_dim, n.value_dim)]
+        # All that are alike lie in one tensor, so that one call copies a page of them all.
+        self.tensors: dict[Pool, list[torch.Tensor]] = {pool: [] for pool in Pool}
+        unused = {}
+        for kind, count in Counter(kinds).items():
+            pool, *shape = kind
+            sizes = count, capacity[pool], PAGE_SIZE, *shape
+            self.tensors[pool].append(tensor := torch.empty(sizes, dtype=dtype, device=device))
+            unused[kind] = iter(tensor.flatten(1, 2))
+        stores = [next(unused[kind]) for kind in kinds]
         self.layers = list(zip(stores[::2], stores[1::2], strict=True))
         """Each layer's keys and values, as [slot, head, dimension]."""
+        self.states = torch.empty((capacity.states, spec.state_size), device=device)
+        self.tensors[Pool.STATES].append(self.states[None])
 
-    def copy_pages(self, copies: Iterable[tuple[int, int]]) -> None:
-        for source, target in copies:
-            for block in self.blocks:
-                block[:, target] = block[:, source]
+    def copy(self, copies: Iterable[Copy]) -> None:
+        for pool, source, target in copies:
+            for tensor in self.tensors[pool]:
+                tensor[:, target] = tensor[:, source]

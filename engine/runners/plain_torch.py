@@ -1,6 +1,6 @@
 """The torch back end: the oracle of every kernel, and the path with none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from torchberry.engine.cache.spec import KvFormat
+from torchberry.engine.cache.spec import Capacity, KvFormat
 from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import replace_rows, upload
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.network.ops import Attention, Experts
+from torchberry.engine.network.ops import Attention, Convolution, DeltaRule, Experts
 from torchberry.engine.network.program import Program
-from torchberry.engine.network.weights import Linear, Matrix, Norm
+from torchberry.engine.network.weights import Linear, Matrix, Norm, Vector
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput
@@ -24,11 +24,14 @@ from torchberry.engine.runners.step import StepInput, StepOutput
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "identity": torch.positive,
 }
+CLAMPED_SWIGLU = "clamped_swiglu"
 
 
 def lacks(program: Program) -> str | None:
-    return program.activation_outside(ACTIVATIONS)
+    return program.activation_outside([*ACTIVATIONS, CLAMPED_SWIGLU])
 
 
 class TorchRunner:
@@ -57,13 +60,14 @@ class TorchRunner:
     def explain(self, why: str) -> None:
         self.info = replace(self.info, description=self.info.description + why)
 
-    def allocate(self, page_count: int) -> None:
-        self.kv = KvTensors(self.info.cache, page_count, self.dtype, self.device)
-        self.caches = dict(zip(self.program.attentions, self.kv.layers, strict=True))
+    def allocate(self, capacity: Capacity) -> None:
+        self.kv = KvTensors(self.info.cache, capacity, self.dtype, self.device)
+        self.caches = dict(zip(self.program.cached, self.kv.layers, strict=True))
+        self.pools = dict(zip(self.caches, (n.pool for n in self.info.cache.layers), strict=True))
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
-        self.kv.copy_pages(step.copies)
+        self.kv.copy(step.copies)
         return StepOutput(self.program.network.forward(TorchOps(self, step)))
 
     def _keep(self, _linear: Linear, matrix: Matrix) -> Matrix:
@@ -77,13 +81,19 @@ class TorchOps:
     """For one step. Rows are float32 between operations."""
 
     def __init__(self, runner: TorchRunner, step: StepInput) -> None:
-        self._runner, self._step = runner, step
-        self._lengths = [span.rows for span in step.each_span()]
-        self._contexts = [self._integers(step.context_slots(span)) for span in step.each_span()]
-        self._slots = self._integers(step.slots())
-        positions, self._rotations = self._integers(step.positions), {}
+        self._runner, self._step, self._vectors = runner, step, runner.weights.vectors
+        self._spans = list(step.each_span())
+        self._lengths = [span.rows for span in self._spans]
+        self._slots = {
+            (pool, window): (
+                self._integers(step.slots(pool)),
+                [self._integers(step.context_slots(span, pool, window)) for span in self._spans],
+            )
+            for pool, window in {(pool, layer.window) for layer, pool in runner.pools.items()}
+        }
+        self._positions, self._rotations = self._integers(step.positions), {}
         for rotary, frequencies in runner.frequencies.items():
-            angles = positions[:, None, None] * frequencies
+            angles = self._positions[:, None, None] * frequencies
             self._rotations[rotary] = angles.cos() * rotary.scale, angles.sin() * rotary.scale
 
     def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Tensor:
@@ -92,11 +102,14 @@ class TorchOps:
             token_ids, sources = self._step.carried
             tokens[self._integers([*sources])] = token_ids[self._integers([*sources.values()])]
         residual = self._runner.weights.matrices[table].weight[tokens].float() * scale
-        if replaced := self._step.embeddings:
+        if replaced_scale and (replaced := self._step.embeddings):
             replace_rows(residual, replaced)
             residual[self._integers([*replaced])] *= replaced_scale
         self._runner.rank.spread(residual)
         return residual
+
+    def zeros(self, width: int) -> Tensor:
+        return torch.zeros(len(self._step.tokens), width, device=self._runner.device)
 
     def linear(
         self,
@@ -111,33 +124,75 @@ class TorchOps:
         if weight.is_partial:
             self._runner.rank.sum(product)
         if gated:
-            gate, up = product.chunk(2, 1)
-            return ACTIVATIONS[gated](gate) * up
+            return gated_by(gated, *product.chunk(2, 1))
         return product if add_to is None else add_to.add_(product)
 
     def norm(self, norm: Norm, x: Tensor, *, add_to: Tensor) -> None:
         add_to += self._normed(x, norm)
 
+    def multiply(self, x: Tensor, gates: Tensor, activation: str) -> None:
+        x *= ACTIVATIONS[activation](gates)
+
+    def scale(self, x: Tensor, factor: Vector) -> None:
+        x *= self._vectors[factor]
+
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
-        counts = [attention.heads, attention.kv_heads, attention.kv_heads]
-        query, key, value = qkv.unflatten(1, (-1, attention.head_dim)).split(counts, dim=1)
+        owner, heads = attention.borrows or attention, qkv.unflatten(1, (-1, attention.head_dim))
+        query, (key, value) = heads[:, : attention.heads], heads[:, attention.heads :].chunk(2, 1)
         if attention.head_norms:
             query, key = map(self._normed, (query, key), attention.head_norms)
         if attention.rotary:
             query, key = (rotate(x, *self._rotations[attention.rotary]) for x in (query, key))
-        keys, values = self._runner.caches[attention]
-        keys[self._slots], values[self._slots] = key.to(keys.dtype), value.to(keys.dtype)
-        each = zip(query.to(keys.dtype).split(self._lengths), self._contexts, strict=True)
-        how = attention.window, attention.scale, attention.softcap
+        if attention.query_growth:
+            rate, period = attention.query_growth
+            query = query * (1 + rate * (self._positions // period).log1p())[:, None, None]
+        if attention.value_epsilon:
+            value = unit_rms(value, attention.value_epsilon)
+        keys, values = self._runner.caches[owner]
+        slots, contexts = self._slots[self._runner.pools[owner], owner.window]
+        if not attention.borrows:
+            keys[slots], values[slots] = key.to(keys.dtype), value.to(keys.dtype)
+        each = zip(query.to(keys.dtype).split(self._lengths), contexts, strict=True)
+        sinks = self._vectors[attention.sinks] if attention.sinks else None
+        how = attention.window, attention.scale, attention.softcap, sinks
         return torch.cat([attend(q, keys[own], values[own], *how) for q, own in each])
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        taps, sums = self._vectors[convolution.taps][0].T, []
+        for own, state in zip(x.split(self._lengths), self._states(convolution), strict=True):
+            inputs = torch.cat([state.view(-1, x.shape[1]), own])
+            sums.append((inputs.unfold(0, convolution.length, 1) * taps).sum(-1))
+            state[:] = inputs[len(own) :].flatten()
+        bias = self._vectors[convolution.bias] if convolution.bias else 0
+        return ACTIVATIONS[convolution.activation](torch.cat(sums) + bias)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
+        keyed = 2 * rule.key_heads * rule.key_dim
+        heads = qkv[:, :keyed].unflatten(1, (-1, 1, rule.key_dim))
+        heads = heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + 1e-6)
+        queries, keys = heads.repeat_interleave(rule.value_heads // rule.key_heads, 1).chunk(2, 1)
+        values = qkv[:, keyed:].unflatten(1, (-1, 1, rule.value_dim))
+        strengths, times = gates.chunk(2, 1)
+        times = functional.softplus(times + self._vectors[rule.time_biases])
+        decays = torch.exp(-self._vectors[rule.log_rates].exp() * times)[..., None, None]
+        strengths, recalled = strengths.sigmoid()[..., None, None], []
+        for span, state in zip(self._spans, self._states(rule), strict=True):
+            memory = state.view(rule.value_heads, rule.key_dim, rule.value_dim)
+            for row in range(span.first_row, span.first_row + span.rows):
+                memory *= decays[row]
+                memory.baddbmm_(keys[row].mT, (values[row] - keys[row] @ memory) * strengths[row])
+                recalled.append(queries[row] @ memory)
+        return self._normed(torch.stack(recalled).flatten(1) / rule.key_dim**0.5, rule.norm)
 
     def experts(
         self, experts: Experts, x: Tensor, *, norm: Norm, gated: str, add_to: Tensor
     ) -> None:
-        x = self._normed(x, norm)
-        weights, chosen = self.linear(experts.router, x).softmax(1).topk(experts.chosen)
+        scores = self.linear(experts.router, x, norm=experts.router_norm or norm)
+        x, (weights, chosen) = self._normed(x, norm), scores.softmax(1).topk(experts.chosen)
         if experts.renormalizes:
             weights /= weights.sum(1, keepdim=True)
+        if experts.scales:
+            weights *= self._vectors[experts.scales][chosen]
         mixture = torch.zeros_like(add_to)
         for index in chosen.unique().tolist():
             rows, choices = torch.where(chosen == index)
@@ -161,12 +216,30 @@ class TorchOps:
         return product.float() if weight.scale == 1 else product.float() * weight.scale
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:
-        parts, gain = x.reshape(-1, norm.size), self._runner.weights.norms[norm]
-        scales = torch.rsqrt(parts.square().mean(-1, keepdim=True) + norm.epsilon)
-        return (parts * scales * gain).view(x.shape)
+        return (unit_rms(x.reshape(-1, norm.size), norm.epsilon) * self._vectors[norm]).view(
+            x.shape
+        )
+
+    def _states(self, layer: Convolution | DeltaRule) -> Iterator[Tensor]:
+        """The layer's part of each sequence's state."""
+        parts = self._runner.kv.states[:, self._runner.program.state_offsets[layer] :]
+        for span, index in zip(self._spans, self._step.states, strict=True):
+            state = parts[index, : layer.state_size]
+            yield state if span.past else state.zero_()
 
     def _integers(self, values: ArrayLike) -> Tensor:
         return upload(np.array(values, np.int64), self._runner.device)
+
+
+def gated_by(activation: str, gate: Tensor, x: Tensor) -> Tensor:
+    if activation != CLAMPED_SWIGLU:
+        return ACTIVATIONS[activation](gate) * x
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (x.clamp(-7, 7) + 1)
+
+
+def unit_rms(x: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
 
 
 def rotate(heads: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
@@ -186,16 +259,21 @@ def attend(
     window: int,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each is [tokens, heads, head_dim]; the queries belong to the last of the keys' tokens."""
     index = torch.arange(len(keys), device=keys.device)
     distance = index[-len(queries) :, None] - index
     visible = (distance >= 0) & (distance < (window or len(keys)))
     query, key, value = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    if softcap:  # which torch's own attention lacks
+    if softcap or sinks is not None:  # which torch's own attention lacks
         key, value = (x.repeat_interleave(len(query[0]) // len(x[0]), 1) for x in (key, value))
         scores = capped(query @ key.mT * (scale or query.shape[-1] ** -0.5), softcap)
-        mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
+        scores = scores.float().masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks[:, None, None])
+        mixed = (scores - total).exp().to(value.dtype) @ value
     else:
         mixed = functional.scaled_dot_product_attention(
             query, key, value, visible, scale=scale, enable_gqa=True

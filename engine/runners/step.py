@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchberry.engine.cache.keepers import Copy
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import PAGE_SIZE
+from torchberry.engine.cache.spec import PAGE_SIZE, Pool
 
 
 class Span(NamedTuple):
@@ -42,21 +43,25 @@ class StepInput:
 
     segments: list[Segment]
     """What it was made from, for runners that call a model on whole sequences."""
-    copies: Sequence[tuple[int, int]] = ()
-    """Pages to copy first, in order: from and to."""
+    copies: Sequence[Copy] = ()
+    """To make first, in order."""
     carried: Carried | None = None
     tokens: "array[int]" = field(default_factory=_integers)
     positions: "array[int]" = field(default_factory=_integers)
     spans: "array[int]" = field(default_factory=_integers)
     """The fields of each `Span`, end to end."""
     pages: "array[int]" = field(default_factory=_integers)
+    window_pages: "array[int]" = field(default_factory=_integers)
+    """Laid out as `pages` are, or empty if those serve every layer."""
+    states: "array[int]" = field(default_factory=_integers)
+    """One for each span."""
     wanted: "array[int]" = field(default_factory=_integers)
     """The rows whose logits are wanted."""
     embeddings: dict[int, bytes] = field(default_factory=dict)
     """By row: packed float32 vectors that replace its token's embedding."""
 
     @classmethod
-    def of(cls, segments: list[Segment], copies: Sequence[tuple[int, int]] = ()) -> "StepInput":
+    def of(cls, segments: list[Segment], copies: Sequence[Copy] = ()) -> "StepInput":
         step, first = cls(segments, copies), 0
         for segment in segments:
             end = first + segment.end - segment.past
@@ -64,6 +69,9 @@ class StepInput:
             step.tokens.extend(segment.tokens)
             step.positions.extend(segment.positions)
             step.pages.fromlist(segment.pages)
+            if segment.window_pages:
+                step.window_pages.fromlist(segment.window_pages)
+            step.states.append(segment.state)
             step.wanted.extend(range(end - segment.wants_logits, end))
             if segment.layout.embeddings:
                 step.embeddings |= {first + row: each for row, each in segment.embeddings.items()}
@@ -73,16 +81,21 @@ class StepInput:
     def each_span(self) -> Iterator[Span]:
         return map(Span._make, zip(*[iter(self.spans)] * len(Span._fields), strict=True))
 
-    def slots(self) -> NDArray[Any]:
+    def tables(self, pool: Pool) -> "array[int]":
+        return self.window_pages or self.pages if pool is Pool.WINDOW_PAGES else self.pages
+
+    def slots(self, pool: Pool = Pool.PAGES) -> NDArray[Any]:
         """Where each row's keys and values go."""
         first_rows, rows, pasts, tables = np.asarray(self.spans).reshape(-1, len(Span._fields)).T
         # The page tables lie end to end, and so do the tokens that they stand for.
         starts = (tables * PAGE_SIZE + pasts - first_rows).repeat(rows)
-        return slots_of(self.pages, starts + np.arange(len(self.tokens)))
+        return slots_of(self.tables(pool), starts + np.arange(len(self.tokens)))
 
-    def context_slots(self, span: Span) -> NDArray[Any]:
-        """Of all of a sequence's tokens so far."""
-        return slots_of(self.pages, span.first_page * PAGE_SIZE + np.arange(span.past + span.rows))
+    def context_slots(self, span: Span, pool: Pool, window: int) -> NDArray[Any]:
+        """Of the tokens that any of a sequence's rows sees."""
+        first = max(0, span.past + 1 - window) if window else 0
+        tokens = np.arange(first, span.past + span.rows)
+        return slots_of(self.tables(pool), span.first_page * PAGE_SIZE + tokens)
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import random
 import torch
 
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import StepInput
 
@@ -13,10 +13,11 @@ ENDS = ((1, 2, 3), (2, 16, 17), (33, 34, 35), (70, 149, 150))
 """How far each sequence has come after each step: prompts, both kinds of rows, single tokens."""
 PAGES_EACH = pages_for(max(map(max, ENDS)))
 PAGES = PAGES_EACH * len(ENDS) + 1
+CAPACITY = Capacity(PAGES, PAGES, len(ENDS))
 
 
 def trial_logits(runner: Runner) -> torch.Tensor:
-    """The runner has PAGES pages."""
+    """The runner has CAPACITY."""
     rng = random.Random(0)
     pages = rng.sample(range(PAGES), PAGES)
     texts = [rng.choices(range(runner.info.logit_width), k=ends[-1]) for ends in ENDS]
@@ -26,7 +27,7 @@ def trial_logits(runner: Runner) -> torch.Tensor:
         for index, (text, ends) in enumerate(zip(texts, ENDS, strict=True)):
             past, end = ends[step - 1] if step else 0, ends[step]
             own = pages[index * PAGES_EACH :][: pages_for(end)]
-            batch.append(Segment(text, past, end, own, True))
+            batch.append(Segment(text, past, end, own, True, state=index))
         batches.append(batch)
     # Then the longest again, beside a sequence that shares its full pages, and that one alone.
     longest = batch[-1]

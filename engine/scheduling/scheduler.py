@@ -4,7 +4,8 @@ import sys
 from collections import deque
 from collections.abc import Container
 
-from torchberry.engine.cache.manager import CacheManager, Copies
+from torchberry.engine.cache.keepers import Copy
+from torchberry.engine.cache.manager import CacheManager
 from torchberry.engine.cache.sequence import Segment, Sequence
 from torchberry.engine.cache.spec import PAGE_SIZE
 
@@ -42,15 +43,15 @@ class Scheduler:
         prefill_budget: int,
         paused: Container[Sequence] = (),
         max_sequences: int = sys.maxsize,
-    ) -> tuple[Batch, Copies]:
+    ) -> tuple[Batch, list[Copy]]:
         """Every sequence that is generating, and about `prefill_budget` tokens of prompts.
 
-        Only the oldest `max_sequences` run. The pages must first be copied, in order.
+        Only the oldest `max_sequences` run. The blocks must first be copied, in order.
         """
         self._admit()
         chunks = self._chunks(prefill_budget, paused)
         batch: Batch = {}
-        copies: Copies = []
+        copies: list[Copy] = []
         for sequence in self.running:  # preemption shortens the list as we go
             count = 1 if sequence.pending == 1 else chunks.get(sequence, 0)
             if count and sequence not in paused and self._reserve(sequence, count, copies):
@@ -72,15 +73,9 @@ class Scheduler:
         return self.running if sequence in self.running else self.waiting
 
     def _admit(self) -> None:
-        if not self.waiting:
-            return
-        # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        promised = sum(sequence.missing_pages + 1 for sequence in self.running)
-        while self.waiting and promised + self.waiting[0].missing_pages <= self.cache.available:
-            sequence = self.waiting.popleft()
-            self.running.append(sequence)
-            self.cache.match_prefix(sequence)
-            promised += sequence.missing_pages + 1
+        if self.waiting:
+            for _ in self.cache.admit(self.running, self.waiting):
+                self.running.append(self.waiting.popleft())
 
     def _chunks(self, budget: int, paused: Container[Sequence]) -> dict[Sequence, int]:
         """Short prompts go first, and on every other step the oldest, so that none starves."""
@@ -100,10 +95,11 @@ class Scheduler:
             chunks[sequence] = sequence.pending if fits else budget - budget % PAGE_SIZE
             if budget and (source := sequence.layout.decoder_start - sequence.computed) > 0:
                 chunks[sequence] = max(chunks[sequence], source + 1)  # an encoder runs whole
+            chunks[sequence] = self.cache.chunk(sequence, chunks[sequence])
             budget = max(0, budget - chunks[sequence])
         return chunks
 
-    def _reserve(self, sequence: Sequence, count: int, copies: Copies) -> bool:
+    def _reserve(self, sequence: Sequence, count: int, copies: list[Copy]) -> bool:
         """False if the sequence itself had to give way."""
         while not self.cache.reserve(sequence, count, copies):
             if self._preempt() is sequence:

@@ -34,11 +34,10 @@ class SampleTask(Task):
         # The prompt alone. It runs once, and each choice forks from it with its first token.
         self._trunk: Sequence | None = None
         self._first_tokens: deque[Token] = deque()
-        # However long they grow, they leave half of the pages to other requests.
-        spare = model.page_count // 2 - pages_for(len(plan.prompt.start))
-        self._at_once = max(
-            1, min(MAX_AT_ONCE, spare // (pages_for(plan.stop_criteria.max_tokens) + 1))
-        )
+        # However long they grow, they leave half of the cache to other requests.
+        spare = model.capacity.pages // 2 - pages_for(len(plan.prompt.start))
+        fitting = spare // (pages_for(plan.stop_criteria.max_tokens) + 1)
+        self._at_once = max(1, min(MAX_AT_ONCE, fitting, model.max_sequences // 2))
 
     @property
     def tokens_left(self) -> float:

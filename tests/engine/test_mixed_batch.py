@@ -64,6 +64,7 @@ def summary(result):
     [
         *(("kernel", seed) for seed in range(12)),
         ("experts", 0),
+        *((name, seed) for name in ("hybrid", "windowed") for seed in (5, 6)),
         ("torch", 1),
         ("bart", 2),
         ("bart", 3),

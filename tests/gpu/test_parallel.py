@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.engine.test_mixed_batch import summary
 from tests.rigs.engine import Rig, completion
+from tests.rigs.families import MODELS
 from tests.rigs.gpu import DEVICE, ON_GPU
 from tests.rigs.models import save_tiny_model
 from torchberry.api.archive import EngineSettings
@@ -17,6 +18,7 @@ from torchberry.engine.loading.model import load_model
 
 CPU = torch.device("cpu")
 BIASED = {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2}
+NEWER = ["gpt-oss", "gemma4-small", "qwen3.5-moe"]
 GREEDY = {"temperature": 0, "max_tokens": 5, "logprobs": True}
 REQUESTS = [
     completion(list(range(20)), n=2, **GREEDY),  # whose choices copy a page
@@ -32,12 +34,14 @@ REQUESTS = [
         (True, BIASED | {"num_key_value_heads": 1}),
         (False, {"model_type": "phi3", "num_hidden_layers": 2}),
         (False, {"model_type": "granitemoe", "num_hidden_layers": 2, "residual_multiplier": 0.5}),
+        *((False, {"model_type": MODELS[name][0]} | MODELS[name][1]) for name in NEWER),
     ],
     ids=[
         "torch pass, uneven parts",
         "kernels, a shared key head",
         "projections stored fused",
         "experts",
+        *NEWER,
     ],
 )
 def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
@@ -51,7 +55,7 @@ def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
     two = load_model(tmp_path, EngineSettings(tensor_parallel=2, threads=2), device)
     try:
         assert ("Triton kernels under" in two.runner.info.description) == triton
-        assert two.runner.info.weight_bytes < 0.8 * one.runner.info.weight_bytes
+        assert two.runner.info.weight_bytes < 0.9 * one.runner.info.weight_bytes
         for found, twin in zip(Rig(two).run(*REQUESTS), right, strict=True):
             assert summary(found) == summary(twin)
             ours, theirs = ([t.logprob for t in r.choices[0].tokens] for r in (found, twin))

@@ -3,17 +3,18 @@
 import pytest
 import torch
 
-from tests.engine.runners.test_native import MODELS
 from tests.engine.runners.test_programs import (
     RandomNetwork,
     assert_gives_torchs_logits,
     plain_runner,
 )
 from tests.rigs.engine import logits_of
+from tests.rigs.families import MODELS
 from tests.rigs.gpu import DEVICE, DTYPES, cuda_runner, ragged_steps, torch_runner
 from tests.rigs.models import save_tiny_model
 from torchberry.api.embeddings import pack
 from torchberry.engine.cache.sequence import Layout, Segment
+from torchberry.engine.cache.spec import Pool
 from torchberry.engine.network.program import Program
 from torchberry.engine.runners.cuda import trial
 from torchberry.engine.runners.cuda.runner import CudaRunner
@@ -53,7 +54,7 @@ def test_soft_prompts_positions_carried_tokens_and_copied_pages_match_the_torch_
         logits_of(runner, [Segment([5, 6, 7], 1, 3, [3], False, soft)])
         known = logits_of(runner, [Segment([5, 6, 7, 200], 3, 4, [3], True, soft)]).clone()
         batch = [Segment([1], 0, 1, [4], True), Segment([5, 6, 7, 0], 3, 4, [9], True, soft)]
-        step = StepInput.of(batch, copies=[(3, 9)])
+        step = StepInput.of(batch, copies=[(Pool.PAGES, 3, 9)])
         step.carried = Carried(torch.tensor([100, 200], device=DEVICE), {1: 1})
         results.append(runner.run(step).logits)
         torch.testing.assert_close(results[-1][1:], known, atol=1e-4, rtol=0)

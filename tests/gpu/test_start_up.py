@@ -56,13 +56,15 @@ def test_when_the_kernels_fail_their_trial_torch_serves_and_says_why(
 
 def test_the_pool_takes_half_of_what_the_largest_step_leaves(tiny, monkeypatch):
     runner, steps = torch_runner(tiny.folder), []
-    run, page = runner.run, runner.info.cache.page_bytes
+    run, page = runner.run, runner.info.cache.block_bytes[0]
     monkeypatch.setattr(runner, "run", lambda step: steps.append(step.segments) or run(step))
     pool_size.warm_up(runner, None)
     free = [10**6 * page, (256 << 20) + 1016 * page]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free[len(steps)], 0))
     info = SimpleNamespace(device=torch.device("cuda"), runs_ahead=True, cache=runner.info.cache)
-    assert pool_size.fitting_pages(SimpleNamespace(info=info), EngineSettings(), 999) == 516
+    assert (
+        pool_size.fitting_capacity(SimpleNamespace(info=info), EngineSettings(), 999).pages == 516
+    )
     assert (len(steps[0]), sum(map(len, steps[0]))) == (512, 2048 + 511)
 
 

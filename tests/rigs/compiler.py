@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 from benchmarks.gpu_models import config_of
 from tests.rigs.engine import logits_of
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import pages_for
+from torchberry.engine.cache.spec import Capacity, pages_for
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.runners import trial
@@ -38,7 +38,7 @@ def hollow_runner(config, dtype):
     runner = CudaRunner(
         TorchRunner(program_of(checkpoint), checkpoint, torch.device("meta"), dtype)
     )
-    runner.allocate(64)
+    runner.allocate(Capacity.of_each(64))
     return runner
 
 

@@ -59,8 +59,8 @@ class Rig:
     def finish(self):
         for _ in range(100_000):
             if self.batcher.idle:
-                cache = self.batcher.scheduler.cache
-                assert cache.available == cache.page_count
+                for keeper in self.batcher.scheduler.cache.keepers:
+                    assert keeper.blocks.available == keeper.blocks.size
                 return
             self.batcher.step()
         raise AssertionError("the engine does not finish")

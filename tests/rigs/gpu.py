@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, Pool, pages_for
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners import plain_torch
@@ -23,7 +23,7 @@ def torch_runner(folder):
     """In the stored precision, as on a GPU."""
     checkpoint = open_checkpoint(folder)
     runner = plain_torch.TorchRunner(program_of(checkpoint), checkpoint, DEVICE, checkpoint.dtype)
-    runner.allocate(PAGES)
+    runner.allocate(Capacity.of_each(PAGES))
     return runner
 
 
@@ -32,9 +32,9 @@ def cuda_runner(folder):
 
     plain = torch_runner(folder)
     runner = CudaRunner(plain)
-    runner.allocate(PAGES)
+    runner.allocate(Capacity.of_each(PAGES))
     with torch.inference_mode():
-        for block in plain.kv.blocks:
+        for block in plain.kv.tensors[Pool.PAGES]:
             block.fill_(torch.nan)  # so that reading what was never written shows
     return runner
 

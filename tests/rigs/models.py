@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -70,13 +71,24 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
     sizes = {name: size for name, size in (sizes | changes).items() if size is not ...}
     config = AutoConfig.for_model(model_type, **sizes)
     model = _loader(config).from_config(config)
-    for name, parameter in model.named_parameters():
-        # transformers starts biases at 0 and norms at 1, which would hide their absence.
-        is_gain = "norm" in name and name.endswith("weight")
-        parameter.data.normal_(is_gain and "gemma" not in model_type, 0.15)  # Gemma adds its 1
+    randomize(model)
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
     return _in_float32(folder)
+
+
+def randomize(model):
+    """transformers starts biases at 0 and gains at 1, which would hide their absence."""
+    adds_one = model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_5"))
+    for name, values in model.state_dict().items():
+        is_gain = re.search(r"norm.*weight$|scale$|scalar$", name) is not None
+        mean = is_gain and (not adds_one or "linear_attn" in name)
+        if name.endswith("A_log"):  # from heads that remember hundreds of tokens, to a few
+            values.uniform_(-5, 0)
+        elif name.endswith("gate_up_proj_bias"):  # so that some gates are clamped
+            values.normal_(0, 4)
+        elif values.is_floating_point():
+            values.normal_(mean, 0.15)
 
 
 def variant(original, folder, **files):

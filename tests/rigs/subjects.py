@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from tests.rigs.engine import Rig, load
+from tests.rigs.families import MODELS
 from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model
 from torchberry.engine.kernel import binding
 
@@ -31,6 +32,8 @@ BART = NO_ATTENTION | {
 TINY = {
     "kernel": ("llama", {}),
     "experts": ("granitemoe", {}),
+    "hybrid": MODELS["qwen3.5"],
+    "windowed": MODELS["gemma3"],
     "torch": ("qwen3", {}),
     "mamba": ("mamba", NO_ATTENTION | {"intermediate_size": ...}),
     "bart": ("bart", BART | {"scale_embedding": True}),

@@ -183,6 +183,7 @@ struct PagedAttention {
         std::memcpy(rounded + q * words + d / KvFormat::DEPTH, numbers, sizeof numbers);
         store(mixed[q] + d, Lanes{});
       });
+      if (layer.sinks) queries[q].peak = LOG2_E * layer.sinks[first_head + members[q].head], queries[q].sum[0] = 1;
       if (const float cap = LOG2_E * layer.softcap) shares_of_cap[q] = std::exchange(queries[q].scale, cap) / cap;
     }
 
@@ -199,7 +200,7 @@ struct PagedAttention {
         const Block block = block_of(cache, last, start);
         const Block next = last.sees(start + BLOCK) ? block_of(cache, last, start + BLOCK) : following;
         with_rows<TILE_QUERIES>(size, [&](auto R) {
-          const Rows results{mixed[first], mixed.stride};
+          const Rows results = mixed.from(first);
           alignas(64) Scores scores[R];
           Weights<KvFormat> weights[R];
           score<R, KvFormat>(rounded + first * words, words, block, tokens, scores);

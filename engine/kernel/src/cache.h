@@ -72,8 +72,9 @@ class HeadCache {
 
   HeadCache(const Program& program, const Attention& layer, int kv_head) : head_dim_(layer.head_dim) {
     const size_t size = sizeof(Page) + 2 * PAGE * width_of(head_dim_) * sizeof(Number);
-    first_ = program.cache + layer.cache_offset + size * kv_head;
-    stride_ = program.page_bytes;
+    const Blocks& pages = program.pools[layer.window ? WINDOW_PAGES : PAGES];
+    first_ = pages.first + layer.cache_offset + size * kv_head;
+    stride_ = pages.bytes;
   }
 
   INLINE Page* page(int number) const { return reinterpret_cast<Page*>(first_ + number * stride_); }

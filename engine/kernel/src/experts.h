@@ -14,7 +14,7 @@ inline void choose_experts(const Experts& experts, float* scores, int* chosen, f
     chosen[k] = best - scores, weights[k] = std::exp(std::exchange(*best, -INFINITY) - peak);
     if (experts.renormalizes) sum += weights[k];
   }
-  for (int k = 0; k < experts.chosen; ++k) weights[k] /= sum;
+  for (int k = 0; k < experts.chosen; ++k) weights[k] = weights[k] / sum * (experts.scales ? experts.scales[chosen[k]] : 1);
 }
 
 struct Routing {
@@ -59,21 +59,22 @@ void linear_by_expert(Workspace& space, const Matrix* matrices, const Routing& r
     space.pool.run(shares.size() * panels, [&](int task, int) {
       const Share& share = shares[task / panels];
       multiply_panel<F>(matrices[share.expert], task % panels * PANEL, inputs + size_t(share.first) * groups, share.count,
-                        share.count, into, {out[share.first], out.stride});
+                        share.count, into, out.from(share.first));
     });
   });
 }
 
-inline void add_experts(Workspace& space, const Matrix& router, const Experts& experts, const Activations& from, Rows out) {
+inline void add_experts(Workspace& space, const Matrix& router, const Experts& experts, const Activations& from,
+                        Activation gate, Rows out) {
   if (from.rows == 0) return;
   const Rows scores = rows_of(space.expert_scores, from.rows, router.outputs);
-  linear(space, router, from, Into::PLAIN, scores);
+  linear(space, router, {from.x, from.rows, experts.router_norm.weight, experts.router_norm.epsilon}, {}, scores);
   const Routing routing(space.pool, experts, scores, from.rows);
   const int slots = routing.rows.size(), width = experts.downs->outputs;
   const Rows inner = rows_of(space.expert_inner, slots, experts.downs->inputs);
   const Rows results = rows_of(space.expert_results, slots, width);
-  linear_by_expert(space, experts.gate_ups, routing, from, [&](int slot) { return routing.rows[slot]; }, Into::GATED_SILU, inner);
-  linear_by_expert(space, experts.downs, routing, {inner, slots}, [](int slot) { return slot; }, Into::PLAIN, results);
+  linear_by_expert(space, experts.gate_ups, routing, from, [&](int slot) { return routing.rows[slot]; }, {gate}, inner);
+  linear_by_expert(space, experts.downs, routing, {inner, slots}, [](int slot) { return slot; }, {}, results);
   each_row(space.pool, from.rows, [&](int row) {
     for (int d = 0; d < width; d += LANES) {
       Lanes sum = {};

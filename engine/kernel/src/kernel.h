@@ -62,27 +62,60 @@ struct Attention {
   int32_t rotary;        // which of the program's, or -1
   float scale;           // of its scores; 0 is the usual one
   float softcap;         // the bound of its scores, or 0
+  float query_growth;    // of its queries, with the logarithm of how many periods precede them
+  int32_t growth_period;
+  int32_t borrows;       // its input is queries alone, and the cache is an earlier layer's
+  float value_epsilon;   // of a norm on each value that has no weight, or 0
   int64_t cache_offset;  // where its part of a page starts: for each kv head, a Page of cache.h
   Norm query_norm, key_norm;
+  const float* sinks;  // a score for each head, or null
+};
+
+struct Convolution {
+  const float *taps, *bias;  // [length][channels], and null where there is none
+  int32_t length, channels;
+  int64_t state_offset;  // in floats
+};
+
+struct DeltaRule {
+  const float *log_rates, *time_biases;
+  int32_t key_heads, value_heads, key_dim, value_dim;
+  int64_t state_offset;
 };
 
 struct Experts {
   const Matrix *gate_ups, *downs;
+  const float* scales;  // of each expert's weight, or null
+  Norm router_norm;
   int32_t count, chosen, renormalizes;
 };
 
-// LINEAR, ADD and the two GATED are the forms of `Ops.linear`.
-// After KEEP_WANTED, buffers hold the wanted rows alone.
-enum class OpKind : int32_t { EMBED, LINEAR, ADD, GATED_SILU, GATED_GELU, NORM, ATTENTION, EXPERTS, KEEP_WANTED, LOGITS };
+// CLAMPED_SWIGLU changes what it gates too.
+enum class Activation : int32_t { NONE, IDENTITY, SILU, GELU, SIGMOID, CLAMPED_SWIGLU };
+
+// They are those of `Ops`. ADD is `linear` with `add_to`. After KEEP_WANTED, buffers hold the wanted rows alone.
+enum class OpKind : int32_t {
+  EMBED, ZEROS, LINEAR, ADD, NORM, MULTIPLY, SCALE, ATTENTION, CONVOLVE, DELTA_RULE, EXPERTS, KEEP_WANTED, LOGITS
+};
 
 struct Op {
   OpKind kind;
-  int32_t input, output;  // buffers
-  Matrix matrix;          // for EXPERTS, the router
+  int32_t input, output, gates;  // buffers
+  Activation activation;
+  float factor;   // SCALE's; the cap of LOGITS, or 0; EMBED's for replaced rows, or 0 if it replaces none
+  Matrix matrix;  // for EXPERTS, the router
   Norm norm;
   Attention attention;
+  Convolution convolution;
+  DeltaRule delta_rule;
   Experts experts;
-  float softcap;          // of LOGITS, or 0
+};
+
+enum Pool { PAGES, WINDOW_PAGES, STATES };
+
+struct Blocks {
+  char* first;
+  int64_t bytes;  // of each
 };
 
 struct Program {
@@ -90,8 +123,7 @@ struct Program {
   const Op* ops;
   const int32_t* widths;  // of each buffer
   const Rotary* rotaries;
-  int64_t page_bytes;
-  char* cache;
+  Blocks pools[3];
 };
 
 // One sequence's rows.
@@ -105,7 +137,7 @@ struct StepInput {
   int32_t rows, span_count, wanted_count, replaced_count;
   const int32_t *tokens, *positions;
   const Span* spans;
-  const int32_t *pages, *wanted;
+  const int32_t *pages, *window_pages, *states, *wanted;
   const int32_t* replaced;  // the rows that take one of `embeddings` in place of their token's
   const float* embeddings;
 };

@@ -219,6 +219,7 @@ struct Rows {
   float* data;
   size_t stride;
   INLINE float* operator[](size_t row) const { return data + row * stride; }
+  INLINE Rows from(size_t row) const { return {data + row * stride, stride}; }
 };
 
 template <int N>

@@ -19,13 +19,23 @@ void each_row(ThreadPool& pool, int rows, const Job& job) {
   });
 }
 
-inline float inverse_rms(const float* x, int size, float epsilon) {
-  Lanes squares = {};
+inline float dot(const float* a, const float* b, int size) {
+  Lanes sums = {};
   int i = 0;
-  for (; i + LANES <= size; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
-  float sum = total(squares);
-  for (; i < size; ++i) sum += x[i] * x[i];
-  return 1 / std::sqrt(sum / size + epsilon);
+  for (; i + LANES <= size; i += LANES) sums = multiply_add(load(a + i), load(b + i), sums);
+  float sum = total(sums);
+  for (; i < size; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+inline float inverse_rms(const float* x, int size, float epsilon) { return 1 / std::sqrt(dot(x, x, size) / size + epsilon); }
+
+// Of each `norm.size` numbers among so many.
+inline void rms_norm(float* x, const Norm& norm, int count) {
+  for (const float* end = x + count; x < end; x += norm.size) {
+    const float scale = inverse_rms(x, norm.size, norm.epsilon);
+    for (int i = 0; i < norm.size; ++i) x[i] = x[i] * scale * norm.weight[i];
+  }
 }
 
 // The rows that go into a product, through an RMS norm if it has a weight.
@@ -55,20 +65,19 @@ void prepare_row(const Activations& from, int row, int size, typename F::Input* 
 }
 
 // What becomes of a product's results.
-enum class Into { PLAIN, RESIDUAL, GATED_SILU, GATED_GELU };
+struct Into {
+  Activation gate = Activation::NONE;
+  bool adds = false;
+};
 
 INLINE void finish(Into into, const Lanes* values, int column, float* out) {
-  if (into == Into::GATED_SILU || into == Into::GATED_GELU) {
-    UNROLL for (int c = 0; c < ACROSS / 2; ++c) {
-      // Both are x times a sigmoid: GELU's approximation by tanh has a cubic inside it.
-      const Lanes x = values[c], inner = into == Into::GATED_SILU ? x : x * (1.59576912f + 0.0713548163f * x * x);
-      const Lanes gate = x / (1.f + power_of_two(clamp(inner * -LOG2_E, 100)));
-      store(out + column / 2 + c * LANES, gate * values[c + ACROSS / 2]);
-    }
+  if (into.gate != Activation::NONE) {
+    UNROLL for (int c = 0; c < ACROSS / 2; ++c)
+      store(out + column / 2 + c * LANES, gated_by(into.gate, values[c], values[c + ACROSS / 2]));
   } else {
     UNROLL for (int c = 0; c < ACROSS; ++c) {
       float* to = out + column + c * LANES;
-      store(to, into == Into::RESIDUAL ? load(to) + values[c] : values[c]);
+      store(to, into.adds ? load(to) + values[c] : values[c]);
     }
   }
 }
@@ -126,7 +135,7 @@ inline void linear(Workspace& space, const Matrix& matrix, const Activations& fr
     space.pool.run(blocks * panels, [&](int task, int) {
       const int64_t block = task / panels;
       const int first = rows * block / blocks, end = rows * (block + 1) / blocks;
-      multiply_panel<F>(matrix, task % panels * PANEL, inputs + first, rows, end - first, into, {out[first], out.stride});
+      multiply_panel<F>(matrix, task % panels * PANEL, inputs + first, rows, end - first, into, out.from(first));
     });
   });
 }

@@ -7,19 +7,17 @@
 #ifdef KERNEL_AMX
 #include "amx_tiles.h"
 #endif
+#include "activations.h"
 #include "linear.h"
 #include "experts.h"
 #include "cache.h"
 #include "query_groups.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "probs.h"
 
-// Of each `norm.size` numbers among so many.
-inline void rms_norm(float* x, const Norm& norm, int count) {
-  for (const float* end = x + count; x < end; x += norm.size) {
-    const float scale = inverse_rms(x, norm.size, norm.epsilon);
-    for (int i = 0; i < norm.size; ++i) x[i] = x[i] * scale * norm.weight[i];
-  }
+inline void scale(float* x, int count, float factor) {
+  for (int i = 0; i < count; ++i) x[i] *= factor;
 }
 
 // `rotation` holds a cosine for each pair, then as many sines.
@@ -34,40 +32,72 @@ inline void rotate(float* head, const float* rotation, int pairs) {
 template <class KvFormat>
 class Step {
  public:
-  Step(const Program& program, const StepInput& input, Workspace& space)
-      : program_(program), input_(input), space_(space), rows_(input.rows) {
+  Step(const Program& program, const StepInput& input, Workspace& space) : program_(program), input_(input), space_(space) {
     space.buffers.resize(program.buffer_count + program.rotary_count);
-    for (int b = 0; b < program.buffer_count; ++b) buffers_.push_back(rows_of(space.buffers[b], rows_, program.widths[b]));
-    for (int r = 0; r < program.rotary_count; ++r)
-      rotations_.push_back(rotation_of(program.rotaries[r], space.buffers[program.buffer_count + r]));
-    for (const Span* span = input.spans; span < input.spans + input.span_count; ++span)
-      for (int i = 0; i < span->rows; ++i) places_.push_back({input.pages + span->first_page, span->past + i});
+    for (int b = 0; b < program.buffer_count; ++b) buffers_.push_back(rows_of(space.buffers[b], input.rows, program.widths[b]));
   }
 
   void run(const Op& op, float* logits) {
     const Rows x = buffers_[op.input], out = buffers_[op.output];
-    const Activations from{x, rows_, op.norm.weight, op.norm.epsilon};
-    const auto product = [&](Into into, Rows to) { linear(space_, op.matrix, from, into, to); };
+    const int width = program_.widths[op.output];
+    const Activations from{x, input_.rows, op.norm.weight, op.norm.epsilon};
     switch (op.kind) {
-      case OpKind::EMBED: return embed_rows(op.matrix, out);
-      case OpKind::LINEAR: return product(Into::PLAIN, out);
-      case OpKind::ADD: return product(Into::RESIDUAL, out);
-      case OpKind::GATED_SILU: return product(Into::GATED_SILU, out);
-      case OpKind::GATED_GELU: return product(Into::GATED_GELU, out);
+      case OpKind::EMBED: return embed_rows(op.matrix, op.factor, out);
+      case OpKind::ZEROS: return void(std::fill_n(out.data, input_.rows * out.stride, 0.f));
+      case OpKind::LINEAR: return linear(space_, op.matrix, from, {op.activation}, out);
+      case OpKind::ADD: return linear(space_, op.matrix, from, {Activation::NONE, true}, out);
       case OpKind::NORM: return add_normed(op.norm, x, out);
+      case OpKind::MULTIPLY: return multiply_rows(op.activation, x, program_.widths[op.input] == 1, out, width);
+      case OpKind::SCALE: return each([&](int row) { scale(out[row], width, op.factor); });
       case OpKind::ATTENTION: return attention(op.attention, x, out);
-      case OpKind::EXPERTS: return add_experts(space_, op.matrix, op.experts, from, out);
+      case OpKind::CONVOLVE:
+        return each_run(op, op.convolution.state_offset, padded(width, CONVOLVED_CHANNELS) / CONVOLVED_CHANNELS,
+                        [&](const Run& run, int, int part) { convolve(op.convolution, op.activation, run, part * CONVOLVED_CHANNELS); });
+      case OpKind::DELTA_RULE:
+        return each_run(op, op.delta_rule.state_offset, op.delta_rule.value_heads, [&](const Run& run, int first_row, int head) {
+          delta_rule(op.delta_rule, op.norm, run, buffers_[op.gates].from(first_row), head);
+        });
+      case OpKind::EXPERTS: return add_experts(space_, op.matrix, op.experts, from, op.activation, out);
       case OpKind::KEEP_WANTED: return keep_wanted();
       case OpKind::LOGITS:
-        product(Into::PLAIN, {logits, size_t(op.matrix.outputs)});
-        if (op.softcap) cap({logits, size_t(op.matrix.outputs)}, op.softcap);
+        linear(space_, op.matrix, from, {}, {logits, size_t(op.matrix.outputs)});
+        if (op.factor) cap({logits, size_t(op.matrix.outputs)}, op.factor);
     }
   }
 
  private:
+  template <class Job>
+  void each(const Job& job) { each_row(space_.pool, input_.rows, job); }
+
+  // Each sequence is cut into so many parts.
+  template <class Job>
+  void each_run(const Op& op, int64_t state_offset, int parts, const Job& job) {
+    const Blocks& states = program_.pools[STATES];
+    // A part's sequences are neighbours, so that threads share out a long prompt's parts.
+    space_.pool.run(input_.span_count * parts, [&](int task, int) {
+      const int index = task % input_.span_count;
+      const Span& span = input_.spans[index];
+      float* state = reinterpret_cast<float*>(states.first + input_.states[index] * states.bytes) + state_offset;
+      const Rows x = buffers_[op.input].from(span.first_row), out = buffers_[op.output].from(span.first_row);
+      job({x, out, span.rows, span.past == 0, state}, span.first_row, task / input_.span_count);
+    });
+  }
+
+  // What attention needs to know of the rows.
+  void locate() {
+    rotations_.clear();
+    for (int r = 0; r < program_.rotary_count; ++r)
+      rotations_.push_back(rotation_of(program_.rotaries[r], space_.buffers[program_.buffer_count + r]));
+    for (const Span* span = input_.spans; span < input_.spans + input_.span_count; ++span)
+      for (int i = 0; i < span->rows; ++i) {
+        places_[PAGES].push_back({input_.pages + span->first_page, span->past + i});
+        places_[WINDOW_PAGES].push_back({input_.window_pages + span->first_page, span->past + i});
+      }
+  }
+
   Rows rotation_of(const Rotary& rotary, Buffer& buffer) {
-    const Rows rotation = rows_of(buffer, rows_, 2 * rotary.pairs);
-    each_row(space_.pool, rows_, [&](int row) {
+    const Rows rotation = rows_of(buffer, input_.rows, 2 * rotary.pairs);
+    each([&](int row) {
       for (int d = 0; d < rotary.pairs; ++d) {
         const float angle = input_.positions[row] * rotary.frequencies[d];
         rotation[row][d] = std::cos(angle) * rotary.scale;
@@ -77,60 +107,82 @@ class Step {
     return rotation;
   }
 
-  void embed_rows(const Matrix& table, Rows out) {
-    each_row(space_.pool, rows_, [&](int row) {
-      embed(table, input_.tokens[row], out[row]);
-      for (int d = 0; d < table.inputs; ++d) out[row][d] *= table.scale;
-    });
-    for (int i = 0; i < input_.replaced_count; ++i)
+  void embed_rows(const Matrix& table, float replaced_scale, Rows out) {
+    each([&](int row) { embed(table, input_.tokens[row], out[row]), scale(out[row], table.inputs, table.scale); });
+    for (int i = 0; replaced_scale && i < input_.replaced_count; ++i) {
       std::copy_n(input_.embeddings + size_t(i) * table.inputs, table.inputs, out[input_.replaced[i]]);
+      scale(out[input_.replaced[i]], table.inputs, replaced_scale);
+    }
+  }
+
+  void multiply_rows(Activation activation, Rows gates, bool one_each, Rows x, int width) {
+    each([&](int row) {
+      for (int d = 0; d < width; d += LANES)
+        store(x[row] + d, gated_by(activation, one_each ? splat(gates[row][0]) : load(gates[row] + d), load(x[row] + d)));
+    });
   }
 
   void add_normed(const Norm& norm, Rows x, Rows out) {
-    each_row(space_.pool, rows_, [&](int row) {
-      const float scale = inverse_rms(x[row], norm.size, norm.epsilon);
-      for (int d = 0; d < norm.size; ++d) out[row][d] += x[row][d] * scale * norm.weight[d];
+    each([&](int row) {
+      const float inverse = inverse_rms(x[row], norm.size, norm.epsilon);
+      for (int d = 0; d < norm.size; ++d) out[row][d] += x[row][d] * inverse * norm.weight[d];
     });
   }
 
   void cap(Rows x, float most) {
-    each_row(space_.pool, rows_, [&](int row) {
+    each([&](int row) {
       for (float* at = x[row]; at < x[row + 1]; at += LANES) store(at, hyperbolic_tangent(load(at) / most) * most);
     });
   }
 
   void attention(const Attention& layer, Rows qkv, Rows out) {
-    each_row(space_.pool, rows_, [&](int row) {
-      if (const int queries = layer.heads * layer.head_dim; layer.query_norm.weight) {
-        rms_norm(qkv[row], layer.query_norm, queries);
-        rms_norm(qkv[row] + queries, layer.key_norm, layer.kv_heads * layer.head_dim);
-      }
-      for (int h = 0; h < layer.heads + layer.kv_heads; ++h) {
-        float* head = qkv[row] + h * layer.head_dim;
+    if (input_.rows == 0) return;
+    if (places_[PAGES].empty()) locate();
+    const Place* places = places_[layer.window ? WINDOW_PAGES : PAGES].data();
+    const int dim = layer.head_dim, queries = layer.heads * dim, keys = layer.borrows ? 0 : layer.kv_heads * dim;
+    each([&](int row) {
+      if (layer.query_norm.weight) rms_norm(qkv[row], layer.query_norm, queries), rms_norm(qkv[row] + queries, layer.key_norm, keys);
+      if (layer.query_growth)
+        scale(qkv[row], queries, 1 + layer.query_growth * std::log1p(float(input_.positions[row] / layer.growth_period)));
+      for (int at = 0; at < queries + keys; at += dim) {
+        float *head = qkv[row] + at, *value = head + keys;
         if (layer.rotary >= 0) rotate(head, rotations_[layer.rotary][row], program_.rotaries[layer.rotary].pairs);
-        if (h >= layer.heads)
-          HeadCache<KvFormat>(program_, layer, h - layer.heads).write(places_[row], head, head + layer.kv_heads * layer.head_dim);
+        if (at < queries) continue;
+        if (layer.value_epsilon) scale(value, dim, inverse_rms(value, dim, layer.value_epsilon));
+        HeadCache<KvFormat>(program_, layer, (at - queries) / dim).write(places[row], head, value);
       }
     });
     if (!grouped_ || grouped_->heads != layer.heads || grouped_->kv_heads != layer.kv_heads)
       groups_.emplace(*(grouped_ = &layer), input_, space_.scratch.size());
-    const PagedAttention<KvFormat> paged{program_, layer, *groups_, places_.data(), qkv, out};
+    const PagedAttention<KvFormat> paged{program_, layer, *groups_, places, qkv, out};
     space_.pool.run(paged.tasks(), [&](int task, int thread) { paged.run(task, space_.scratch[thread]); });
   }
 
+  // Each becomes a span of its own, for layers that borrow their cache.
   void keep_wanted() {
-    rows_ = input_.wanted_count;
-    for (int row = 0; row < rows_; ++row)
-      if (input_.wanted[row] != row)
-        for (const Rows& buffer : buffers_) std::copy_n(buffer[input_.wanted[row]], buffer.stride, buffer[row]);
+    const Span* span = input_.spans;
+    for (int row = 0; row < input_.wanted_count; ++row) {
+      const int old = input_.wanted[row];
+      if (old != row)
+        for (const Rows& buffer : buffers_) std::copy_n(buffer[old], buffer.stride, buffer[row]);
+      while (old >= span->first_row + span->rows) ++span;
+      kept_.spans.push_back({row, 1, span->past + old - span->first_row, span->first_page});
+      kept_.tokens.push_back(input_.tokens[old]), kept_.positions.push_back(input_.positions[old]);
+    }
+    input_.rows = input_.span_count = input_.wanted_count;
+    input_.spans = kept_.spans.data(), input_.tokens = kept_.tokens.data(), input_.positions = kept_.positions.data();
+    places_ = {}, grouped_ = nullptr;
   }
 
   const Program& program_;
-  const StepInput& input_;
+  StepInput input_;
   Workspace& space_;
-  int rows_;
+  struct {
+    std::vector<Span> spans;
+    std::vector<int32_t> tokens, positions;
+  } kept_;
   std::vector<Rows> buffers_, rotations_;
-  std::vector<Place> places_;
+  std::array<std::vector<Place>, 2> places_;
   std::optional<QueryGroups> groups_;
   const Attention* grouped_ = nullptr;  // the layer that they were made for
 };
@@ -147,5 +199,5 @@ inline void step(const Program& program, const StepInput& input, float* logits, 
 
 // One linear layer alone, for models whose other parts run in torch.
 inline void multiply(const Matrix& matrix, float* x, int rows, float* out, Workspace& space) {
-  linear(space, matrix, {{x, size_t(matrix.inputs)}, rows}, Into::PLAIN, {out, size_t(matrix.outputs)});
+  linear(space, matrix, {{x, size_t(matrix.inputs)}, rows}, {}, {out, size_t(matrix.outputs)});
 }

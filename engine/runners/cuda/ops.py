@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchberry.engine.devices.transfers import replace_rows
-from torchberry.engine.network.program import AttentionOp, EmbedOp, LinearOp, LogitsOp, Op
+from torchberry.engine.network.recording import AttentionOp, EmbedOp, LinearOp, LogitsOp, Op
 from torchberry.engine.network.weights import Linear, Norm
 from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda.attention import PagedAttention
@@ -78,7 +78,7 @@ class CudaOps:
         self, op: AttentionOp, metadata: DeviceMetadata, qkv: Tensor, out: Tensor
     ) -> None:
         plain, layer = self._plain, op.attention
-        gains = [plain.weights.norms[norm] for norm in layer.head_norms or ()]
+        gains = [plain.weights.vectors[norm] for norm in layer.head_norms or ()]
         frequencies = plain.frequencies[layer.rotary] if layer.rotary else None
         cache = plain.caches[layer]
         rowwise.rotate_and_cache(
@@ -98,7 +98,7 @@ class CudaOps:
     def _norm(self, x: Tensor, change: Tensor | None, norm: Norm) -> Tensor:
         """Adds the change to `x` on the way."""
         out = _rows(self._normed, *x.shape)
-        rowwise.add_rms_norm(x, change, self._plain.weights.norms[norm], norm.epsilon, out)
+        rowwise.add_rms_norm(x, change, self._plain.weights.vectors[norm], norm.epsilon, out)
         return out
 
     def _multiply(self, linear: Linear, x: Tensor, out: Tensor) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.devices.transfers import staged
 from torchberry.engine.runners.cuda.metadata import (
     MAX_PARTS,
@@ -29,6 +30,7 @@ Work = Callable[[], None]
 class CudaRunner:
     def __init__(self, plain: TorchRunner) -> None:
         self._plain, self._ops = plain, CudaOps(plain)
+        plain.info = replace(plain.info, cache=plain.info.cache.without_windows())
         description = f"Triton kernels under CUDA graphs on {plain.device}"
         self.info = replace(plain.info, description=description, runs_ahead=True)
         integers = (5 + TILE_FIELDS) * (MAX_ROWS + MAX_PARTS) + MAX_TABLE_PAGES
@@ -36,9 +38,9 @@ class CudaRunner:
         self._replays: list[Work] = []
 
     @torch.inference_mode()
-    def allocate(self, page_count: int) -> None:
+    def allocate(self, capacity: Capacity) -> None:
         self._replays = []  # they hold the old cache's address
-        self._plain.allocate(page_count)
+        self._plain.allocate(capacity)
         works: list[Work] = [
             partial(self._ops.forward, DeviceMetadata.within(self._integers, extent), {})
             for extent in map(_graph_extent, GRAPH_ROWS)
@@ -50,7 +52,7 @@ class CudaRunner:
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
         """Returns before the device is done."""
-        self._plain.kv.copy_pages(step.copies)
+        self._plain.kv.copy(step.copies)
         metadata = BatchMetadata(step, self._ops.paged.tile_tokens, MAX_PARTS)
         extent = metadata.extent
         graph = bisect.bisect_left(GRAPH_ROWS, extent.rows)

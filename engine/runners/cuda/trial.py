@@ -4,10 +4,19 @@ import logging
 
 import torch
 
-from torchberry.engine.network.program import LogitsOp, Program
+from torchberry.engine.cache.spec import Pool
+from torchberry.engine.network.program import Program
+from torchberry.engine.network.recording import (
+    LogitsOp,
+    MultiplyOp,
+    NormOp,
+    RecurrentOp,
+    ScaleOp,
+    ZerosOp,
+)
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
-from torchberry.engine.runners.trial import PAGES, difference, trial_logits
+from torchberry.engine.runners.trial import CAPACITY, difference, trial_logits
 
 log = logging.getLogger("torchberry")
 TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
@@ -20,7 +29,12 @@ def lacks(program: Program) -> str | None:
     norms = ((each, norm) for each in layers for norm in each.head_norms or ())
     needs = {
         "experts": program.routers,
-        "norms after products": program.has_post_norms,
+        "norms after products": program.has(NormOp),
+        "recurrent layers": program.has(RecurrentOp),
+        "gates and sums of their own": program.has(MultiplyOp | ScaleOp | ZerosOp),
+        "attention sinks": any(each.sinks for each in layers),
+        "queries that grow with their position": any(each.query_growth for each in layers),
+        "normed or borrowed values": any(each.value_epsilon or each.borrows for each in layers),
         "norms over several heads": any(norm.size != each.head_dim for each, norm in norms),
         "scaled embeddings or products": scales != {1},
         "scaled or capped scores": any(each.scale or each.softcap for each in layers),
@@ -34,16 +48,16 @@ def lacks(program: Program) -> str | None:
 
 def fastest(plain: TorchRunner) -> Runner:
     """Under tensor parallelism every rank calls this, and all come to the same answer."""
-    plain.allocate(PAGES)
+    plain.allocate(CAPACITY)
     right = trial_logits(plain)
     try:
         # Imported only here, since a machine without a GPU need not have Triton.
         from torchberry.engine.runners.cuda.runner import CudaRunner
 
         fast = CudaRunner(plain)
-        fast.allocate(PAGES)
+        fast.allocate(CAPACITY)
         # The new cache may lie where the old one did, which would hide a write that is missing.
-        _spoil(*plain.kv.blocks)
+        _spoil(*plain.kv.tensors[Pool.PAGES])
         fault = difference(trial_logits(fast), right, TOLERANCES[plain.dtype])
         reason = fault and f"their {fault}"
     except Exception as problem:  # Triton raises many kinds, and passes on its compilers' own

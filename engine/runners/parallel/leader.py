@@ -18,6 +18,7 @@ import torch
 from torch import distributed
 
 from torchberry.api.errors import ModelLoadError
+from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.runners.parallel.group import Group
 from torchberry.engine.runners.step import StepInput, StepOutput
 
@@ -76,8 +77,8 @@ class Leader:
         self._order(function, *arguments, answers=True)
         return [function(self._runner, *arguments), *(f.answer() for f in self._followers)]
 
-    def allocate(self, page_count: int) -> None:
-        self.each(methodcaller("allocate", page_count))
+    def allocate(self, capacity: Capacity) -> None:
+        self.each(methodcaller("allocate", capacity))
 
     def run(self, step: StepInput) -> StepOutput:
         # The others get the leader's embeddings instead.

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
+from torchberry.engine.cache.spec import CacheSpec, Capacity, KvFormat, PagedLayerSpec
 from torchberry.engine.devices.transfers import upload
 from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput, slots_of
@@ -74,12 +74,12 @@ class PagedRunner:
         if model.has_encoder:
             self._source_like = sample.encoder_last_hidden_state[:1, :1].clone()
 
-    def allocate(self, page_count: int) -> None:
-        self._kv = KvTensors(self.info.cache, page_count, self._dtype, self.info.device)
+    def allocate(self, capacity: Capacity) -> None:
+        self._kv = KvTensors(self.info.cache, capacity, self._dtype, self.info.device)
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
-        self._kv.copy_pages(step.copies)
+        self._kv.copy(step.copies)
         batch = step.segments
         logits = torch.empty((len(batch), self.info.logit_width), device=self.info.device)
         for group in self._groups(batch):

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.cache.sequence import Layout, Segment
+from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import StepInput
@@ -91,7 +92,7 @@ def _trial(model: TransformersModel, index: int, source_length: int, length: int
 
 def _in_steps(runner: Runner, trials: list[Segment]) -> torch.Tensor:
     """Two chunks, then two single tokens, as the scheduler would cut them."""
-    runner.allocate(PAGES_EACH * len(trials))
+    runner.allocate(Capacity.of_each(PAGES_EACH * len(trials)))
     for start, end in ((None, -4), (-4, -2), (-2, -1), (-1, 0)):
         batch = [replace(t, past=t.end + start if start else 0, end=t.end + end) for t in trials]
         output = runner.run(StepInput.of(batch))

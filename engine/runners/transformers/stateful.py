@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchberry.engine.cache.sequence import Layout, Segment
-from torchberry.engine.cache.spec import CacheSpec, KvFormat, PagedLayerSpec
+from torchberry.engine.cache.spec import CacheSpec, Capacity, KvFormat, PagedLayerSpec
 from torchberry.engine.runners.step import StepInput, StepOutput
 from torchberry.engine.runners.transformers.model import TransformersModel
 
@@ -46,7 +46,7 @@ class StatefulRunner:
         manner = "a sequence at a time" + ("" if self._names else ", with no cache")
         self.info = model.info(manner, spec, sample.logits.shape[-1])
 
-    def allocate(self, page_count: int) -> None:
+    def allocate(self, capacity: Capacity) -> None:
         self._outputs = {}
 
     @torch.inference_mode()

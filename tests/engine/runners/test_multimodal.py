@@ -4,14 +4,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
-from tests.engine.runners.test_native import GEMMA3, logits_in_chunks, random_prompts
+from tests.engine.runners.test_native import logits_in_chunks, random_prompts
 from tests.rigs.engine import Rig, ids, load
-from tests.rigs.models import byte_tokenizer, folder_of
+from tests.rigs.families import GEMMA3, GEMMA4, GEMMA4_SMALL, GROWING, QWEN35, QWEN35_EXPERTS
+from tests.rigs.models import byte_tokenizer, folder_of, randomize
 from torchberry.api.controls import Controls
 from torchberry.api.requests import Chat, Message, Role
 
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
 VISION = SIZES | {"num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
+VISION |= {"depth": 1, "num_heads": 2, "out_hidden_size": 32}  # as Qwen names them
 TEXT = SIZES | {"vocab_size": 300, "num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 16}
 TEXT |= {"pad_token_id": 0}
 
@@ -21,8 +23,13 @@ TEXT |= {"pad_token_id": 0}
 @pytest.mark.parametrize(
     ("model_type", "text"),
     [
-        ("gemma3", GEMMA3 | {"final_logit_softcapping": None}),
+        ("gemma3", GEMMA3),
+        ("gemma4", GEMMA4_SMALL | {"vocab_size_per_layer_input": 300}),
+        ("gemma4_unified", GEMMA4),
+        ("qwen3_5", QWEN35),
+        ("qwen3_5_moe", QWEN35 | QWEN35_EXPERTS),
         ("mistral3", {"model_type": "mistral"}),
+        ("mistral3", {"model_type": "ministral3", "rope_parameters": GROWING | {"factor": 2.0}}),
         ("idefics3", {"model_type": "llama"}),
         ("smolvlm", {"model_type": "llama"}),
     ],
@@ -31,9 +38,10 @@ def test_logits_match_the_whole_models(tmp_path, model_type, text, tied, origina
     torch.manual_seed(0)
     parts = {"text_config": TEXT | text, "vision_config": VISION}
     config = AutoConfig.for_model(model_type, **parts, tie_word_embeddings=tied)
-    reference = AutoModelForImageTextToText.from_config(config).eval()
-    for name, parameter in reference.named_parameters():
-        parameter.data.normal_("norm" in name, 0.15)
+    reference = AutoModelForImageTextToText.from_config(
+        config, experts_implementation="eager"
+    ).eval()
+    randomize(reference)
     reference.save_pretrained(tmp_path, save_original_format=original_format)
     byte_tokenizer().save_pretrained(tmp_path)
     (prompt,) = random_prompts(70)

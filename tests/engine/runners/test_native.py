@@ -7,12 +7,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.rigs.engine import load, logits_of
+from tests.rigs.families import MODELS, PARTIAL, YARN
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import byte_tokenizer, save_tiny_model, variant
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import pages_for
+from torchberry.engine.cache.spec import Capacity, pages_for
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.packing import pack
 from torchberry.engine.loading.kernel_check import first_sound_kernel
@@ -25,101 +26,18 @@ from torchberry.engine.runners.step import StepInput
 
 CPU = torch.device("cpu")
 PAGES = 96
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
-PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
-LONGROPE = PARTIAL | {
-    "rope_type": "longrope",
-    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
-    "long_factor": [9.0] * 6,
-    "original_max_position_embeddings": 256,
-}
-PHI = {"hidden_size": 96, "head_dim": 16}
-SLIDING = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
-GRANITE = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.2,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 2.5,
-    "attention_bias": True,
-}
-EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
-QWEN_EXPERTS = {"num_experts": 37, "num_experts_per_tok": 4, "moe_intermediate_size": 21}
-GEMMA = {"sliding_window": 19, "query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
-GEMMA3 = GEMMA | {
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-    "rope_parameters": {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
-        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
-    },
-}
-MODELS = {
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 4.0}),
-    "gemma3": ("gemma3_text", GEMMA3),
-    "olmo2": ("olmo2", {"attention_bias": True}),
-    "granite": ("granite", GRANITE | {"mlp_bias": True, "tie_word_embeddings": True}),
-    "granitemoe": ("granitemoe", GRANITE | EXPERTS),
-    "ministral": (
-        "ministral",
-        {"sliding_window": 19, "layer_types": ["full_attention", *["sliding_attention"] * 2]},
-    ),
-    "mixtral": ("mixtral", EXPERTS | {"sliding_window": 21}),
-    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
-    "qwen3-moe-sparse": (
-        "qwen3_moe",
-        QWEN_EXPERTS | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 19},
-    ),
-    "llama": ("llama", {}),
-    "llama-biased-tied": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    ),
-    "llama-3-rope": ("llama", {"rope_parameters": LLAMA3}),
-    "llama-linear-rope": ("llama", {"rope_parameters": YARN | {"rope_type": "linear"}}),
-    "llama-no-groups": ("llama", {"num_key_value_heads": 6, "head_dim": 34}),
-    "mistral-window": ("mistral", {"sliding_window": 21}),
-    "llama-wide-heads": ("llama", {"hidden_size": 300, "head_dim": 80, "num_hidden_layers": 1}),
-    "mistral-long-window": ("mistral", {"sliding_window": 100}),
-    "mistral-no-window": ("mistral", {"sliding_window": None}),
-    "qwen2-window": ("qwen2", SLIDING | {"num_attention_heads": 7, "num_key_value_heads": 1}),
-    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 128}}),
-    "qwen3": ("qwen3", SLIDING | {"head_dim": 22, "tie_word_embeddings": True}),
-    "qwen3-biased": ("qwen3", {"attention_bias": True}),
-    "phi3": ("phi3", {"sliding_window": 21}),
-    "phi3-partial": ("phi3", PHI | {"rope_parameters": PARTIAL, "tie_word_embeddings": True}),
-    "phi3-longrope": (
-        "phi3",
-        PHI | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256},
-    ),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "smollm3-window": (
-        "smollm3",
-        {
-            "no_rope_layer_interval": 2,
-            "use_sliding_window": True,
-            "sliding_window": 19,
-            "mlp_bias": True,
-        },
-    ),
-}
 
 
 def runner_for(folder, path, threads=2, quantize=None):
     checkpoint = open_checkpoint(folder)
     program = program_of(checkpoint)
+    program.check_against(checkpoint)
     if path == "torch":
         runner = TorchRunner(program, checkpoint, CPU, torch.float32)
     else:
         with kernel_named(path) as name:
             runner = CpuRunner(program, checkpoint, name, threads, quantize)
-    runner.allocate(PAGES)
+    runner.allocate(Capacity.of_each(PAGES))
     return runner
 
 
@@ -135,7 +53,7 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
             start, done[i] = done[i], min(done[i] + rng.choice(sizes), len(prompts[i]))
             most = min(done[i] - start, 3 if runner.info.verifies_drafts else 1)
             wants = rng.randint(done[i] == len(prompts[i]) or len(prompts) == 1, most)
-            batch.append(Segment(prompts[i], start, done[i], pages[i], wants))
+            batch.append(Segment(prompts[i], start, done[i], pages[i], wants, state=i))
             wanted += [(i, end + 1) for end in range(done[i] - wants, done[i])]
         found |= zip(wanted, logits_of(runner, batch), strict=True)
     return found
@@ -144,7 +62,8 @@ def logits_in_chunks(runner, prompts, seed, sizes=(1, 1, 2, 5, 16, 37)):
 def with_every_expert(changes):
     """For where rounding would turn a near tie between two experts."""
     count = changes.get("num_experts") or changes.get("num_local_experts")
-    return changes | {"num_experts_per_tok": count} if count else changes
+    chosen = "top_k_experts" if "top_k_experts" in changes else "num_experts_per_tok"
+    return changes | {chosen: count} if count else changes
 
 
 def random_prompts(*lengths):
@@ -172,7 +91,9 @@ def test_replaced_embeddings_are_scaled_as_transformers_scales_them(tmp_path, na
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("name", ["granitemoe", "gemma2", "gemma3", "olmo2"])
+@pytest.mark.parametrize(
+    "name", ["granitemoe", "gemma2", "gemma4-small", "olmo2", "gpt-oss", "lfm2", "qwen3.5-moe"]
+)
 def test_a_sound_kernel_passes_its_check_for_any_family(tmp_path, name, quantize):
     model_type, changes = MODELS[name]
     save_tiny_model(tmp_path, model_type, torch.bfloat16, **changes | {"head_dim": 128})
@@ -221,7 +142,14 @@ def test_int8_logits_stay_near_transformers(tmp_path, name):
 @pytest.mark.parametrize("path", KERNELS)
 @pytest.mark.parametrize(
     "name",
-    ["llama-biased-tied", "qwen2-window", "llama-wide-heads", "mixtral", "qwen3-moe", "gemma2"],
+    [
+        "llama-biased-tied",
+        "qwen2-window",
+        "llama-wide-heads",
+        "gpt-oss",
+        "gemma4-small",
+        "qwen3.5-moe",
+    ],
 )
 def test_logits_are_the_same_bits_in_any_batch_chunks_and_threads(tmp_path, name, path, quantize):
     model_type, changes = MODELS[name]
@@ -280,7 +208,7 @@ def test_the_16_bit_cache_holds_keys_and_values_of_any_size(tmp_path, case, path
         right = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
         right = right(torch.tensor([prompt])).logits[0]
     runner = runner_for(tmp_path, path)
-    runner._cache[:] = 0xFF  # what a page held before must not show, though it be NaN
+    runner._pools[0][:] = 0xFF  # what a page held before must not show, though it be NaN
     for (_, end), logits in logits_in_chunks(runner, [prompt], 0).items():
         torch.testing.assert_close(logits, right[end - 1], atol=1e-2 * float(right.std()), rtol=0)
 
@@ -370,14 +298,16 @@ def test_a_config_is_never_half_understood(model_type, changes, named):
     assert named in plan_loading(checkpoint, EngineSettings(), None).lacking
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3-moe"])
-def test_experts_saved_as_transformers_holds_them_go_through_transformers(tmp_path, name):
+@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3-moe", "qwen3.5-moe"])
+def test_experts_are_also_read_as_transformers_holds_them(tmp_path, name):
     model_type, changes = MODELS[name]
     model = save_tiny_model(tmp_path / "published", model_type, **changes)
     model.save_pretrained(tmp_path / "merged", save_original_format=False)
     byte_tokenizer().save_pretrained(tmp_path / "merged")
-    plan = plan_loading(open_checkpoint(tmp_path / "merged"), EngineSettings(), None)
-    assert "save_original_format" in plan.lacking
+    (prompt,) = random_prompts(16)
+    found = logits_of(runner_for(tmp_path / "merged", KERNELS[0]), [Segment(prompt, 0, 16, [0], 1)])
+    right = model(torch.tensor([prompt])).logits[0, -1:]
+    torch.testing.assert_close(found, right, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.kernel import binding
-from torchberry.engine.loading.kernel_check import RandomCheckpoint
+from torchberry.engine.loading.small_program import RandomCheckpoint
 from torchberry.engine.network.ops import Attention, Rotary
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.weights import Axis, Linear, Norm
@@ -58,8 +59,8 @@ def plain_runner(program, device):
 
 def assert_gives_torchs_logits(runner, program):
     plain = plain_runner(program, torch.device("cpu"))
-    plain.allocate(PAGES)
-    runner.allocate(PAGES)
+    plain.allocate(Capacity.of_each(PAGES))
+    runner.allocate(Capacity.of_each(PAGES))
     assert difference(trial_logits(runner), trial_logits(plain), 1e-3) is None
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from tests.rigs.engine import Rig, completion, ids, load
+from tests.rigs.families import LFM2
 from tests.rigs.models import GPT2, T5, folder_of, reference_of, save_tiny_model, tokenizer_of
 from tests.rigs.subjects import BART, NO_ATTENTION, Subject, load_as
 from torchberry.api.archive import EngineSettings
@@ -30,7 +31,7 @@ ARCHITECTURES = {
     "phimoe": ({"num_local_experts": 4, "hidden_size": 64, "intermediate_size": 80}, BATCHED),
     "llama": ({"hidden_act": "gelu"}, BATCHED),
     "mamba": (NO_ATTENTION | {"intermediate_size": ...}, ALONE),
-    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "head_dim": ...}, ALONE),
+    "lfm2_moe": (LFM2 | {"num_experts": 4, "moe_intermediate_size": 32, "hidden_size": 96}, ALONE),
     "t5": (T5_SIZES, BATCHED),
     "bart": (BART, BATCHED),
     "marian": (BART | {"scale_embedding": True}, BATCHED),

@@ -168,7 +168,7 @@ def test_beams_share_their_prompts_pages(subject):
     rig.start(completion([7] * 320, beams=Beams(width=8), min_tokens=8, max_tokens=8))
     cache, used = rig.batcher.scheduler.cache, []
     while rig.batcher.step():
-        used.append(cache.page_count - cache.available)
+        used.append(cache.pages.size - cache.pages.available)
     assert 20 < max(used) <= 20 + 8
 
 

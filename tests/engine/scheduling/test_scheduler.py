@@ -1,53 +1,85 @@
+import itertools
 import random
 
 import pytest
 
+from torchberry.engine.cache.blocks import BlockPool
 from torchberry.engine.cache.manager import CacheManager
-from torchberry.engine.cache.pages import PagePool
 from torchberry.engine.cache.sequence import Sequence
-from torchberry.engine.cache.spec import PAGE_SIZE
+from torchberry.engine.cache.spec import PAGE_SIZE, CacheSpec, KvFormat, PagedLayerSpec, Pool
 from torchberry.engine.scheduling.scheduler import Scheduler
+
+FULL, SLIDING = PagedLayerSpec(1, 1, 1), PagedLayerSpec(1, 1, 1, window=21)
+SPECS = {
+    "plain": CacheSpec((FULL,), KvFormat(1)),
+    "windowed": CacheSpec((FULL, SLIDING), KvFormat(1)),
+    "hybrid": CacheSpec((FULL,), KvFormat(1), state_size=8),
+    "both": CacheSpec((SLIDING,), KvFormat(1), state_size=8),
+}
 
 
 class Cache:
-    """Stands in for a runner. Each slot holds all the tokens that its keys would depend on."""
+    """Stands in for a runner. Each slot and state holds all the tokens that it would depend on."""
 
-    def __init__(self, scheduler):
-        self.scheduler, self.slots, self.computed = scheduler, {}, 0
+    def __init__(self, kind="plain", pages=200, sequences=16, idle_bytes=10**6):
+        self.spec, self.held, self.computed = SPECS[kind], {}, 0
+        self.capacity = self.spec.capacity(pages, sequences)
+        self.scheduler = Scheduler(CacheManager(self.spec, self.capacity, idle_bytes))
 
     def step(self, budget):
         batch, copies = self.scheduler.schedule(budget)
-        for source, target in copies:
-            self.slots |= {(target, i): self.slots.get((source, i)) for i in range(PAGE_SIZE)}
-        for sequence, segment in batch.items():
-            for index in range(segment.past, segment.end):
-                self.slots[self.slot(segment, index)] = sequence.tokens[: index + 1]
-                self.computed += 1
-        for sequence, segment in batch.items():
-            for index in range(segment.end):
-                assert self.slots[self.slot(segment, index)] == sequence.tokens[: index + 1]
+        for pool, source, target in copies:
+            for i in range(PAGE_SIZE):
+                self.held[pool, target, i] = self.held.get((pool, source, i))
+        for segment in batch.values():
+            self.computed += len(segment)
+            for layer in self.spec.layers:
+                for index in range(segment.past, segment.end):
+                    self.held[self.slot(layer, segment, index)] = segment.sequence[: index + 1]
+            if self.spec.state_size:
+                assert 0 <= segment.state < self.capacity.states
+                state = Pool.STATES, segment.state, 0
+                assert not segment.past or self.held[state] == segment.sequence[: segment.past]
+                self.held[state] = segment.sequence[: segment.end]
+        for segment, layer in itertools.product(batch.values(), self.spec.layers):
+            first = max(0, segment.past + 1 - layer.window) if layer.window else 0
+            for index in range(first, segment.end):
+                assert self.held[self.slot(layer, segment, index)] == segment.sequence[: index + 1]
         self.scheduler.advance(batch)
         return [sequence for sequence, segment in batch.items() if segment.wants_logits]
 
-    def slot(self, segment, index):
-        page = segment.pages[index // PAGE_SIZE]
-        assert 0 <= page < self.scheduler.cache.page_count
-        return page, index % PAGE_SIZE
+    def slot(self, layer, segment, index):
+        page = (segment.window_pages if layer.window else segment.pages)[index // PAGE_SIZE]
+        assert 0 <= page < self.capacity[layer.pool]
+        return layer.pool, page, index % PAGE_SIZE
+
+    def prefill(self, *prompts, budget=64):
+        """Returns how many tokens ran."""
+        before = self.computed
+        for prompt in prompts:
+            self.scheduler.add(Sequence(prompt))
+        while self.scheduler.running or self.scheduler.waiting:
+            for sequence in self.step(budget):
+                self.scheduler.remove(sequence)
+        return self.computed - before
+
+    def in_use(self):
+        return [each.blocks.size - each.blocks.available for each in self.scheduler.cache.keepers]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(seed):
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("kind", SPECS)
+def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_blocks(kind, seed):
     rng = random.Random(seed)
-    manager = CacheManager(rng.choice([8, 9, 14, 60]), max_idle_pages=rng.choice([0, 3, 100]))
-    scheduler = Scheduler(manager)
-    cache = Cache(scheduler)
-    stems = [rng.choices(range(5), k=90) for _ in range(2)]
+    cache = Cache(kind, *map(rng.choice, ([12, 13, 20, 90], [2, 3, 40], [0, 200, 10**6])))
+    scheduler = cache.scheduler
+    stems = [rng.choices(range(5), k=150) for _ in range(2)]
     to_come, lengths = 25, {}
-    for _ in range(20000):
+    for _ in range(10000):
         if to_come and rng.random() < 0.3:
             to_come -= 1
-            sequence = Sequence(rng.choice(stems)[: rng.randint(1, 90)])
-            lengths[sequence] = rng.randint(len(sequence.tokens) + 1, 8 * PAGE_SIZE)
+            sequence = Sequence(rng.choice(stems)[: rng.randint(1, 150)])
+            lengths[sequence] = rng.randint(len(sequence.tokens) + 1, 12 * PAGE_SIZE)
             scheduler.add(sequence)
         leaving = rng.sample(list(lengths), 1) if lengths and rng.random() < 0.02 else []
         for sequence in cache.step(rng.choice([16, 32, 50, 200])):
@@ -60,35 +92,61 @@ def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_pages(see
             scheduler.remove(sequence)
             del lengths[sequence]
     assert not lengths
-    assert manager.available == manager.page_count
+    assert not any(cache.in_use())
 
 
-def test_prompts_that_arrive_together_compute_their_common_prefix_once():
-    scheduler = Scheduler(CacheManager(200, 200))
-    cache = Cache(scheduler)
-    for last in range(8):
-        scheduler.add(Sequence([*range(160), last]))
-    while scheduler.running or scheduler.waiting:
-        for sequence in cache.step(64):
-            scheduler.remove(sequence)
-    assert cache.computed == 160 + 8
+@pytest.mark.parametrize("kind", SPECS)
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(kind):
+    ran = Cache(kind).prefill(*([*range(160), last] for last in range(8)))
+    again = PAGE_SIZE * bool(SPECS[kind].state_size)  # for a snapshot where they part
+    assert ran == 160 + 8 + again
+
+
+def test_a_hybrid_finds_a_chats_last_turn_a_document_and_a_common_system_prompt():
+    cache, document = Cache("hybrid", pages=900), list(range(1000))
+    assert cache.prefill([*document, 1, 2, 3]) == 1003
+    assert cache.prefill([*document, *[4] * 50]) == 1050 - 992  # the turn's end was rewritten
+    assert (
+        cache.prefill([*document[:900], *[5] * 20]) == 920 - 736
+    )  # 256 before the first one ended
+    system = document[:320]
+    assert [cache.prefill([*system, *[n] * 99]) for n in range(3)] == [419, 99, 99]
+
+
+def test_a_long_sequence_holds_only_its_window_and_can_still_be_found():
+    cache, sequence = Cache("windowed", sequences=2), Sequence(list(range(3000)))
+    cache.scheduler.add(sequence)
+    while not cache.step(2048):
+        pass
+    assert cache.in_use() == [188, 4]  # the window of 21 starts in the block from 2,944 on
+    cache.scheduler.remove(sequence)
+    assert cache.prefill(list(range(3100))) == 3100 - 2992
+
+
+def test_decoding_keeps_one_snapshot_and_resumes_from_it():
+    cache, sequence = Cache("hybrid"), Sequence([0])
+    cache.scheduler.add(sequence)
+    for token in range(400):
+        cache.step(64)
+        sequence.tokens.append(token)
+    assert len({block for pool, block, _ in cache.held if pool is Pool.STATES}) == 2
+    cache.scheduler.remove(sequence)
+    assert cache.prefill(sequence.tokens) == 401 - 384
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    scheduler = Scheduler(CacheManager(200, 200))
-    cache, short = Cache(scheduler), Sequence([7] * 20)
-    scheduler.add(Sequence([1] * 2000))
-    scheduler.add(short)
+    cache, short = Cache(), Sequence([7] * 20)
+    cache.scheduler.add(Sequence([1] * 2000))
+    cache.scheduler.add(short)
     assert cache.step(64) + cache.step(64) == [short]
 
 
 def test_idle_pages_are_reused_before_memory_grows_past_their_limit():
-    pool, touched = PagePool(1000, max_idle=4), set()
+    pool, touched = BlockPool(1000, max_idle=4), set()
     for key in range(100):
         page = pool.take()
         touched.add(page)
         pool.publish(page, bytes([key]))
         pool.release([page])
     assert len(touched) == 5
-    assert pool.take_published(bytes([99])) is not None
-    assert pool.take_published(bytes([0])) is None
+    assert pool.has(bytes([99])) and not pool.has(bytes([0]))

@@ -1,0 +1,177 @@
+"""What a sequence holds of one pool as it grows: its pages, or its recurrent state."""
+
+import abc
+from typing import NamedTuple
+
+from torchberry.engine.cache.blocks import BlockPool
+from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.cache.spec import (
+    MAX_WINDOW_CHUNK,
+    PAGE_SIZE,
+    Pool,
+    first_page_seen,
+    pages_for,
+)
+
+SNAPSHOT_DISTANCES = (8, 256)
+"""From a prompt's end. The next prompt of a chat often rewrites the last few tokens, and another
+question about one document the last few hundred."""
+SNAPSHOT_INTERVAL = 4 * PAGE_SIZE
+"""While decoding. Each costs a copy of the state."""
+
+
+class Copy(NamedTuple):
+    pool: Pool
+    source: int
+    target: int
+
+
+class Keeper(abc.ABC):
+    """An edge is a number of tokens that fills whole pages."""
+
+    spare = 0
+    """Blocks to keep for a running sequence, so that a newcomer is not preempted at once."""
+
+    def __init__(self, pool: Pool, blocks: BlockPool) -> None:
+        self.pool, self.blocks = pool, blocks
+
+    @abc.abstractmethod
+    def held(self, sequence: Sequence) -> list[int]: ...
+
+    @abc.abstractmethod
+    def missing(self, sequence: Sequence, count: int) -> int:
+        """How many more blocks it may hold at once while `count` more tokens run."""
+
+    @abc.abstractmethod
+    def chunk(self, sequence: Sequence, count: int) -> int:
+        """How many of the next `count` tokens may run in one step."""
+
+    @abc.abstractmethod
+    def reserve(self, sequence: Sequence, count: int, copies: list[Copy]) -> None: ...
+
+    @abc.abstractmethod
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """`sequence.computed` is about to rise to `end`."""
+
+    @abc.abstractmethod
+    def can_skip(self, sequence: Sequence, edge: int) -> bool:
+        """Whether the prefix cache has all that it would hold at that edge."""
+
+    @abc.abstractmethod
+    def skip(self, sequence: Sequence, edge: int) -> None: ...
+
+    def _copy_last(self, sequence: Sequence, copies: list[Copy]) -> None:
+        own = sequence.blocks[self.pool]
+        source, own[-1] = own[-1], self.blocks.take()
+        copies.append(Copy(self.pool, source, own[-1]))
+        self.blocks.release([source])
+
+
+class PageKeeper(Keeper):
+    """A table has an entry for every page so far. Those before its window mean nothing."""
+
+    spare = 1
+
+    def __init__(self, pool: Pool, blocks: BlockPool, window: int = 0, most: int = 0) -> None:
+        """With a window, a sequence holds `most` pages at most."""
+        super().__init__(pool, blocks)
+        self._window, self._most = window, most
+
+    def held(self, sequence: Sequence) -> list[int]:
+        return sequence.blocks[self.pool][self._first(sequence.computed) :]
+
+    def missing(self, sequence: Sequence, count: int) -> int:
+        end = pages_for(sequence.computed + count)
+        if self._window:
+            end = min(end, self._first(sequence.computed) + self._most)
+        return end - len(sequence.blocks[self.pool]) + self._shares_last(sequence)
+
+    def chunk(self, sequence: Sequence, count: int) -> int:
+        return min(count, MAX_WINDOW_CHUNK) if self._window else count
+
+    def reserve(self, sequence: Sequence, count: int, copies: list[Copy]) -> None:
+        if self._shares_last(sequence):
+            self._copy_last(sequence, copies)
+        table = sequence.blocks[self.pool]
+        while len(table) * PAGE_SIZE < sequence.computed + count:
+            table.append(self.blocks.take())
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        table = sequence.blocks[self.pool]
+        for index in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
+            self.blocks.publish(table[index], sequence.page_hash(index))
+        if self._window:
+            self.blocks.release(table[self._first(sequence.computed) : self._first(end)])
+
+    def can_skip(self, sequence: Sequence, edge: int) -> bool:
+        return all(self.blocks.has(sequence.page_hash(n)) for n in self._lacked(sequence, edge))
+
+    def skip(self, sequence: Sequence, edge: int) -> None:
+        table, lacked = sequence.blocks[self.pool], self._lacked(sequence, edge)
+        self.blocks.release(table[self._first(sequence.computed) : self._first(edge)])
+        table += [0] * (lacked.start - len(table))
+        table += (self.blocks.take_published(sequence.page_hash(index)) for index in lacked)
+
+    def _first(self, past: int) -> int:
+        return first_page_seen(past, self._window)
+
+    def _lacked(self, sequence: Sequence, edge: int) -> range:
+        return range(max(sequence.computed // PAGE_SIZE, self._first(edge)), edge // PAGE_SIZE)
+
+    def _shares_last(self, sequence: Sequence) -> bool:
+        """A fork shares its parent's last page until one of them writes to it."""
+        is_partial = sequence.computed % PAGE_SIZE > 0
+        return is_partial and self.blocks.is_shared(sequence.blocks[self.pool][-1])
+
+
+class StateKeeper(Keeper):
+    """A state cannot be wound back, so a prefix is found only where a snapshot was taken.
+
+    A snapshot is a state that was published at an edge. Its sequence goes on in a copy.
+    """
+
+    def held(self, sequence: Sequence) -> list[int]:
+        return sequence.blocks[self.pool]
+
+    def missing(self, sequence: Sequence, count: int) -> int:
+        own = self.held(sequence)
+        return int(count > 0 and (not own or self.blocks.is_shared(own[0])))
+
+    def chunk(self, sequence: Sequence, count: int) -> int:
+        distances = (stop - sequence.computed for stop in self._stops(sequence))
+        return min([count, *(distance for distance in distances if distance > 0)])
+
+    def reserve(self, sequence: Sequence, count: int, copies: list[Copy]) -> None:
+        if not (own := self.held(sequence)):
+            own.append(self.blocks.take())
+            return
+        snapshot = self.blocks.hash_of(own[0])
+        if self.blocks.is_shared(own[0]) or (snapshot and self.blocks.available):
+            self._copy_last(sequence, copies)
+        elif snapshot:
+            self.blocks.withdraw(snapshot)
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """Snapshots at its stops last. Of the others, each replaces the one before."""
+        lasts = end in self._stops(sequence)
+        interval = PAGE_SIZE if lasts or end - sequence.computed > 1 else SNAPSHOT_INTERVAL
+        if end % interval:
+            return
+        snapshot = sequence.page_hash(end // PAGE_SIZE - 1)
+        self.blocks.withdraw(sequence.passing_snapshot)
+        sequence.passing_snapshot = b"" if lasts or self.blocks.has(snapshot) else snapshot
+        self.blocks.publish(self.held(sequence)[0], snapshot)
+
+    def can_skip(self, sequence: Sequence, edge: int) -> bool:
+        return self.blocks.has(sequence.page_hash(edge // PAGE_SIZE - 1))
+
+    def skip(self, sequence: Sequence, edge: int) -> None:
+        own = self.held(sequence)
+        self.blocks.release(own)
+        own[:] = [self.blocks.take_published(sequence.page_hash(edge // PAGE_SIZE - 1))]
+
+    def _stops(self, sequence: Sequence) -> list[int]:
+        """Near its end, and where it parts from earlier prompts, as the next one may too."""
+        length = len(sequence.tokens)
+        near_end = ((length - each) // PAGE_SIZE * PAGE_SIZE for each in SNAPSHOT_DISTANCES)
+        return [sequence.known_prefix, *near_end]

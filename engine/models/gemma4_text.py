@@ -1,0 +1,166 @@
+"""Gemma 4: Gemma 3 with normed values, and heads that differ by kind of layer.
+
+The small ones give each layer an embedding of its own, and their last layers borrow the cache of
+earlier ones. One has experts beside each MLP.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.models import gemma2, llama
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import ModelConfig, split
+from torchberry.engine.network.experts import stored_experts
+from torchberry.engine.network.ops import (
+    Attention,
+    Experts,
+    Network,
+    Ops,
+    Rows,
+    Unsupported,
+)
+from torchberry.engine.network.weights import Axis, Block, Linear, Norm, Vector
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertLayer(gemma2.PostNormLayer):
+    experts: Experts
+    before_experts: Norm
+    after_dense: Norm
+    after_experts: Norm
+
+    def feed_forward(self, ops: Ops[Rows], x: Rows, activation: str) -> Rows:
+        both, mixture = ops.zeros(self.after_mlp.size), ops.zeros(self.after_mlp.size)
+        ops.norm(self.after_dense, super().feed_forward(ops, x, activation), add_to=both)
+        ops.experts(self.experts, x, norm=self.before_experts, gated=activation, add_to=mixture)
+        ops.norm(self.after_experts, mixture, add_to=both)
+        return both
+
+
+class LayerInput(NamedTuple):
+    """Half from the layer's own table, and half from the token's first embedding."""
+
+    table: Linear
+    projection: Linear
+    projection_norm: Norm
+    gate: Linear
+    out: Linear
+    norm: Norm
+
+    def add(self, ops: Ops[Rows], x: Rows, embedded: Rows, activation: str) -> None:
+        own = ops.embed(self.table, (self.table.inputs / 2) ** 0.5, replaced_scale=0)
+        ops.norm(self.projection_norm, ops.linear(self.projection, embedded), add_to=own)
+        ops.multiply(own, ops.linear(self.gate, x), activation)
+        ops.norm(self.norm, ops.linear(self.out, own), add_to=x)
+
+
+class Gemma4(llama.Decoder):
+    def __init__(
+        self, stated: Any, config: ModelConfig, layers: list[gemma2.PostNormLayer]
+    ) -> None:
+        scales = config.hidden.size**0.5, 1.0
+        super().__init__(config, layers, scales=scales, softcap=stated.final_logit_softcapping)
+        indices = range(len(layers))
+        self.scalars = [Vector.named(f"model.layers.{index}.layer_scalar", 1) for index in indices]
+        has_inputs = getattr(stated, "hidden_size_per_layer_input", 0)
+        self.inputs = [layer_input(stated, config, index) for index in indices if has_inputs]
+
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        x = ops.embed(self.embedding, *self.scales)
+        embedded = ops.embed(self.embedding, *self.scales) if self.inputs else x
+        for index, layer in enumerate(self.layers):
+            layer.forward(ops, x, self.activation)
+            if self.inputs:
+                self.inputs[index].add(ops, x, embedded, self.activation)
+            ops.scale(x, self.scalars[index])
+        return ops.logits(self.lm_head, x, norm=self.norm, softcap=self.softcap)
+
+
+def layer_input(stated: Any, config: ModelConfig, index: int) -> LayerInput:
+    if stated.vocab_size_per_layer_input != stated.vocab_size:
+        raise Unsupported("layer embeddings for part of the vocabulary")
+    prefix, hidden, size = (
+        f"model.layers.{index}",
+        config.hidden,
+        stated.hidden_size_per_layer_input,
+    )
+    own = Axis.whole(size)
+    among_all = own.within(config.layer_count * size, index * size)
+    projection = Linear.of("model.per_layer_model_projection", among_all, hidden)
+    return LayerInput(
+        table=Linear.of("model.embed_tokens_per_layer", config.vocabulary, among_all),
+        projection=replace(projection, scale=hidden.size**-0.5),
+        projection_norm=replace(
+            config.norm("model.per_layer_projection_norm", size), scale=0.5**0.5
+        ),
+        gate=Linear.of(f"{prefix}.per_layer_input_gate", own, hidden),
+        out=Linear.of(f"{prefix}.per_layer_projection", hidden, own),
+        norm=config.norm(f"{prefix}.post_per_layer_input_norm"),
+    )
+
+
+def with_experts(
+    checkpoint: Checkpoint, rank: Rank, config: ModelConfig, index: int, dense: gemma2.PostNormLayer
+) -> ExpertLayer:
+    stated, prefix, hidden = checkpoint.config, f"model.layers.{index}", config.hidden
+    count, inner = stated.num_experts, split(stated.moe_intermediate_size, rank)
+    gains = Block(f"{prefix}.router.scale", (hidden,))
+    experts = Experts(
+        Linear.of(f"{prefix}.router.proj", Axis.whole(count), hidden),
+        stored_experts(checkpoint, f"{prefix}.experts", llama.MLP, count, hidden, inner),
+        stated.top_k_experts,
+        scales=Vector.named(f"{prefix}.router.per_expert_scale", count),
+        router_norm=Norm(gains, config.norm_epsilon, scale=hidden.size**-0.5),
+    )
+    return ExpertLayer(
+        **vars(dense),
+        experts=experts,
+        before_experts=config.norm(f"{prefix}.pre_feedforward_layernorm_2"),
+        after_dense=config.norm(f"{prefix}.post_feedforward_layernorm_1"),
+        after_experts=config.norm(f"{prefix}.post_feedforward_layernorm_2"),
+    )
+
+
+def layer(
+    stated: Any, config: ModelConfig, index: int, lender: Attention | None
+) -> gemma2.PostNormLayer:
+    prefix = f"model.layers.{index}.self_attn"
+    queries, keys = (
+        Linear.of(f"{prefix}.{name}_proj", outputs, config.hidden, stated.attention_bias)
+        for name, outputs in (("q", config.queries), ("k", config.keys))
+    )
+    norms = config.head_norms(f"{prefix}.q_norm", f"{prefix}.{'q' if lender else 'k'}_norm")
+    own = {"scale": 1.0, "head_norms": norms, "value_epsilon": config.norm_epsilon}
+    plain = gemma2.layer(stated, config, index, **own, borrows=lender)
+    if lender:
+        return replace(plain, qkv=queries)
+    if stated.attention_k_eq_v and stated.layer_types[index] != "sliding_attention":
+        return replace(plain, qkv=Linear.fused(queries, keys, keys))
+    return plain
+
+
+def build(checkpoint: Checkpoint, rank: Rank) -> Network:
+    stated, layers, lenders = checkpoint.config, [], dict[str, Attention]()
+    configs = {
+        kind: ModelConfig.read(
+            replace(checkpoint, config=stated.per_layer_config[kind]),
+            rank,
+            partial_rotary=stated.rope_parameters[kind]["rope_type"] == "proportional",
+            kind=kind,
+            activation=stated.hidden_activation,
+        )
+        for kind in set(stated.layer_types)
+    }
+    for index, kind in enumerate(stated.layer_types):
+        config, borrows = configs[kind], stated.kv_sharing_modes[index] == "reuse"
+        if borrows and kind not in lenders:
+            raise Unsupported("layers that borrow the cache of another model")
+        if borrows and stated.use_double_wide_mlp:
+            config = replace(config, intermediate=split(2 * stated.intermediate_size, rank))
+        own = layer(stated, config, index, lenders[kind] if borrows else None)
+        lenders[kind] = own.attention.borrows or own.attention
+        if getattr(stated, "enable_moe_block", False):
+            own = with_experts(checkpoint, rank, config, index, own)
+        layers.append(own)
+    return Gemma4(stated, config, layers)

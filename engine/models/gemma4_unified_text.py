@@ -1,0 +1,5 @@
+"""Gemma 4's unified models, whose text model is the plain form of the others'."""
+
+from torchberry.engine.models.gemma4_text import build
+
+__all__ = ["build"]

@@ -1,0 +1,113 @@
+"""Qwen 3.5: most layers are Gated DeltaNets, and the others gate their attention's output."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torchberry.engine.devices.rank import Rank
+from torchberry.engine.models import llama, qwen3
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.config import ModelConfig
+from torchberry.engine.network.ops import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    Network,
+    Ops,
+    Rows,
+)
+from torchberry.engine.network.weights import Axis, Linear, Norm, Vector
+
+
+class GatedAttention(NamedTuple):
+    qkv: Linear
+    attention: Attention
+    gate: Linear
+    out: Linear
+
+    def add(self, ops: Ops[Rows], x: Rows, norm: Norm) -> None:
+        attended = ops.attention(ops.linear(self.qkv, x, norm=norm), self.attention)
+        ops.multiply(attended, ops.linear(self.gate, x, norm=norm), "sigmoid")
+        ops.linear(self.out, attended, add_to=x)
+
+
+class DeltaNet(NamedTuple):
+    """Every rank computes all of it."""
+
+    qkv: Linear
+    convolution: Convolution
+    rule_gates: Linear
+    rule: DeltaRule
+    gate: Linear
+    out: Linear
+
+    def add(self, ops: Ops[Rows], x: Rows, norm: Norm) -> None:
+        qkv = ops.convolve(ops.linear(self.qkv, x, norm=norm), self.convolution)
+        recalled = ops.delta_rule(qkv, ops.linear(self.rule_gates, x, norm=norm), self.rule)
+        ops.multiply(recalled, ops.linear(self.gate, x, norm=norm), "silu")
+        ops.linear(self.out, recalled, add_to=x)
+
+
+class HybridLayer(NamedTuple):
+    norm: Norm
+    mixer: GatedAttention | DeltaNet
+    mlp_norm: Norm
+    mlp: llama.FeedForward
+
+    def forward(self, ops: Ops[Rows], x: Rows, activation: str) -> None:
+        self.mixer.add(ops, x, self.norm)
+        self.mlp.add(ops, x, self.mlp_norm, activation)
+
+
+def gated_attention(stated: Any, config: ModelConfig, index: int) -> GatedAttention:
+    """In `q_proj`, each head's queries are followed by its gates."""
+    prefix, dim, bias = f"model.layers.{index}.self_attn", config.head_dim, stated.attention_bias
+    head, stored = Axis.whole(dim), 2 * config.queries.size
+
+    def projection(name: str, outputs: Axis) -> Linear:
+        return Linear.of(f"{prefix}.{name}_proj", outputs, config.hidden, bias)
+
+    queries, gates = (
+        [projection("q", head.within(stored, 2 * at + skip)) for at in config.queries.own[::dim]]
+        for skip in (0, dim)
+    )
+    qkv = Linear.fused(*queries, projection("k", config.keys), projection("v", config.keys))
+    plain = qwen3.layer(config, index, 0, bias)
+    return GatedAttention(qkv, plain.attention, Linear.fused(*gates), plain.out)
+
+
+def delta_net(stated: Any, config: ModelConfig, index: int) -> DeltaNet:
+    prefix, heads = f"model.layers.{index}.linear_attn", stated.linear_num_value_heads
+    dims = stated.linear_key_head_dim, stated.linear_value_head_dim
+    rates, biases = (Vector.named(f"{prefix}.{name}", heads) for name in ("A_log", "dt_bias"))
+    norm = Norm.of(f"{prefix}.norm", dims[1], config.norm_epsilon)
+    rule = DeltaRule(stated.linear_num_key_heads, heads, *dims, rates, biases, norm)
+    values = heads * rule.value_dim
+    channels = 2 * rule.key_heads * rule.key_dim + values
+    convolution = Convolution.of(f"{prefix}.conv1d", channels, stated.linear_conv_kernel_dim)
+
+    def projection(name: str, outputs: int) -> Linear:
+        return Linear.of(f"{prefix}.in_proj_{name}", Axis.whole(outputs), config.hidden)
+
+    return DeltaNet(
+        qkv=projection("qkv", channels),
+        convolution=replace(convolution, activation=config.activation),
+        rule_gates=Linear.fused(projection("b", heads), projection("a", heads)),
+        rule=rule,
+        gate=projection("z", values),
+        out=Linear.of(f"{prefix}.out_proj", config.hidden, Axis.whole(values)),
+    )
+
+
+def layer(stated: Any, config: ModelConfig, index: int, mlp: llama.FeedForward) -> HybridLayer:
+    mixer = delta_net if stated.layer_types[index] == "linear_attention" else gated_attention
+    plain = llama.layer(config, index)
+    return HybridLayer(plain.attention_norm, mixer(stated, config, index), plain.mlp_norm, mlp)
+
+
+def build(checkpoint: Checkpoint, rank: Rank) -> Network:
+    config = ModelConfig.read(checkpoint, rank, partial_rotary=True, norm_offset=1)
+    indices = range(config.layer_count)
+    layers = [
+        layer(checkpoint.config, config, index, llama.mlp(config, index)) for index in indices
+    ]
+    return llama.Decoder(config, layers)
