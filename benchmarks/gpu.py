@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.gpu_models import SHAPES, config_of, write_model
 from benchmarks.gpu_worker import CALL_SECONDS, HandlerDriver
+from benchmarks.random_models import SHAPES, config_of, write_model
 from torchberry.api.controls import Controls
 from torchberry.api.requests import Completion, Request
 

@@ -98,7 +98,10 @@ class PageKeeper(Keeper):
 
     def commit(self, sequence: Sequence, end: int) -> None:
         table = sequence.blocks[self.pool]
-        for index in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
+        # An encoder's pages are all written at once, with its decoder's first token.
+        source = sequence.layout.decoder_start
+        start = sequence.computed if sequence.computed >= source else 0
+        for index in range(start // PAGE_SIZE, end // PAGE_SIZE if end > source else 0):
             self.blocks.publish(table[index], sequence.page_hash(index))
         if self._window:
             self.blocks.release(table[self._first(sequence.computed) : self._first(end)])
@@ -130,6 +133,10 @@ class StateKeeper(Keeper):
     A snapshot is a state that was published at an edge. Its sequence goes on in a copy.
     """
 
+    def __init__(self, pool: Pool, blocks: BlockPool, snapshots: bool) -> None:
+        super().__init__(pool, blocks)
+        self._snapshots = snapshots
+
     def held(self, sequence: Sequence) -> list[int]:
         return sequence.blocks[self.pool]
 
@@ -155,7 +162,7 @@ class StateKeeper(Keeper):
         """Snapshots at its stops last. Of the others, each replaces the one before."""
         lasts = end in self._stops(sequence)
         interval = PAGE_SIZE if lasts or end - sequence.computed > 1 else SNAPSHOT_INTERVAL
-        if end % interval:
+        if end % interval or not self._snapshots:
             return
         snapshot = sequence.page_hash(end // PAGE_SIZE - 1)
         self.blocks.withdraw(sequence.passing_snapshot)
@@ -174,4 +181,4 @@ class StateKeeper(Keeper):
         """Near its end, and where it parts from earlier prompts, as the next one may too."""
         length = len(sequence.tokens)
         near_end = ((length - each) // PAGE_SIZE * PAGE_SIZE for each in SNAPSHOT_DISTANCES)
-        return [sequence.known_prefix, *near_end]
+        return [sequence.known_prefix, *near_end] if self._snapshots else []

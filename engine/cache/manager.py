@@ -24,7 +24,7 @@ class CacheManager:
             sliding = spec.window, spec.max_window_pages
             self.keepers.append(PageKeeper(Pool.WINDOW_PAGES, window_pages, *sliding))
         if spec.state_size:
-            self.keepers.append(StateKeeper(Pool.STATES, states))
+            self.keepers.append(StateKeeper(Pool.STATES, states, spec.snapshots))
 
     def admit(self, running: Iterable[Sequence], waiting: Iterable[Sequence]) -> list[Sequence]:
         """The first of `waiting` that fit beside those that run. Each has matched its prefix."""
@@ -49,11 +49,15 @@ class CacheManager:
 
     def match_prefix(self, sequence: Sequence) -> None:
         """It skips as far as the prefix cache has all that it needs. Its last token still runs."""
+        if 0 < sequence.computed < sequence.layout.decoder_start:
+            return  # its own first pages are still empty
         if (known := sequence.computed) % PAGE_SIZE:
             return
         last_edge = len(sequence.tokens) - PAGE_SIZE
         while known < last_edge and self.pages.has(sequence.page_hash(known // PAGE_SIZE)):
             known += PAGE_SIZE
+        if known < sequence.layout.decoder_start:
+            return  # an encoder reads all of its input, or none
         sequence.known_prefix = known
         for edge in range(known, sequence.computed, -PAGE_SIZE):
             if all(each.can_skip(sequence, edge) for each in self.keepers[1:]):

@@ -77,6 +77,8 @@ class CacheSpec:
     format: KvFormat
     state_size: int = 0
     """In float32 numbers."""
+    snapshots: bool = True
+    """States may be kept for the prefix cache."""
 
     @property
     def window(self) -> int:

@@ -135,6 +135,7 @@ def open_library(file: str) -> ctypes.CDLL:
     kernel.pack.argtypes = [c_int, c_void_p, POINTER(CStoredMatrix), c_int, POINTER(CMatrix)]
     kernel.step.argtypes = [c_int, c_void_p, POINTER(CProgram), POINTER(CStepInput), c_void_p]
     kernel.multiply.argtypes = [c_int, c_void_p, POINTER(CMatrix), c_void_p, c_int, c_void_p]
+    kernel.unpack.argtypes = kernel.multiply.argtypes
     kernel.weigh.argtypes = [c_int, POINTER(CProbs), c_float, c_float]
     kernel.keep_ahead.argtypes = [c_int, POINTER(CProbs), c_float, c_int]
     return kernel
@@ -160,6 +161,7 @@ class Workspace:
         weakref.finalize(self, kernel.close_workspace, space).atexit = False
         index = instruction_sets().index(instruction_set)
         self.pack = functools.partial(kernel.pack, index, space)
+        self.unpack = functools.partial(kernel.unpack, index, space)
         self.step = functools.partial(kernel.step, index, space)
         self.multiply = functools.partial(kernel.multiply, index, space)
 

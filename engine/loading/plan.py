@@ -57,10 +57,10 @@ class LoadPlan:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Few processors have 16-bit products that torch uses, and widening loses nothing."""
+        """Of its weights. Few processors have 16-bit products that torch uses."""
         if self.settings.dtype:
             return getattr(torch, self.settings.dtype)  # type: ignore[no-any-return]
-        widens = self.device.type == "cpu" and self.path is not ServingPath.KERNEL
+        widens = self.device.type == "cpu" and self.path is ServingPath.TORCH
         return torch.float32 if widens else self.checkpoint.dtype
 
     @property

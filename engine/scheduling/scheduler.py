@@ -93,8 +93,13 @@ class Scheduler:
             under_way.add(page_hash)
             fits = sequence.pending <= budget
             chunks[sequence] = sequence.pending if fits else budget - budget % PAGE_SIZE
-            if budget and (source := sequence.layout.decoder_start - sequence.computed) > 0:
-                chunks[sequence] = max(chunks[sequence], source + 1)  # an encoder runs whole
+            if (
+                chunks[sequence]
+                and sequence.computed + chunks[sequence] == sequence.layout.decoder_start
+            ):
+                chunks[sequence] += (
+                    1  # an encoder's pages are written with its decoder's first token
+                )
             chunks[sequence] = self.cache.chunk(sequence, chunks[sequence])
             budget = max(0, budget - chunks[sequence])
         return chunks

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.gpu_models import config_of, write_model
 from benchmarks.gpu_worker import HandlerDriver
+from benchmarks.random_models import config_of, write_model
 from tests.rigs.engine import completion
 from tests.rigs.gpu import DEVICE, ON_GPU, needs_gpu
 from tests.rigs.models import save_tiny_model

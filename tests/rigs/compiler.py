@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.gpu_models import config_of
+from benchmarks.random_models import config_of
 from tests.rigs.engine import logits_of
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import Capacity, pages_for

@@ -46,6 +46,10 @@ EXPORT void pack(int instruction_set, Workspace* space, const StoredMatrix* sour
   space->pool.lead([&] { *packed = instruction_sets[instruction_set].pack(*source, format, *space); });
 }
 
+EXPORT void unpack(int instruction_set, Workspace* space, const Matrix* matrix, const int64_t* rows, int count, float* out) {
+  space->pool.lead([&] { instruction_sets[instruction_set].unpack(*matrix, rows, count, out, *space); });
+}
+
 EXPORT void step(int instruction_set, Workspace* space, const Program* program, const StepInput* input, float* logits) {
   space->pool.lead([&] { instruction_sets[instruction_set].step(*program, *input, logits, *space); });
 }

@@ -180,6 +180,7 @@ struct Workspace {
 struct InstructionSet {
   const char* name;
   Matrix (*pack)(const StoredMatrix&, WeightFormat, Workspace&);
+  void (*unpack)(const Matrix&, const int64_t* rows, int count, float* out, Workspace&);
   void (*step)(const Program&, const StepInput&, float* logits, Workspace&);
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
   void (*weigh)(const Probs&, float best, float inverse_temperature);

@@ -201,3 +201,10 @@ inline void step(const Program& program, const StepInput& input, float* logits, 
 inline void multiply(const Matrix& matrix, float* x, int rows, float* out, Workspace& space) {
   linear(space, matrix, {{x, size_t(matrix.inputs)}, rows}, {}, {out, size_t(matrix.outputs)});
 }
+
+// Each row of `out` has room for whole groups.
+inline void unpack(const Matrix& matrix, const int64_t* rows, int count, float* out, Workspace& space) {
+  each_row(space.pool, count, [&](int i) { embed(matrix, rows[i], out + size_t(i) * padded(matrix.inputs, GROUP)); });
+}
+
+constexpr InstructionSet named(const char* name) { return {name, pack, unpack, step, multiply, weigh, keep_ahead}; }

@@ -10,5 +10,5 @@
 #define KERNEL_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
 #include "x86.h"
 
-const InstructionSet AMX{"AMX BF16", pack, step, multiply, weigh, keep_ahead};
+const InstructionSet AMX = named("AMX BF16");
 #endif

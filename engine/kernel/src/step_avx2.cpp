@@ -6,5 +6,5 @@
 #define KERNEL_TARGET "avx2,fma,f16c"
 #include "x86.h"
 
-const InstructionSet AVX2{"AVX2", pack, step, multiply, weigh, keep_ahead};
+const InstructionSet AVX2 = named("AVX2");
 #endif

@@ -6,5 +6,5 @@
 #define KERNEL_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
 #include "x86.h"
 
-const InstructionSet AVX512{"AVX-512", pack, step, multiply, weigh, keep_ahead};
+const InstructionSet AVX512 = named("AVX-512");
 #endif

@@ -5,4 +5,4 @@ namespace {
 #include "step.h"
 }
 
-const InstructionSet PORTABLE{"portable", pack, step, multiply, weigh, keep_ahead};
+const InstructionSet PORTABLE = named("portable");

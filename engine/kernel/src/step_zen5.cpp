@@ -8,5 +8,5 @@
 #define KERNEL_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
 #include "x86.h"
 
-const InstructionSet ZEN5{"AVX-512 BF16", pack, step, multiply, weigh, keep_ahead};
+const InstructionSet ZEN5 = named("AVX-512 BF16");
 #endif

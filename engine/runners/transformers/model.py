@@ -16,38 +16,59 @@ from torchberry.engine.devices.transfers import replace_rows
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput
+from torchberry.engine.runners.transformers.encoder import Encoder
+from torchberry.engine.runners.transformers.weights import keep_as_stored, matrices_in
 
 
 class TransformersModel:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, kernel: str | None
+    ) -> None:
+        """`dtype` is that of its matrices. Few processors have 16-bit products that torch uses."""
         self.has_encoder: bool = checkpoint.config.is_encoder_decoder
         self.device = device
         self.description = f"transformers on {device}"
-        self.module = _load(checkpoint, dtype).to(device).eval()
+        if widens(device):
+            # The other ways to run experts read all of them at each step.
+            with matrices_in(dtype):
+                self.module = _load(checkpoint, dtype=torch.float32, experts_implementation="eager")
+        else:
+            self.module = _load(checkpoint, dtype=dtype).to(device)
+        self._weight_bytes = sum(parameter.nbytes for parameter in self.module.parameters())
+        self._stored = keep_as_stored(self.module, kernel) if widens(device) else []
+        self._kernel = kernel
         self._arguments = inspect.signature(self.module.forward).parameters
         self._prefix = "decoder_" if self.has_encoder else ""
         self.takes_positions = f"{self._prefix}position_ids" in self._arguments
         reader = self.module.get_encoder() if self.has_encoder else self.module
         self._embedding = reader.get_input_embeddings()
+        self._encoder = Encoder(reader) if self.has_encoder else None
+
+    def settle(self) -> None:
+        """Once it has run, and so has shown which of its weights it multiplies by."""
+        for weight in self._stored:
+            weight.settle()
+        if 2 * sum(each.is_packed for each in self._stored) > len(self._stored):
+            self.description += f" with the {self._kernel} kernel"
+            torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
 
     def info(self, manner: str, cache: CacheSpec, logit_width: int) -> RunnerInfo:
         return RunnerInfo(
             description=f"{self.description}, {manner}",
             device=self.device,
-            weight_bytes=sum(parameter.nbytes for parameter in self.module.parameters()),
+            weight_bytes=self._weight_bytes,
             cache=cache,
             embedding_width=self._embedding.weight.shape[1],
             logit_width=logit_width,
             takes_positions=self.takes_positions,
         )
 
-    def encode(self, segment: Segment) -> torch.Tensor:
-        """The encoder's output for the segment's source: [1, tokens, width]."""
+    def encode(self, segment: Segment) -> torch.Tensor | None:
+        """Its source's encoding, as [1, tokens, width], unless the segment ends inside that."""
+        assert self._encoder
         length = segment.layout.source_length
-        tokens = self.integers([segment.sequence[:length]])
         with self._replacing(segment.layout.embeddings_of(0, length)):
-            encoded = self.module.get_encoder()(tokens, attention_mask=torch.ones_like(tokens))
-        return torch.as_tensor(encoded[0])
+            return self._encoder.advance(segment, self.integers([segment.sequence[:length]]))
 
     def decode(
         self,
@@ -102,6 +123,10 @@ class TransformersModel:
             yield
 
 
+def widens(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def auto_class(config: Any) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
@@ -111,23 +136,23 @@ def auto_class(config: Any) -> Any:
     return loader
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _load(checkpoint: Checkpoint, **options: Any) -> Any:
     earlier = transformers.logging.set_tqdm_hook(lambda _, given, __: _reporting(given[0]))
     try:
         model, report = auto_class(checkpoint.config).from_pretrained(
             checkpoint.folder,
             config=checkpoint.config,
-            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **options,
         )
     finally:
         transformers.logging.set_tqdm_hook(earlier)
     if report["missing_keys"]:
         raise ModelLoadError(f"its weights lack {min(report['missing_keys'])}")
     checkpoint.refuse_unused(report["unexpected_keys"])
-    return model
+    return model.eval()
 
 
 def _reporting(weights: Collection[Any]) -> Iterator[Any]:

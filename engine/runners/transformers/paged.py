@@ -80,7 +80,10 @@ class PagedRunner:
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
         self._kv.copy(step.copies)
-        batch = step.segments
+        batch = [each for each in step.segments if each.end > each.layout.decoder_start]
+        for segment in step.segments:
+            if segment.end <= segment.layout.decoder_start:
+                self._model.encode(segment)
         logits = torch.empty((len(batch), self.info.logit_width), device=self.info.device)
         for group in self._groups(batch):
             logits[group] = self._run_group([batch[index] for index in group]).float()
@@ -116,7 +119,8 @@ class PagedRunner:
             cache = EncoderDecoderCache(cache, self._cache(slots, slots.shape[1] * encodes, rows))
             # Once cross-attention has its keys, only the shape of the encoder's output is read.
             stand_in = self._source_like.expand(*source_mask.shape, -1)
-            source = model.encode(segments[0]) if encodes else stand_in, source_mask
+            encoded = model.encode(segments[0]) if encodes else None
+            source = stand_in if encoded is None else encoded, source_mask
         return torch.as_tensor(model.decode(segments, mask, source, cache=cache).logits[:, -1])
 
     def _padded_slots(

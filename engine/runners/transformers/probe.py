@@ -16,14 +16,13 @@ from torch.utils._pytree import tree_map
 
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.cache.sequence import Layout, Segment
-from torchberry.engine.cache.spec import Capacity
+from torchberry.engine.cache.spec import PAGE_SIZE, Capacity
 from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.runners.transformers.linear import use_kernel_for_linear_layers
 from torchberry.engine.runners.transformers.model import TransformersModel
 from torchberry.engine.runners.transformers.paged import PagedRunner
-from torchberry.engine.runners.transformers.stateful import StatefulRunner, run_whole
+from torchberry.engine.runners.transformers.stateful import Manner, StatefulRunner, run_whole
 
 log = logging.getLogger("torchberry")
 LENGTHS = ((7, 12), (18, 5), (7, 12))
@@ -32,6 +31,10 @@ PAGES_EACH = 3
 TOLERANCE = 1e-3
 """Of the largest error, as a share of the logits' spread."""
 NARROW = (torch.float16, torch.bfloat16)
+WAYS: list[tuple[Any, Any]] = [
+    *((PagedRunner, padded) for padded in (True, False)),
+    *((StatefulRunner, manner) for manner in Manner),
+]
 
 
 class _InFloat32(TorchDispatchMode):
@@ -57,29 +60,29 @@ class _InFloat32(TorchDispatchMode):
 def fastest_runner(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, kernel: str | None
 ) -> Runner:
-    model = TransformersModel(checkpoint, device, dtype)
+    model = TransformersModel(checkpoint, device, dtype, kernel)
     trials = [_trial(model, index, *lengths) for index, lengths in enumerate(LENGTHS)]
-    exactly = _InFloat32 if dtype in NARROW else contextlib.nullcontext
+    is_narrow = model.module.dtype in NARROW
+    exactly = _InFloat32 if is_narrow else contextlib.nullcontext
     with exactly():
         outputs = [run_whole(model, trial) for trial in trials]
     right = torch.stack([output.logits[0, -1].float() for output in outputs])
-    sample = run_whole(model, trials[0]) if dtype in NARROW else outputs[0]
+    sample = run_whole(model, trials[0]) if is_narrow else outputs[0]
     if not sample.logits.isfinite().all():
         raise ModelLoadError(
             f"its logits are not finite in {dtype_name(dtype)}. Try another --dtype"
         )
-    if kernel and use_kernel_for_linear_layers(model.module, checkpoint.dtype, kernel):
-        model.description += f" with the {kernel} kernel"
-    for kind, fast in ((k, fast) for k in (PagedRunner, StatefulRunner) for fast in (True, False)):
+    model.settle()
+    for kind, way in WAYS:
         try:
             with exactly():
-                found = _in_steps(kind(model, outputs[0], fast), trials)
+                found = _in_steps(kind(model, outputs[0], way), trials)
             if (error := float((found - right).abs().max())) <= TOLERANCE * float(right.std()):
-                return kind(model, sample, fast)
+                return kind(model, sample, way)
             reason = f"its logits are off by {error:.2g}"
         except Exception as problem:  # the model's code may raise anything at a cache it cannot use
             reason = repr(problem)
-        log.warning("%s(%s) does not suit this model: %s", kind.__name__, fast, reason)
+        log.warning("%s(%s) does not suit this model: %s", kind.__name__, way, reason)
     raise ModelLoadError(f"it does not give the same logits twice: {reason}")
 
 
@@ -87,12 +90,21 @@ def _trial(model: TransformersModel, index: int, source_length: int, length: int
     layout = Layout(source_length=source_length * model.has_encoder)
     tokens = random.Random(index).choices(range(10, 100), k=layout.decoder_start + length)
     pages = list(range(index * PAGES_EACH, (index + 1) * PAGES_EACH))
-    return Segment(tokens, 0, len(tokens), pages, True, layout)
+    return Segment(tokens, 0, len(tokens), pages, True, layout, state=index)
 
 
 def _in_steps(runner: Runner, trials: list[Segment]) -> torch.Tensor:
-    """Two chunks, then two single tokens, as the scheduler would cut them."""
+    """Part of an encoder, two chunks, then two single tokens, as the scheduler would cut them."""
     runner.allocate(Capacity.of_each(PAGES_EACH * len(trials)))
+    runner.run(
+        StepInput.of(
+            [
+                replace(t, end=PAGE_SIZE // 2, wants_logits=False)
+                for t in trials
+                if t.layout.source_length
+            ]
+        )
+    )
     for start, end in ((None, -4), (-4, -2), (-2, -1), (-1, 0)):
         batch = [replace(t, past=t.end + start if start else 0, end=t.end + end) for t in trials]
         output = runner.run(StepInput.of(batch))

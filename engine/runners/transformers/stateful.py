@@ -1,18 +1,20 @@
 """Runs a model whose state is not plain keys and values (Mamba, hybrids), a sequence at a time."""
 
 import copy
-from collections import Counter
+import enum
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from torchberry.engine.cache.sequence import Layout, Segment
-from torchberry.engine.cache.spec import CacheSpec, Capacity, KvFormat, PagedLayerSpec
+from torchberry.engine.cache.spec import CacheSpec, Capacity, KvFormat, PagedLayerSpec, Pool
 from torchberry.engine.runners.step import StepInput, StepOutput
 from torchberry.engine.runners.transformers.model import TransformersModel
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
+ENCODED = "encoder_last_hidden_state"
 
 
 def run_whole(model: TransformersModel, segment: Segment) -> Any:
@@ -32,45 +34,72 @@ def _run(
     return model.decode([segment], None if cache else ones(len(segment)), source, **cache)
 
 
-class StatefulRunner:
-    """Keeps the model's own caches from step to step. Without one, a sequence runs whole."""
+class Manner(enum.Enum):
+    """How a model takes the tokens that follow those in its cache."""
 
-    def __init__(self, model: TransformersModel, sample: Any, keeps_state: bool) -> None:
-        self._model = model
-        self._names = [name for name in CACHE_NAMES if name in sample][:keeps_state]
-        self._outputs: dict[tuple[Layout, tuple[int, ...]], Any] = {}
+    CHUNKS = "a sequence at a time"
+    SINGLY = "a token at a time"
+    WHOLE = "a sequence at a time, with no cache"
+
+
+class StatefulRunner:
+    """A sequence's state is the model's own cache. It lasts as long as its request's layout."""
+
+    def __init__(self, model: TransformersModel, sample: Any, manner: Manner) -> None:
+        self._model, self._manner = model, manner
+        self._names = [name for name in CACHE_NAMES if name in sample]
+        if not self._names and manner is not Manner.WHOLE:
+            raise ValueError("it returns no cache")
+        self._states: WeakKeyDictionary[Layout, dict[int, Any]] = WeakKeyDictionary()
         # No page is stored, but pages are what bounds the batch: count what attention would cache.
+        # A state may hold keys and values too, so snapshots would have no bound on their size.
         config = model.module.config.get_text_config(decoder=True)
-        layer = PagedLayerSpec(1, config.hidden_size, config.hidden_size)
-        spec = CacheSpec((layer,) * config.num_hidden_layers, KvFormat(4))
-        manner = "a sequence at a time" + ("" if self._names else ", with no cache")
-        self.info = model.info(manner, spec, sample.logits.shape[-1])
+        layers = (
+            PagedLayerSpec(1, config.hidden_size, config.hidden_size),
+        ) * config.num_hidden_layers
+        spec = CacheSpec(layers, KvFormat(4), state_size=1, snapshots=False)
+        self.info = model.info(manner.value, spec, sample.logits.shape[-1])
 
     def allocate(self, capacity: Capacity) -> None:
-        self._outputs = {}
+        self._states.clear()
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
-        """States are found by their tokens, so no page is copied."""
-        wanting = [segment for segment in step.segments if segment.wants_logits]
-        pasts = [
-            (segment.layout, tuple(segment.sequence[: segment.end - 1])) for segment in wanting
-        ]
-        heirs, earlier, self._outputs = Counter(pasts), self._outputs, {}
-        logits = torch.empty((len(wanting), self.info.logit_width), device=self.info.device)
-        for row, (segment, past) in enumerate(zip(wanting, pasts, strict=True)):
-            heirs[past] -= 1
-            if self._names and (before := earlier.get(past)):
-                cache = {name: before[name] for name in self._names}
-                output = _run(
-                    self._model,
-                    replace(segment, past=segment.end - 1),
-                    before.get("encoder_last_hidden_state"),
-                    **(copy.deepcopy(cache) if heirs[past] else cache),
-                )
-            else:
-                output = run_whole(self._model, segment)
-            logits[row] = output.logits[0, -1]
-            output.logits = None
-            self._outputs[segment.layout, tuple(segment.sequence[: segment.end])] = output
+        sources = {target: source for pool, source, target in step.copies if pool is Pool.STATES}
+        # All are found first, since a sequence changes its own in place.
+        states = [self._state_of(segment, sources) for segment in step.segments]
+        logits = torch.empty((len(step.wanted), self.info.logit_width), device=self.info.device)
+        rows = iter(logits)
+        for segment, state in zip(step.segments, states, strict=True):
+            output = self._advance(segment, state)
+            if segment.wants_logits:
+                next(rows).copy_(output.logits[0, -1])
+            if output is not None and self._manner is not Manner.WHOLE:
+                kept = {name: output.get(name) for name in (*self._names, ENCODED)}
+                self._states.setdefault(segment.layout, {})[segment.state] = kept
         return StepOutput(logits)
+
+    def _state_of(self, segment: Segment, sources: dict[int, int]) -> Any:
+        if segment.past <= segment.layout.decoder_start or self._manner is Manner.WHOLE:
+            return None
+        own = self._states[segment.layout]
+        if segment.state in sources:
+            return copy.deepcopy(own[sources[segment.state]])
+        return own[segment.state]
+
+    def _advance(self, segment: Segment, state: Any) -> Any:
+        """None if nothing has come of it yet."""
+        if segment.end <= segment.layout.decoder_start:
+            return self._model.encode(segment)
+        if self._manner is Manner.WHOLE and not segment.wants_logits:
+            return None
+        if state is None:
+            return run_whole(self._model, segment)
+        stride = 1 if self._manner is Manner.SINGLY else len(segment)
+        for start in range(segment.past, segment.end, stride):
+            part, cache = (
+                replace(segment, past=start, end=start + stride),
+                {n: state[n] for n in self._names},
+            )
+            state = _run(self._model, part, state.get(ENCODED), **cache)
+        return state

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.mamba.modeling_mamba import MambaRMSNorm
 
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.families import LFM2
@@ -30,7 +31,7 @@ ARCHITECTURES = {
     "gemma2": (ROTARY | {"sliding_window": 9, "hidden_activation": "gelu"}, BATCHED),
     "phimoe": ({"num_local_experts": 4, "hidden_size": 64, "intermediate_size": 80}, BATCHED),
     "llama": ({"hidden_act": "gelu"}, BATCHED),
-    "mamba": (NO_ATTENTION | {"intermediate_size": ...}, ALONE),
+    "mamba": (NO_ATTENTION | {"intermediate_size": ...}, "a token at a time"),
     "lfm2_moe": (LFM2 | {"num_experts": 4, "moe_intermediate_size": 32, "hidden_size": 96}, ALONE),
     "t5": (T5_SIZES, BATCHED),
     "bart": (BART, BATCHED),
@@ -66,11 +67,34 @@ def test_an_architecture_gives_its_own_logits_in_a_changing_batch(tmp_path, mode
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("path", ["kernel", "torch"])
-def test_16_bit_weights_lose_nothing_with_or_without_the_kernel(tmp_path, dtype, path):
-    reference = save_tiny_model(tmp_path, "gpt2", dtype, **PLAIN)
-    subject = Subject("gpt2", tmp_path, load_as(path, tmp_path), reference, [])
-    assert ("kernel" in subject.model.runner.info.description) == (path == "kernel")
+@pytest.mark.parametrize("model_type", ["gpt2", "phimoe", "mamba", "marian"])
+def test_16_bit_weights_stay_so_and_lose_nothing(tmp_path, model_type, dtype, path):
+    reference = save_tiny_model(tmp_path, model_type, dtype, **ARCHITECTURES[model_type][0])
+    subject = Subject(model_type, tmp_path, load_as(path, tmp_path), reference, [])
+    info = subject.model.runner.info
+    assert ("kernel" in info.description) == (path == "kernel")
+    narrow = [each for name, each in reference.named_parameters() if "embed_positions" not in name]
+    saved = 2 * sum(each.numel() for each in narrow if each.ndim > 1)
+    assert info.weight_bytes == 4 * reference.num_parameters() - saved
     join_and_leave(subject, [[5] * 40, [6, 7]], (4, 4))
+
+
+@pytest.mark.parametrize("subject", ["mamba", "bart"], indirect=True)
+def test_a_long_prompt_is_spread_over_steps(subject, monkeypatch):
+    """It counts the tokens that pass through each layer, in the model's own code."""
+    monkeypatch.setattr("torchberry.engine.scheduling.budget.MAX_PREFILL_TOKENS", 128)
+    rig, prompt, work = Rig(subject.model), list(range(10, 250)) * 2, []
+    norm = torch.nn.LayerNorm if subject.model.has_encoder else MambaRMSNorm
+    forward = norm.forward
+    monkeypatch.setattr(
+        norm, "forward", lambda own, x: work[-1].append(x.shape[1]) or forward(own, x)
+    )
+    result = rig.start(completion(prompt, min_tokens=2, max_tokens=2, temperature=0))
+    while not rig.batcher.idle:
+        work.append([])
+        rig.batcher.step()
+    assert max(map(sum, work)) < 0.4 * sum(map(sum, work))
+    assert ids(result) == subject.generate(prompt, min_new_tokens=2, max_new_tokens=2).outputs[0]
 
 
 @pytest.mark.parametrize("name", [GPT2, "openai-community/gpt2", T5, "facebook/bart-large-cnn"])
@@ -134,8 +158,9 @@ def test_missing_weights_are_not_made_up(tiny_folder, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["granitemoeshared", "gemma2", "mamba", "m2m_100"])
-def test_16_bit_rounding_is_not_taken_for_a_fault(tmp_path, model_type):
-    """Many layers of many experts, so that rounding sends some token to another."""
+def test_16_bit_rounding_is_not_taken_for_a_fault(tmp_path, monkeypatch, model_type):
+    """As on a GPU. Many layers of many experts, so that rounding sends some token to another."""
+    monkeypatch.setattr("torchberry.engine.runners.transformers.model.widens", lambda _: False)
     experts = {"num_local_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 12}
     changes, manner = ARCHITECTURES.get(
         model_type, (ROTARY | experts | {"intermediate_size": 80}, BATCHED)

@@ -1,4 +1,4 @@
-"""Model folders with random weights, in the shapes of real models. They need no network."""
+"""Model folders with random weights, in the shapes of real models."""
 
 import itertools
 import json
@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import typer
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from torchberry.api.model_files import WEIGHTS_INDEX
+from torchberry.api.model_files import TOKENIZER, WEIGHTS_INDEX
+from torchberry.cli.models.sources import Source, fetch
 
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": {
@@ -45,6 +47,35 @@ SHAPES: dict[str, dict[str, Any]] = {
             "original_max_position_embeddings": 8192,
         },
     },
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text",
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+        "tie_word_embeddings": True,
+    },
+    "gemma-3-270m": {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "vocab_size": 262144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "max_position_embeddings": 32768,
+    },
     # For trying the commands where there is no GPU.
     "toy": {
         "model_type": "llama",
@@ -67,11 +98,11 @@ def config_of(shape: str, **changes: Any) -> Any:
     return AutoConfig.for_model(**sizes, bos_token_id=end, eos_token_id=end, dtype="bfloat16")
 
 
-def write_model(folder: Path, config: Any, device: torch.device) -> None:
-    """The weights are drawn on the device, a shard at a time."""
+def write_model(folder: Path, config: Any, device: torch.device, like: Path | None = None) -> None:
+    """The weights are drawn on the device, a shard at a time. `like` is a BPE tokenizer's file."""
     folder.mkdir(parents=True, exist_ok=True)
     config.save_pretrained(folder)
-    _tokenizer(config.vocab_size).save_pretrained(folder)
+    _tokenizer(config.vocab_size, like).save_pretrained(folder)
     with torch.device("meta"):
         parameters = list(AutoModelForCausalLM.from_config(config).named_parameters())
     generator, files = torch.Generator(device).manual_seed(0), {}
@@ -85,12 +116,31 @@ def write_model(folder: Path, config: Any, device: torch.device) -> None:
     (folder / WEIGHTS_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def _tokenizer(size: int) -> Any:
-    """Every byte, then made-up words, then the end token."""
+def _tokenizer(size: int, like: Path | None) -> Any:
+    """Every byte or the other's tokens, then made-up words, then the end token."""
+    backend = Tokenizer.from_file(str(like)) if like else _bytes_alone()
+    stated = json.loads(backend.to_str())
+    vocabulary = stated["model"]["vocab"]
+    words = ("Ġ" + "".join(word) for word in itertools.product("etaoinshrdlucmfwypvbg", repeat=5))
+    while len(vocabulary) < size - 1:
+        vocabulary.setdefault(next(words), len(vocabulary))
+    backend = Tokenizer.from_str(json.dumps(stated))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+
+
+def _bytes_alone() -> Tokenizer:
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    words = ("Ġ" + "".join(word) for word in itertools.product("etaoinshrdlucmfwypvbg", repeat=4))
-    pieces = itertools.islice(itertools.chain(letters, words), size - 1)
-    backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
+    backend = Tokenizer(models.BPE({letter: id for id, letter in enumerate(letters)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    return backend
+
+
+def main(shape: str, folder: Path, tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    """Its tokenizer extends a real one, since llama.cpp converts only those that it knows."""
+    like = fetch(Source(tokenizer)).folder / TOKENIZER
+    write_model(folder, config_of(shape), torch.device("cpu"), like)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,58 @@
+"""Runs an encoder over several steps, so that a long input does not hold up other streams.
+
+It reads both ways, so its input cannot be cut. Instead, each chunk that the scheduler grants stands
+for the same share of its layers.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from torchberry.engine.cache.sequence import Layout, Segment
+
+
+@dataclass
+class _Progress:
+    layers: int = 0
+    output: Any = None
+    """Of the last of them."""
+
+
+class _Pause(Exception):
+    pass
+
+
+class Encoder:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._under_way: WeakKeyDictionary[Layout, _Progress] = WeakKeyDictionary()
+        stacks = [each for each in module.children() if isinstance(each, torch.nn.ModuleList)]
+        self._layers = max(stacks, key=len, default=())
+        for index, layer in enumerate(self._layers):
+            layer.forward = functools.partial(self._run_layer, index, layer.forward)
+
+    def advance(self, segment: Segment, tokens: torch.Tensor) -> torch.Tensor | None:
+        """The encoder starts again each time, and passes over the layers that it has run."""
+        layout, start = segment.layout, segment.layout.decoder_start
+        self._progress = self._under_way.pop(layout, None) or _Progress()
+        self._stop = len(self._layers) * min(segment.end, start) // start
+        try:
+            encoded = self._module(tokens, attention_mask=torch.ones_like(tokens))[0]
+        except _Pause:
+            encoded = None
+        if segment.end > start:
+            return encoded
+        self._under_way[layout] = self._progress
+        return None
+
+    def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        progress = self._progress
+        if index >= progress.layers:
+            if index >= self._stop:
+                raise _Pause
+            progress.layers, progress.output = index + 1, forward(*args, **kwargs)
+        return progress.output
