@@ -28,7 +28,9 @@ def built_server() -> Path:
 def write_gguf(model: Path, out: Path, kind: str) -> None:
     """`kind` is f16, bf16 or q8_0."""
     converter = _source() / "convert_hf_to_gguf.py"
-    _run(sys.executable, converter, model, "--outfile", out, "--outtype", kind)
+    # It expects Qwen 3.5's head for drafting, which its server does not use by default.
+    flags = ["--no-mtp"] if "qwen3_5" in (model / "config.json").read_text() else []
+    _run(sys.executable, converter, model, "--outfile", out, "--outtype", kind, *flags)
 
 
 def _source() -> Path:

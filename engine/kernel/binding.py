@@ -21,18 +21,36 @@ class WeightFormat(enum.IntEnum):
     CODED_BFLOAT16 = 3
     """The same weights in less memory. Activations may be rounded to bfloat16."""
     INT8 = 4
+    INT4 = 5
+    CODES_4 = 6
+    """As a quantized checkpoint was published."""
+    CODES_8 = 7
 
 
 class CStoredMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int32, "format outputs inputs gated")
+    _fields_ = _fields(c_void_p, "weights into") + _fields(c_int32, "format outputs inputs gated")
+
+
+class CCodebook(Structure):
+    _fields_ = (
+        _fields(c_void_p, "scales zeros")
+        + _fields(c_int32, "scale_format run shift mask bits")
+        + _fields(c_float, "zero factor")
+    )
 
 
 class CMatrix(Structure):
     _fields_ = (
-        _fields(c_void_p, "panels bias")
+        _fields(c_void_p, "panels bias input_scales input_order codebook")
         + _fields(c_int32, "format outputs inputs")
         + _fields(c_float, "scale")
     )
+
+    def point(self, **tensors: Any) -> None:
+        """Sets fields to the addresses of contiguous tensors, and keeps those alive."""
+        for field, tensor in tensors.items():
+            setattr(self, field, tensor.data_ptr())
+            setattr(self, f"_{field}", tensor)
 
 
 class CNorm(Structure):

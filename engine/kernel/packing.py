@@ -4,8 +4,8 @@ import torch
 
 from torchberry.engine.kernel.binding import CMatrix, CStoredMatrix, WeightFormat, Workspace
 
-GROUP = 64
-"""Inputs that are stored together."""
+PANEL, GROUP = 32, 64
+"""Outputs and inputs that are stored together."""
 FORMATS = {
     torch.float32: WeightFormat.FLOAT32,
     torch.float16: WeightFormat.FLOAT16,
@@ -16,19 +16,25 @@ FORMATS = {
 def pack(
     workspace: Workspace,
     weight: torch.Tensor,
-    bias: torch.Tensor | None,
     format: WeightFormat,
     gated: bool = False,
+    into: torch.Tensor | None = None,
 ) -> CMatrix:
-    """`weight` is [outputs, inputs]. The matrix lasts as long as the workspace."""
-    weight = weight.contiguous()
-    bias = None if bias is None else bias.float().contiguous()
-    addresses = weight.data_ptr(), None if bias is None else bias.data_ptr()
-    packed = CMatrix()
-    workspace.pack(
-        CStoredMatrix(*addresses, FORMATS[weight.dtype], *weight.shape, gated), format, packed
-    )
+    """`weight` is [outputs, inputs]. The panels go `into` bytes, or into the workspace."""
+    weight, packed = weight.contiguous(), CMatrix()
+    addresses = weight.data_ptr(), None if into is None else into.data_ptr()
+    source = CStoredMatrix(*addresses, FORMATS[weight.dtype], *weight.shape, gated)
+    workspace.pack(source, format, packed)
     return packed
+
+
+def in_panels(values: torch.Tensor, gated: bool) -> torch.Tensor:
+    """[outputs, ...] as [panel, PANEL, ...]. A gated panel is 16 gates and their 16 ups."""
+    parts = values.unflatten(0, (1 + gated, -1))
+    width = PANEL // len(parts)
+    padding = parts.new_zeros((len(parts), -parts.shape[1] % width, *parts.shape[2:]))
+    parts = torch.cat([parts, padding], 1).unflatten(1, (-1, width))
+    return parts.transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def multiply(workspace: Workspace, matrix: CMatrix, x: torch.Tensor) -> torch.Tensor:

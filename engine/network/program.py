@@ -28,7 +28,7 @@ from torchberry.engine.network.recording import (
     RecurrentOp,
     Value,
 )
-from torchberry.engine.network.weights import Block, Linear, Matrix, Vector
+from torchberry.engine.network.weights import Block, Linear, Vector
 
 M = TypeVar("M")
 
@@ -96,12 +96,12 @@ class Program:
         checkpoint.refuse_unused(checkpoint.tensors.keys() - used)
 
     def load(
-        self, checkpoint: Checkpoint, device: torch.device, keep: Callable[[Linear, Matrix], M]
+        self, checkpoint: Checkpoint, device: torch.device, keep: Callable[[Linear], M]
     ) -> Weights[M]:
-        """`keep` turns each into the back end's form as it is read."""
+        """`keep` reads each into the back end's form."""
         matrices = {}
         for linear in self.linears:
-            matrices[linear] = keep(linear, linear.read(checkpoint))
+            matrices[linear] = keep(linear)
             if checkpoint.tensors:  # a made-up one has none, and is no part of the model's loading
                 report_progress(len(matrices), len(self.linears))
         vectors = {vector: vector.read(checkpoint).to(device) for vector in self.vectors}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.codes import Codes
 
 
 class Axis(NamedTuple):
@@ -140,17 +141,17 @@ class Linear:
         """Its product must be added to those of the other ranks."""
         return self.inputs < self.weights[0].axes[-1].size
 
-    def read(self, checkpoint: Checkpoint) -> "Matrix":
-        def joined(blocks: tuple[Block, ...], *row: int) -> torch.Tensor:
-            parts = [block.read(checkpoint).reshape(-1, *row) for block in blocks]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def read(self, checkpoint: Checkpoint) -> torch.Tensor:
+        return _joined(checkpoint, self.weights, self.inputs)
 
-        bias = joined(self.biases) if self.biases else None
-        return Matrix(joined(self.weights, self.inputs), bias)
+    def read_bias(self, checkpoint: Checkpoint) -> torch.Tensor | None:
+        return _joined(checkpoint, self.biases) if self.biases else None
+
+    def read_codes(self, checkpoint: Checkpoint) -> Codes | None:
+        """None unless all of it was published quantized, and alike."""
+        return None
 
 
-class Matrix(NamedTuple):
-    """A `Linear`'s values."""
-
-    weight: torch.Tensor
-    bias: torch.Tensor | None
+def _joined(checkpoint: Checkpoint, blocks: tuple[Block, ...], *row: int) -> torch.Tensor:
+    parts = [block.read(checkpoint).reshape(-1, *row) for block in blocks]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

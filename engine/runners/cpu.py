@@ -10,11 +10,12 @@ import torch
 from torchberry.engine.cache.spec import Capacity, KvFormat, Pool
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.binding import CMatrix, WeightFormat
-from torchberry.engine.kernel.packing import FORMATS, pack
+from torchberry.engine.kernel.codes import pack_codes
+from torchberry.engine.kernel.packing import FORMATS, in_panels, pack
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import DeltaRuleOp
-from torchberry.engine.network.weights import Linear, Matrix
+from torchberry.engine.network.weights import Linear
 from torchberry.engine.runners.cpu_program import ACTIVATIONS, CpuProgram
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
@@ -66,7 +67,9 @@ class CpuRunner:
             logit_width=program.logit_width,
             verifies_drafts=not program.state_size,  # which a wrong draft would spoil
         )
-        weights = program.load(checkpoint, self.info.device, partial(self._pack, program))
+        weights = program.load(
+            checkpoint, self.info.device, partial(self._pack, program, checkpoint)
+        )
         self._program = CpuProgram(program, weights, self.info.cache)
 
     def allocate(self, capacity: Capacity) -> None:
@@ -93,10 +96,19 @@ class CpuRunner:
         self._workspace.step(self._program.struct, flat, logits.ctypes.data)
         return StepOutput(torch.from_numpy(logits[:, : self.info.logit_width]))
 
-    def _pack(self, program: Program, linear: Linear, matrix: Matrix) -> CMatrix:
-        # A router is small, and rounding its scores would choose other experts.
-        format = WeightFormat.FLOAT32 if linear in program.routers else self._format
-        weight, gated = matrix.weight.to(self._dtype), bool(program.linears[linear])
-        packed = pack(self._workspace, weight, matrix.bias, format, gated)
+    def _pack(self, program: Program, checkpoint: Checkpoint, linear: Linear) -> CMatrix:
+        gated = bool(program.linears[linear])
+        if codes := linear.read_codes(checkpoint):
+            packed = pack_codes(
+                codes.kind, codes.codes, codes.run, codes.scales, codes.zeros, gated
+            )
+            if codes.order is not None:
+                packed.point(input_order=codes.order.int().contiguous())
+        else:
+            # A router is small, and rounding its scores would choose other experts.
+            format = WeightFormat.FLOAT32 if linear in program.routers else self._format
+            packed = pack(self._workspace, linear.read(checkpoint).to(self._dtype), format, gated)
+        if (bias := linear.read_bias(checkpoint)) is not None:
+            packed.point(bias=in_panels(bias.float(), gated))
         packed.scale = linear.scale
         return packed

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torchberry.engine.devices.transfers import replace_rows, upload
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.ops import Attention, Convolution, DeltaRule, Experts
 from torchberry.engine.network.program import Program
-from torchberry.engine.network.weights import Linear, Matrix, Norm, Vector
+from torchberry.engine.network.weights import Linear, Norm, Vector
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.kv_tensors import KvTensors
 from torchberry.engine.runners.step import StepInput, StepOutput
@@ -32,6 +33,11 @@ CLAMPED_SWIGLU = "clamped_swiglu"
 
 def lacks(program: Program) -> str | None:
     return program.activation_outside([*ACTIVATIONS, CLAMPED_SWIGLU])
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
 
 
 class TorchRunner:
@@ -53,7 +59,7 @@ class TorchRunner:
             logit_width=program.logit_width,
             runs_ahead=device.type != "cpu",
         )
-        self.weights = program.load(checkpoint, device, self._keep)
+        self.weights = program.load(checkpoint, device, partial(self._keep, checkpoint))
         rotaries = {each.rotary for each in program.attentions if each.rotary}
         self.frequencies = {rotary: rotary.frequencies.to(device) for rotary in rotaries}
 
@@ -70,9 +76,9 @@ class TorchRunner:
         self.kv.copy(step.copies)
         return StepOutput(self.program.network.forward(TorchOps(self, step)))
 
-    def _keep(self, _linear: Linear, matrix: Matrix) -> Matrix:
+    def _keep(self, checkpoint: Checkpoint, linear: Linear) -> Matrix:
         """Copies, so that no file stays mapped."""
-        weight, bias = matrix
+        weight, bias = linear.read(checkpoint), linear.read_bias(checkpoint)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous(), bias)
 

@@ -41,7 +41,7 @@ template <class RowOf>
 void linear_by_expert(Workspace& space, const Matrix* matrices, const Routing& routing, const Activations& from,
                       const RowOf& row_of, Into into, Rows out) {
   struct Share { int expert, first, count; };
-  const int size = matrices->inputs, groups = groups_of(size), panels = matrices->outputs / PANEL;
+  const int groups = groups_of(matrices->inputs), panels = matrices->outputs / PANEL;
   with_format(matrices->format, [&](auto kind) {
     using F = decltype(kind);
     std::vector<Share> shares;
@@ -53,7 +53,7 @@ void linear_by_expert(Workspace& space, const Matrix* matrices, const Routing& r
       const Share& share = shares[task];
       for (int r = 0; r < share.count; ++r) {
         const Activations one{{from.x[row_of(share.first + r)], 0}, share.count, from.norm, from.epsilon};
-        prepare_row<F>(one, r, size, inputs + size_t(share.first) * groups);
+        prepare_row<F>(one, r, matrices[share.expert], inputs + size_t(share.first) * groups);
       }
     });
     space.pool.run(shares.size() * panels, [&](int task, int) {

@@ -5,6 +5,10 @@
 #include "amx_instructions.h"
 #endif
 
+#if defined(BUILDS_DOTPROD) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace {
@@ -27,6 +31,11 @@ const std::vector<InstructionSet> instruction_sets = [] {
   }
   // Every processor that has these two has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(AVX2);
+#endif
+#if defined(BUILDS_DOTPROD) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(DOTPROD);
+#elif defined(BUILDS_DOTPROD)
+  found.push_back(DOTPROD);  // which all of Apple's have
 #endif
   found.push_back(PORTABLE);
   return found;

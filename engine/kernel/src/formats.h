@@ -303,8 +303,8 @@ struct Bytes {
     return largest(most);
   }
 
-  // Returns the sum of the integers.
-  static INLINE float round(const float* x, float most, int zero, void* out) {
+  // Returns each lane's sum of the integers.
+  static INLINE Lanes round(const float* x, float most, int zero, void* out) {
     const Lanes factor = splat(127 / std::max(most, 1e-30f));
     Lanes sum = {};
     UNROLL for (int k = 0; k < GROUP; k += LANES) {
@@ -312,12 +312,12 @@ struct Bytes {
       store_low_bytes(static_cast<char*>(out) + k, (Words)shifted + zero);
       sum += shifted - ROUNDER;
     }
-    return total(sum);
+    return sum;
   }
 
   static INLINE void prepare(const float* x, Input& input) {
     float rotated[GROUP];
-    const float most = hadamard(x, rotated), sum = round(rotated, most, 0, input.values);
+    const float most = hadamard(x, rotated), sum = total(round(rotated, most, 0, input.values));
     input.scale = most / 127;
     input.offset = -BYTE_ZERO * (std::isnan(sum) ? 0 : int(sum));
   }
@@ -360,17 +360,6 @@ struct Bytes {
       sums[r][c] = multiply_add(__builtin_convertvector(whole[r][c], Lanes), splat(x[r].scale), sums[r][c]);
   }
 };
-
-template <class Job>
-INLINE void with_format(int format, const Job& job) {
-  switch (format) {
-    case FLOAT32: return job(Plain<float>());
-    case FLOAT16: return job(Plain<Half>());
-    case BFLOAT16: return job(Plain<BFloat>());
-    case CODED_BFLOAT16: return job(Coded());
-    case INT8: return job(Bytes());
-  }
-}
 
 INLINE int groups_of(int inputs) { return padded(inputs, GROUP) / GROUP; }
 

@@ -12,6 +12,10 @@
 #include <utility>
 #include <vector>
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "arena.h"
 #include "thread_pool.h"
 
@@ -20,24 +24,40 @@
 #define BUILDS_AMX
 #endif
 
+#if defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+#define BUILDS_DOTPROD
+#endif
+
 constexpr int PAGE = 16;   // tokens
 constexpr int PANEL = 32;  // outputs of a matrix that are stored together
 constexpr int GROUP = 64;  // inputs of a panel that are stored together
 
-// How a matrix is kept: see formats.h. Only the first three are ever a checkpoint's.
-enum WeightFormat : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8 };
+// How a matrix is kept: see formats.h, int4.h and codes.h. Only the first three are ever a checkpoint's.
+enum WeightFormat : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8, INT4, CODES_4, CODES_8 };
 
 // A matrix as a checkpoint has it.
 struct StoredMatrix {
   const void* weights;  // [outputs][inputs]
-  const float* bias;    // null where there is none
+  char* into;           // room for its panels, or null to keep them in the workspace
   int32_t format, outputs, inputs;
   int32_t gated;  // the first half of the outputs are gates, and the second their ups
 };
 
+// What the codes of a checkpoint that was published quantized stand for: see codes.h.
+struct Codebook {
+  const char* scales;     // [panel][run][output of the panel]
+  const uint16_t* zeros;  // the same, in float16, or null where all are `zero`
+  int32_t scale_format, run;  // so many inputs share a scale
+  int32_t shift, mask, bits;
+  float zero, factor;
+};
+
 struct Matrix {
   const char* panels;
-  const float* bias;
+  const float* bias;          // null where there is none, as the next three
+  const float* input_scales;  // padded to whole groups
+  const int32_t* input_order;
+  const Codebook* codebook;
   int32_t format;
   int32_t outputs;  // padded to whole panels
   int32_t inputs;
@@ -187,4 +207,4 @@ struct InstructionSet {
   void (*keep_ahead)(const Probs&, float score, int id);
 };
 
-extern const InstructionSet PORTABLE, AVX2, AVX512, AVX512_BF16, ZEN5, AMX;
+extern const InstructionSet PORTABLE, DOTPROD, AVX2, AVX512, AVX512_BF16, ZEN5, AMX;

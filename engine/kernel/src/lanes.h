@@ -61,6 +61,9 @@ INLINE void store_low_bytes(void* to, Words x) { store(to, _mm512_cvtepi32_epi8(
 
 INLINE Words repeat_table(const uint8_t* table) { return (Words)_mm512_broadcast_i32x4(load<__m128i>(table)); }
 
+// Each byte, which is below 16, chooses one of the table's.
+INLINE Words look_up(Words table, Words bytes) { return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes); }
+
 // 64 weights from their low bytes and 4-bit codes: byte i has the codes of low bytes i and i + 32.
 INLINE void decode_bfloats(const uint8_t* low, const uint8_t* codes, Words table, uint8_t* to) {
   const Words twice = (Words)_mm512_broadcast_i64x4(load<__m256i>(codes));
@@ -101,6 +104,8 @@ INLINE void store_low_bytes(void* to, Words x) {
 }
 
 INLINE Words repeat_table(const uint8_t* table) { return (Words)_mm256_broadcastsi128_si256(load<__m128i>(table)); }
+
+INLINE Words look_up(Words table, Words bytes) { return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes); }
 
 INLINE void decode_bfloats(const uint8_t* low, const uint8_t* codes, Words table, uint8_t* to) {
   UNROLL for (int half = 0; half < 2; ++half, low += 32, to += 64) {
@@ -145,8 +150,43 @@ INLINE void store_low_bytes(void* to, Words x) {
   UNROLL for (int lane = 0; lane < LANES; ++lane) static_cast<uint8_t*>(to)[lane] = x[lane];
 }
 
+INLINE Words repeat_table(const uint8_t* table) {
+  Words twice;
+  std::memcpy(&twice, table, 16), std::memcpy(reinterpret_cast<char*>(&twice) + 16, table, 16);
+  return twice;
+}
+
+#ifdef __aarch64__
+// A vector is two of NEON's.
+template <class Vector, class Job>
+INLINE Vector by_halves(const Job& job, Vector first, Words second, Words third = {}) {
+  const auto a = load<uint8x16x2_t>(&first), b = load<uint8x16x2_t>(&second), c = load<uint8x16x2_t>(&third);
+  const uint8x16x2_t results{job(a.val[0], b.val[0], c.val[0]), job(a.val[1], b.val[1], c.val[1])};
+  return load<Vector>(&results);
+}
+
+INLINE Words look_up(Words table, Words bytes) {
+  return by_halves([](uint8x16_t entries, uint8x16_t chosen, uint8x16_t) { return vqtbl1q_u8(entries, chosen); }, table, bytes);
+}
+#else
+INLINE Words look_up(Words table, Words bytes) {
+  for (uint8_t& byte : reinterpret_cast<uint8_t(&)[sizeof bytes]>(bytes)) byte = reinterpret_cast<uint8_t*>(&table)[byte];
+  return bytes;
+}
+#endif
+
 constexpr int BYTE_ZERO = 0, BYTE_SUMS = 8;
 
+#ifdef KERNEL_DOTPROD
+// Written out, so that the compiler needs no flag for it.
+INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
+  const auto dot = [](uint8x16_t sum, uint8x16_t a, uint8x16_t b) {
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+  };
+  return by_halves(dot, sums, inputs, weights);
+}
+#else
 // In 16-bit lanes, which every processor multiplies quickly, and two products cannot overflow.
 INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
   typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));
@@ -154,6 +194,7 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
   const Words pairs = (Words)(even + ((Pairs)inputs >> 8) * ((Pairs)weights >> 8));
   return sums + ((Integers)(pairs << 16) >> 16) + ((Integers)pairs >> 16);
 }
+#endif
 
 // In floats, since many processors multiply 32-bit integers slowly. A tile converts each word once.
 using ShortSums = Lanes;
@@ -163,6 +204,24 @@ INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
   return sums + high(a << 16) * high(b << 16) + high(a) * high(b);
 }
 
+#endif
+
+// Products with small weights that are not negative. A sum starts from an offset, which is given apart for the
+// first and the second pair of every four inputs. With it, each of those two sums must end within 16 bits.
+#ifdef KERNEL_AVX2
+INLINE int32_t small_offset(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
+
+// It may wrap round on the way. That leaves one multiplication where `dot_bytes` has two.
+INLINE Integers dot_small(Words inputs, Words weights, Integers sums) {
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
+  return sums;
+}
+
+INLINE Integers small_total(Integers sums) { return (Integers)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+#else
+INLINE int32_t small_offset(int first, int second) { return first + second; }
+INLINE Integers dot_small(Words inputs, Words weights, Integers sums) { return dot_bytes(inputs, weights, sums); }
+INLINE Integers small_total(Integers sums) { return sums; }
 #endif
 
 // Which weight `decode_bfloats` makes of a low byte: of every 16, 8 go to one vector and 8 to the next.
@@ -188,6 +247,15 @@ INLINE float total(Lanes x) {
 INLINE float largest(Lanes x) {
   UNROLL for (int bit = LANES / 2; bit; bit /= 2) x = larger(x, swapped(x, bit));
   return x[0];
+}
+
+inline float dot(const float* a, const float* b, int size) {
+  Lanes sums = {};
+  int i = 0;
+  for (; i + LANES <= size; i += LANES) sums = multiply_add(load(a + i), load(b + i), sums);
+  float sum = total(sums);
+  for (; i < size; ++i) sum += a[i] * b[i];
+  return sum;
 }
 
 // A NaN stays one.

@@ -3,8 +3,6 @@
 // Every output is one chain of sums in the order of its inputs, whatever tile or thread it falls to.
 // That is why a row's result does not depend on the other rows of its batch.
 
-constexpr int LEAD = 6144;  // bytes between the weights in use and those being fetched
-
 inline Rows rows_of(Buffer& buffer, int rows, int width) {
   // The extra cache line keeps rows whose width is a power of two out of each other's cache sets.
   const size_t stride = padded(width, GROUP) + 16;
@@ -17,15 +15,6 @@ void each_row(ThreadPool& pool, int rows, const Job& job) {
   pool.run((rows + ROWS - 1) / ROWS, [&](int task, int) {
     for (int row = task * ROWS; row < std::min(rows, (task + 1) * ROWS); ++row) job(row);
   });
-}
-
-inline float dot(const float* a, const float* b, int size) {
-  Lanes sums = {};
-  int i = 0;
-  for (; i + LANES <= size; i += LANES) sums = multiply_add(load(a + i), load(b + i), sums);
-  float sum = total(sums);
-  for (; i < size; ++i) sum += a[i] * b[i];
-  return sum;
 }
 
 inline float inverse_rms(const float* x, int size, float epsilon) { return 1 / std::sqrt(dot(x, x, size) / size + epsilon); }
@@ -48,18 +37,24 @@ struct Activations {
 
 // Inputs lie [group][row], so a tile finds its rows side by side.
 template <class F>
-void prepare_row(const Activations& from, int row, int size, typename F::Input* inputs) {
+void prepare_row(const Activations& from, int row, const Matrix& matrix, typename F::Input* inputs) {
+  const int size = matrix.inputs;
   const float* x = from.x[row];
   const float scale = from.norm ? inverse_rms(x, size, from.epsilon) : 1;
   for (int first = 0; first < size; first += GROUP) {
     alignas(64) float group[GROUP];
-    if (first + GROUP <= size) {
+    if (first + GROUP <= size && !matrix.input_order) {
       UNROLL for (int k = 0; k < GROUP; k += LANES)
         store(group + k, from.norm ? load(x + first + k) * scale * load(from.norm + first + k) : load(x + first + k));
     } else {
-      for (int k = first; k < first + GROUP; ++k)
-        group[k - first] = k >= size ? 0 : from.norm ? x[k] * scale * from.norm[k] : x[k];
+      std::fill_n(group, GROUP, 0.f);
+      for (int at = first; at < std::min(size, first + GROUP); ++at) {
+        const int k = matrix.input_order ? matrix.input_order[at] : at;
+        group[at - first] = from.norm ? x[k] * scale * from.norm[k] : x[k];
+      }
     }
+    if (matrix.input_scales)
+      UNROLL for (int k = 0; k < GROUP; k += LANES) store(group + k, load(group + k) * load(matrix.input_scales + first + k));
     F::prepare(group, inputs[size_t(first / GROUP) * from.rows + row]);
   }
 }
@@ -101,7 +96,7 @@ void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x
     Ahead ahead{panel + size_t(g) * STORED + lead, pace};
     for (int t = 0, first = 0, height; t < tiles; ++t, first += height, ahead.next += pace * LINES * taken) {
       height = tiler.height(count - first, tiles - t);
-      tiler.add(height, t == 0, {x + first, size_t(rows), reader, g, taken}, ahead, sums + first);
+      tiler.add(height, t == 0, {x + first, size_t(rows), reader, g, taken, &matrix, column, count}, ahead, sums + first);
     }
   }
   for (int r = 0; r < count; ++r) {
@@ -130,7 +125,7 @@ inline void linear(Workspace& space, const Matrix& matrix, const Activations& fr
     using Input = typename F::Input;
     const int groups = groups_of(matrix.inputs);
     Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows + SPARE_INPUTS);
-    each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix.inputs, inputs); });
+    each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix, inputs); });
     const int most = block_rows<F>(groups), blocks = (rows + most - 1) / most;
     space.pool.run(blocks * panels, [&](int task, int) {
       const int64_t block = task / panels;

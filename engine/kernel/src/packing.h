@@ -1,5 +1,22 @@
 // Turns a checkpoint's matrix into panels, and reads a row of one back.
 
+template <class F>
+constexpr bool IS_CODES = std::is_same_v<F, Codes<4>> || std::is_same_v<F, Codes<8>>;
+
+template <class Job>
+INLINE void with_format(int format, const Job& job) {
+  switch (format) {
+    case FLOAT32: return job(Plain<float>());
+    case FLOAT16: return job(Plain<Half>());
+    case BFLOAT16: return job(Plain<BFloat>());
+    case CODED_BFLOAT16: return job(Coded());
+    case INT8: return job(Bytes());
+    case INT4: return job(Nibbles());
+    case CODES_4: return job(Codes<4>());
+    case CODES_8: return job(Codes<8>());
+  }
+}
+
 // The source's output that a column holds, or -1 for padding. A gated panel is 16 gates and their 16 ups.
 inline int source_row(const StoredMatrix& source, int column) {
   if (!source.gated) return column < source.outputs ? column : -1;
@@ -21,31 +38,30 @@ void widen_row(const StoredMatrix& source, int row, float* out) {
 inline Matrix pack(const StoredMatrix& source, WeightFormat format, Workspace& space) {
   const int outputs = padded(source.outputs, PANEL), groups = groups_of(source.inputs);
   const auto read = std::array{widen_row<float>, widen_row<Half>, widen_row<BFloat>}[source.format];
-  float* bias = source.bias ? space.weights.take<float>(outputs) : nullptr;
-  char* panels = nullptr;
+  char* panels = source.into;
   with_format(format, [&](auto kind) {
     using F = decltype(kind);
     const size_t size = panel_bytes<F>(source.inputs), stride = groups * GROUP + 16;
-    panels = space.weights.take<char>(outputs / PANEL * size + sizeof(typename F::Group));  // which a Reader may read
+    if (!panels) panels = space.weights.take<char>(outputs / PANEL * size + sizeof(typename F::Group));  // which a Reader may read
     space.pool.run(outputs / PANEL, [&](int panel, int thread) {
       const Rows rows{space.scratch[thread].hold<float>(PANEL * stride), stride};
       std::fill_n(rows.data, PANEL * stride, 0.f);
       for (int column = 0; column < PANEL; ++column) {
         const int row = source_row(source, panel * PANEL + column);
         if (row >= 0) read(source, row, rows[column]);
-        if (row >= 0 && bias) bias[panel * PANEL + column] = source.bias[row];
       }
-      F::pack(rows, groups, panels + panel * size, space.patches);
+      if constexpr (!IS_CODES<F>) F::pack(rows, groups, panels + panel * size, space.patches);
     });
   });
-  return {panels, bias, format, outputs, source.inputs, 1};
+  return {panels, nullptr, nullptr, nullptr, nullptr, format, outputs, source.inputs, 1};
 }
 
-// Writes whole groups.
+// Writes whole groups. A table of embeddings has 8 bits or more, and no codes.
 inline void embed(const Matrix& embedding, int token, float* out) {
   with_format(embedding.format, [&](auto kind) {
     using F = decltype(kind);
     typename F::Reader reader{embedding.panels + token / PANEL * panel_bytes<F>(embedding.inputs)};
-    for (int g = 0; g < groups_of(embedding.inputs); ++g) F::unpack(reader, g, token % PANEL, out + g * GROUP);
+    if constexpr (!IS_CODES<F> && !std::is_same_v<F, Nibbles>)
+      for (int g = 0; g < groups_of(embedding.inputs); ++g) F::unpack(reader, g, token % PANEL, out + g * GROUP);
   });
 }

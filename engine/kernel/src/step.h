@@ -2,8 +2,10 @@
 
 #include "lanes.h"
 #include "formats.h"
-#include "packing.h"
 #include "tiles.h"
+#include "int4.h"
+#include "codes.h"
+#include "packing.h"
 #ifdef KERNEL_AMX
 #include "amx_tiles.h"
 #endif

@@ -1,5 +1,6 @@
 // A tile is some rows times a panel, with its sums in registers.
 
+constexpr int LEAD = 6144;  // bytes between the weights in use and those being fetched
 constexpr int BLOCK_ROWS = 160;
 constexpr int SPARE_INPUTS = 16;  // may be read past the last
 using Sums = float[PANEL];
@@ -14,6 +15,8 @@ struct Turn {
   size_t rows;
   typename F::Reader& reader;
   int first, count;
+  const Matrix* matrix = nullptr;
+  int column = 0, panel_rows = 0;  // the panel's first output, and how many rows pass it
 
   INLINE const typename F::Input* inputs(int g) const { return x + (first + g) * rows; }
   INLINE const auto& weights(int g) const { return reader.group(first + g); }

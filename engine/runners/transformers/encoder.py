@@ -4,6 +4,7 @@ It reads both ways, so its input cannot be cut. Instead, each chunk that the sch
 for the same share of its layers.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,14 +39,12 @@ class Encoder:
     def advance(self, segment: Segment, tokens: torch.Tensor) -> torch.Tensor | None:
         """The encoder starts again each time, and passes over the layers that it has run."""
         layout, start = segment.layout, segment.layout.decoder_start
-        self._progress = self._under_way.pop(layout, None) or _Progress()
+        self._progress = self._under_way.pop(layout, _Progress())
         self._stop = len(self._layers) * min(segment.end, start) // start
-        try:
-            encoded = self._module(tokens, attention_mask=torch.ones_like(tokens))[0]
-        except _Pause:
-            encoded = None
-        if segment.end > start:
-            return encoded
+        with contextlib.suppress(_Pause):
+            encoded = self._module(tokens, attention_mask=torch.ones_like(tokens))
+            if segment.end > start:
+                return torch.as_tensor(encoded[0])
         self._under_way[layout] = self._progress
         return None
 

@@ -7,6 +7,7 @@ way is tried on a small ragged batch, and none is trusted untried.
 import contextlib
 import logging
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,7 @@ PAGES_EACH = 3
 TOLERANCE = 1e-3
 """Of the largest error, as a share of the logits' spread."""
 NARROW = (torch.float16, torch.bfloat16)
-WAYS: list[tuple[Any, Any]] = [
+WAYS: list[tuple[Callable[..., Runner], object]] = [
     *((PagedRunner, padded) for padded in (True, False)),
     *((StatefulRunner, manner) for manner in Manner),
 ]

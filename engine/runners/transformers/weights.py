@@ -30,7 +30,7 @@ PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
 class StoredWeight(Tensor):
     """A matrix, or a stack of them. Torch's own view of it is one NaN, repeated."""
 
-    _values: Tensor | None
+    _stored: Tensor | None
     """Until it is packed, or cut into parts."""
     _workspace: binding.Workspace | None
     _parts: "list[StoredWeight] | None" = None
@@ -41,7 +41,7 @@ class StoredWeight(Tensor):
     @classmethod
     def of(cls, values: Tensor, workspace: binding.Workspace | None) -> "StoredWeight":
         weight = torch.tensor(torch.nan).expand(values.shape).as_subclass(cls)
-        weight._values, weight._workspace = values, workspace
+        weight._stored, weight._workspace = values, workspace
         return weight
 
     @classmethod
@@ -76,36 +76,36 @@ class StoredWeight(Tensor):
         """Copies what is not packed, so that no weight file stays mapped beside the panels."""
         for part in self._parts or ():
             part.settle()
-        if self._values is not None:
-            self._values = self._values.clone()
+        if self._stored is not None:
+            self._stored = self._stored.clone()
 
     def _part(self, index: int) -> "StoredWeight":
         if self._parts is None:
-            assert self._values is not None
-            self._parts = [self.of(each, self._workspace) for each in self._values]
-            self._values = None
+            assert self._stored is not None
+            self._parts = [self.of(each, self._workspace) for each in self._stored]
+            self._stored = None
         return self._parts[index]
 
     def _product(self, x: Tensor, transposed: bool) -> Tensor:
-        if self._workspace and self._values is not None:
-            rows = self._values.T if transposed else self._values
-            self._packed = pack(self._workspace, rows, None, FORMATS[rows.dtype])
-            self._values, self._is_transposed = None, transposed
+        if self._workspace and self._stored is not None:
+            rows = self._stored.T if transposed else self._stored
+            self._packed = pack(self._workspace, rows, FORMATS[rows.dtype])
+            self._stored, self._is_transposed = None, transposed
         if self._workspace and self._packed and self._is_transposed == transposed:
             product = multiply(self._workspace, self._packed, x)
             return product[..., : self.shape[transposed]].contiguous()
         return x @ (self._widened() if transposed else self._widened().T)
 
     def _rows(self, rows: Tensor) -> Tensor:
-        if self._values is not None:
-            return self._values[rows].float()
+        if self._stored is not None:
+            return self._stored[rows].float()
         if self._workspace and self._packed and not self._is_transposed:
             return unpack(self._workspace, self._packed, rows)
         return self._widened()[rows]
 
     def _widened(self) -> Tensor:
-        if self._values is not None:
-            return self._values.float()
+        if self._stored is not None:
+            return self._stored.float()
         if self._parts is not None:
             return torch.stack([part._widened() for part in self._parts])
         assert self._workspace and self._packed

@@ -233,7 +233,7 @@ def test_threads_that_lose_their_cores_keep_their_bits_and_their_affinity(tmp_pa
 def product(path, weight, format, x):
     with kernel_named(path) as name:
         workspace = binding.Workspace(name, 2)
-    matrix = pack(workspace, weight, None, format)
+    matrix = pack(workspace, weight, format)
     out = torch.empty(len(x), matrix.outputs)
     workspace.multiply(matrix, x.data_ptr(), len(x), out.data_ptr())
     return out[:, : len(weight)]

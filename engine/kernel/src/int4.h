@@ -1,0 +1,140 @@
+// Weights in 4.25 bits, and activations in 8.
+//
+// Both are rotated as `Bytes` are, which leaves a group's weights close to a Gaussian. A code chooses one of the
+// 16 levels that suit one best, and each group of each output has a scale. A panel's bytes are the same for every
+// instruction set, so they can be kept in a file.
+
+struct Nibbles {
+  static constexpr int HEADER_BYTES = 0, TURN_GROUPS = 4, VECTORS = GROUP / LANES;
+  static constexpr int ZERO = 32;  // is added to each level
+  static constexpr uint8_t LEVELS[16] = {0, 8, 13, 17, 21, 24, 27, 30, 33, 36, 39, 43, 46, 51, 56, 64};
+  static constexpr float LEVEL_RMS = 11.7f;
+  // Bounds on the lengths of a group's integers. No sum of their products can then leave 16 bits.
+  static constexpr float WEIGHT_LENGTH = 104, INPUT_LENGTH = 315, ROUNDING_LENGTH = 4;
+  static_assert(WEIGHT_LENGTH * INPUT_LENGTH <= INT16_MAX);
+
+  using Input = Bytes::Input;
+  struct Group {
+    uint8_t codes[GROUP / 8][PANEL][4];  // four inputs in the low halves, and the next four in the high ones
+    BFloat scales[PANEL];
+  };
+  using Reader = PlainReader<Group>;
+
+  static INLINE void prepare(const float* x, Input& input) {
+    float rotated[GROUP];
+    const float peak = Bytes::hadamard(x, rotated), length = std::sqrt(dot(rotated, rotated, GROUP));
+    const float most = std::max(peak, length * (127 / (INPUT_LENGTH - ROUNDING_LENGTH)));
+    const Lanes sums = Bytes::round(rotated, most, 0, input.values);
+    const float both = total(sums), second = total(select((lane_numbers() & 2) != 0, sums, Lanes{}));
+    input.scale = most / 127;
+    input.offset = std::isnan(both) ? 0 : small_offset(-ZERO * int(both - second), -ZERO * int(second));
+  }
+
+  // The nearest level to each, less ZERO, and its code.
+  static INLINE Lanes nearest(Lanes x, Integers& codes) {
+    Lanes level = splat(LEVELS[0] - ZERO);
+    codes = Integers{};
+    UNROLL for (int code = 1; code < 16; ++code) {
+      const Integers above = x > (LEVELS[code - 1] + LEVELS[code]) / 2.f - ZERO;
+      level = select(above, splat(LEVELS[code] - ZERO), level), codes -= above;
+    }
+    return level;
+  }
+
+  // Rounds at several sizes, fits a scale to each result by least squares, and keeps the closest.
+  static float round(const float* weights, int32_t* codes) {
+    const float rms = std::sqrt(dot(weights, weights, GROUP) / GROUP);
+    float scale = rms, explained = 0;
+    std::fill_n(codes, GROUP, 8);
+    for (float size = 0.86f; rms > 0 && size < (explained ? 1.35f : 4); size *= 1.04f) {
+      Integers tried[VECTORS];
+      Lanes overlaps = {}, squares = {};
+      for (int i = 0; i < VECTORS; ++i) {
+        const Lanes x = load(weights + i * LANES), level = nearest(x * (LEVEL_RMS / (rms * size)), tried[i]);
+        overlaps = multiply_add(x, level, overlaps), squares = multiply_add(level, level, squares);
+      }
+      const float overlap = total(overlaps), fitted = overlap / total(squares);
+      if (total(squares) <= WEIGHT_LENGTH * WEIGHT_LENGTH && fitted * overlap > explained)
+        scale = fitted, explained = fitted * overlap, std::memcpy(codes, tried, sizeof tried);
+    }
+    return scale;
+  }
+
+  static void pack(Rows rows, int groups, char* panel, Arena&) {
+    for (int column = 0; column < PANEL; ++column)
+      for (int g = 0; g < groups; ++g) {
+        Group& group = reinterpret_cast<Group*>(panel)[g];
+        float rotated[GROUP];
+        int32_t codes[GROUP];
+        Bytes::hadamard(rows[column] + g * GROUP, rotated);
+        const float scale = round(rotated, codes) / GROUP;
+        group.scales[column].bits = (load<uint32_t>(&scale) + 0x8000) >> 16;
+        for (int k = 0; k < GROUP; k += 8)
+          for (int i = 0; i < 4; ++i) group.codes[k / 8][column][i] = codes[k + i] | codes[k + 4 + i] << 4;
+      }
+  }
+
+  // Of half of eight inputs, for a vector of outputs.
+  static INLINE Words levels(const Group& group, int eight, int half, int column) {
+    return look_up(repeat_table(LEVELS), load<Words>(group.codes[eight][column]) >> 4 * half & 0x0f0f0f0f);
+  }
+};
+
+// A few rows look their weights up as they go. For more, the first tile leaves them looked up for all.
+template <>
+class Tiles<Nibbles> {
+ public:
+  static constexpr int ROWS = SUMS / 2, FEW_ROWS = 4;
+
+  static INLINE int height(int rows, int tiles) { return rows / tiles; }
+
+  INLINE void add(int height, bool leads, const Turn<Nibbles>& turn, Ahead ahead, Sums* sums) {
+    if (turn.panel_rows <= FEW_ROWS)
+      return with_rows<FEW_ROWS>(height, [&](auto R) { multiply<R, false>(turn, ahead, sums); });
+    for (int g = 0; leads && g < turn.count; ++g)
+      for (int eight = 0; eight < GROUP / 8; ++eight) UNROLL for (int c = 0; c < ACROSS; ++c) UNROLL for (int half = 0; half < 2; ++half)
+        levels_[g][eight][half][c] = Nibbles::levels(turn.weights(g), eight, half, c * LANES);
+    with_rows<ROWS>(height, [&](auto R) { multiply<R, true>(turn, ahead, sums); });
+  }
+
+ private:
+  template <int R, bool LOOKED_UP>
+  __attribute__((noinline)) void multiply(const Turn<Nibbles>& given, Ahead ahead, Sums* sums) const {
+    const Turn<Nibbles> turn = given;  // a copy, which no store can touch
+    constexpr int C = R == 1 ? ACROSS : 2, PASSES = ACROSS / C;
+    if (turn.first == 0) std::fill_n(sums[0], R * PANEL, 0.f);
+    for (int g = 0; g < turn.count; ++g) {
+      const Nibbles::Input* x = turn.inputs(g);
+      const Nibbles::Group& group = turn.weights(g);
+      ahead.fetch<64>();
+      _Pragma("GCC unroll 1") for (int first = 0; first < ACROSS; first += C) {
+        Integers whole[R][C];
+        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) whole[r][c] = x[r].offset + Integers{};
+        const int8_t* values = x->values;
+        _Pragma("GCC unroll 1") for (int eight = 0; eight < GROUP / 8; ++eight, advance(values, 8)) {
+          ahead.fetch<4 * PANEL / PASSES>();
+          UNROLL for (int half = 0; half < 2; ++half) {
+            Words weights[C];
+            UNROLL for (int c = 0; c < C; ++c)
+              weights[c] = LOOKED_UP ? levels_[g][eight][half][first + c] : Nibbles::levels(group, eight, half, (first + c) * LANES);
+            UNROLL for (int r = 0; r < R; ++r) {
+              const Words inputs = splat_word(values + r * sizeof *x + 4 * half);
+              UNROLL for (int c = 0; c < C; ++c) whole[r][c] = dot_small(inputs, weights[c], whole[r][c]);
+            }
+            if (LOOKED_UP) asm("" ::: "memory");  // loading ahead would spill the sums
+          }
+        }
+        UNROLL for (int c = 0; c < C; ++c) {
+          const Lanes scales = widen(group.scales + (first + c) * LANES);
+          UNROLL for (int r = 0; r < R; ++r) {
+            float* sum = sums[r] + (first + c) * LANES;
+            const Lanes product = __builtin_convertvector(small_total(whole[r][c]), Lanes) * scales;
+            store(sum, multiply_add(product, splat(x[r].scale), load(sum)));
+          }
+        }
+      }
+    }
+  }
+
+  Words levels_[Nibbles::TURN_GROUPS][GROUP / 8][2][ACROSS];
+};

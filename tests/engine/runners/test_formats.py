@@ -1,0 +1,59 @@
+"""Products with weights in 4 bits, and with the codes of quantized checkpoints."""
+
+import pytest
+import torch
+
+from tests.engine.runners.test_native import product
+from tests.rigs.kernels import KERNELS, kernel_named
+from torchberry.engine.kernel import binding
+from torchberry.engine.kernel.codes import pack_codes
+from torchberry.engine.kernel.packing import multiply
+
+INT4 = binding.WeightFormat.INT4
+LEVELS = {
+    "uint4": torch.arange(16.0),
+    "uint8": torch.arange(256.0),
+    "e2m1": torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6]),
+    "e4m3": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
+}
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_int4_rounds_a_gaussian_better_than_its_best_fixed_levels(path):
+    torch.manual_seed(0)
+    weight, x = torch.randn(70, 640), torch.randn(200, 640)
+    whole, right = product(path, weight, INT4, x), x @ weight.T
+    assert (whole - right).square().mean() < 0.0095 * right.square().mean()  # Lloyd and Max's error
+    for rows in [*range(1, 30), 96, 97]:
+        assert torch.equal(product(path, weight, INT4, x[-rows:]), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_int4_sums_do_not_overflow_when_weights_and_inputs_are_alike(path):
+    torch.manual_seed(0)
+    spikes, signs = torch.eye(64), torch.randn(64, 64).sign()
+    weight = torch.cat([spikes, signs, torch.randn(64, 64), torch.ones(1, 64), torch.zeros(1, 64)])
+    for x in (weight, -weight):
+        found, right = product(path, weight, INT4, x).diag(), (x @ weight.T).diag()
+        torch.testing.assert_close(found, right, rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize("kind", LEVELS)
+@pytest.mark.parametrize(
+    ("run", "dtype"), [(16, torch.float16), (128, torch.bfloat16), (333, torch.float32)]
+)
+def test_codes_stand_for_their_own_values(path, kind, run, dtype):
+    torch.manual_seed(0)
+    levels, runs = LEVELS[kind], torch.arange(333) // run
+    codes = torch.multinomial(levels.isfinite().float(), 70 * 333, replacement=True).view(70, 333)
+    scales = (torch.rand(70, runs[-1] + 1) + 0.1).to(dtype)
+    zeros = torch.randint(len(levels), scales.shape) if run == 16 and "int" in kind else 0
+    shifts = zeros[:, runs] if run == 16 and "int" in kind else 0
+    right = (levels[codes] - shifts) * scales[:, runs]
+    with kernel_named(path) as name:
+        workspace = binding.Workspace(name, 2)
+    matrix = pack_codes(kind, codes.to(torch.uint8), run, scales, zeros, gated=False)
+    for rows in (slice(None), slice(332, None)):
+        found = multiply(workspace, matrix, torch.eye(333)[rows])[:, :70]
+        torch.testing.assert_close(found, right.T[rows], rtol=1e-6, atol=2e-4)
