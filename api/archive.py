@@ -10,6 +10,7 @@ FORMAT_VERSION = 2
 """It differs from format 1 only in the name under which its handler file imports ours."""
 SECTION = "torchberry"
 
+Quantization = Literal["int8", "int4"]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
@@ -25,8 +26,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     """None is every core that the process may use."""
     tensor_parallel: Positive = 1
     """How many GPUs, or processes on a CPU, share one worker's weights."""
-    quantize: Literal["int8"] | None = None
+    quantize: Quantization | None = None
     speculation: bool = True
+    draft: str | None = None
+    """The folder of a smaller model to speculate with, relative to this one's."""
     dtype: Dtype | None = None
     """What the weights are kept in. None is as they are stored."""
     context_length: Positive | None = None

@@ -41,7 +41,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", kernel: str | None 
     print(f"\n| {kernel} | Weights | ms | Of the bandwidth | Of the arithmetic |\n|{'---|' * 5}")
     for quantize, weight_bytes in WEIGHT_BYTES.items():
         checkpoint = open_checkpoint(folder)
-        runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores(), quantize)
+        runner = CpuRunner(
+            program_of(checkpoint), checkpoint, binding.Workspace(kernel, usable_cores()), quantize
+        )
         runner.allocate(Capacity.of_each(16 * PAGES_EACH))
         runner.run(_batch(16, 0, 96, 0))
         peak = limits[quantize or ("bfloat16" if "BF16" in kernel else "float32")]

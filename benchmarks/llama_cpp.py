@@ -10,18 +10,18 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.llama_cpp_tools import built_server
+from benchmarks.llama_cpp_tools import built
 from benchmarks.processes import ServerProcess
 from torchberry.api.machine import usable_cores
 from torchberry.cli.ports import LOOPBACK, free_ports
 
-SLOTS, SLOT_TOKENS = 16, 1024
+CACHE_TOKENS, SLOT_TOKENS = 16384, 1024
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
     process: ServerProcess
-    name: str = "llama.cpp"
+    name: str
     http: httpx.AsyncClient = field(
         default_factory=lambda: httpx.AsyncClient(
             timeout=None, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
@@ -49,19 +49,24 @@ class LlamaCpp:
 
 
 @contextlib.contextmanager
-def start_llama_cpp(gguf_file: Path) -> Iterator[LlamaCpp]:
+def start_llama_cpp(
+    name: str, gguf_file: Path, context: int, draft: Path | None = None
+) -> Iterator[LlamaCpp]:
+    """It has 16 slots, or fewer if each must hold a longer `context`."""
     [port] = free_ports(1)
     flags = {"model": gguf_file, "host": LOOPBACK, "port": port, "threads": usable_cores()}
-    flags |= {"parallel": SLOTS, "ctx-size": SLOTS * SLOT_TOKENS}
+    flags |= {"parallel": CACHE_TOKENS // max(context, SLOT_TOKENS), "ctx-size": CACHE_TOKENS}
+    if draft:
+        flags |= {"spec-type": "draft-simple", "model-draft": draft}
     command = [str(part) for name, value in flags.items() for part in (f"--{name}", value)]
     url = f"http://{LOOPBACK}:{port}"
-    with subprocess.Popen([built_server(), *command, "--log-disable"]) as process:
+    with subprocess.Popen([built("llama-server"), *command, "--log-disable"]) as process:
         try:
             while not _is_ready(url):
                 if process.poll() is not None:
                     raise RuntimeError("llama-server did not start")
                 time.sleep(0.1)
-            yield LlamaCpp(ServerProcess(process.pid, url))
+            yield LlamaCpp(ServerProcess(process.pid, url), name)
         finally:
             process.terminate()
 

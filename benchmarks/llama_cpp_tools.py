@@ -1,8 +1,9 @@
-"""llama.cpp's own tools: its server, built for this processor, and its converter of models."""
+"""llama.cpp's own tools: its programs, built for this processor, and its converter of models."""
 
 import subprocess
 import sys
 import tarfile
+import zlib
 from pathlib import Path
 
 from torchberry.api.machine import usable_cores
@@ -15,22 +16,31 @@ CMAKE = Path(sys.executable).with_name("cmake")
 OPTIONS = ("GGML_NATIVE=ON", "LLAMA_USE_PREBUILT_UI=OFF", "LLAMA_OPENSSL=OFF")
 
 
-def built_server() -> Path:
+def built(tool: str) -> Path:
     """The first call takes some ten minutes. Remove FOLDER when the processor changes."""
     build = PACKAGE / "native"
-    if not (server := build / "bin" / "llama-server").exists():
+    if not (program := build / "bin" / tool).exists():
         options = (f"-D{option}" for option in (*OPTIONS, "CMAKE_BUILD_TYPE=Release"))
         _run(CMAKE, "-S", _source(), "-B", build, *options)
-        _run(CMAKE, "--build", build, "--target", server.name, "--parallel", usable_cores())
-    return server
+        _run(CMAKE, "--build", build, "--target", tool, "--parallel", usable_cores())
+    return program
 
 
-def write_gguf(model: Path, out: Path, kind: str) -> None:
-    """`kind` is f16, bf16 or q8_0."""
-    converter = _source() / "convert_hf_to_gguf.py"
-    # It expects Qwen 3.5's head for drafting, which its server does not use by default.
-    flags = ["--no-mtp"] if "qwen3_5" in (model / "config.json").read_text() else []
-    _run(sys.executable, converter, model, "--outfile", out, "--outtype", kind, *flags)
+def gguf_of(model: Path, kind: str) -> Path:
+    """`kind` is F16, BF16, Q8_0, Q4_0 or Q4_K_M. The file is kept in FOLDER."""
+    config = model / "config.json"
+    key = zlib.crc32(f"{model.resolve()} {config.stat().st_mtime}".encode())
+    if (file := FOLDER / f"{key:08x}-{kind}.gguf").exists():
+        return file
+    unfinished = file.with_suffix(".part")
+    if kind.startswith("Q4"):
+        _run(built("llama-quantize"), gguf_of(model, "F16"), unfinished, kind)
+    else:
+        # It expects Qwen 3.5's head for drafting, which its server does not use by default.
+        flags = ["--no-mtp"] if "qwen3_5" in config.read_text() else []
+        flags += ["--outfile", str(unfinished), "--outtype", kind.lower()]
+        _run(sys.executable, _source() / "convert_hf_to_gguf.py", model, *flags)
+    return unfinished.replace(file)
 
 
 def _source() -> Path:

@@ -19,10 +19,9 @@ BATCH_TOKENS = 1024
 
 
 class OpenVino(Stepped):
-    name = "OpenVINO GenAI"
-
-    def __init__(self, model: str, gguf_file: Path) -> None:
+    def __init__(self, name: str, model: str, gguf_file: Path) -> None:
         super().__init__(model)
+        self.name = name
         settings = openvino_genai.SchedulerConfig()
         settings.enable_prefix_caching = True
         settings.cache_size = CACHE_GIGABYTES

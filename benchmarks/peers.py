@@ -2,26 +2,37 @@
 
 import asyncio
 import contextlib
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import median
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Protocol
 
 import typer
 
 from benchmarks.bare import BareEngine
 from benchmarks.llama_cpp import start_llama_cpp
-from benchmarks.llama_cpp_tools import write_gguf
+from benchmarks.llama_cpp_tools import gguf_of
 from benchmarks.openvino_peer import OPENVINO_READS, OpenVino
 from benchmarks.ours import start_torchberry
-from benchmarks.workloads import WORKLOADS, Contender, Round, run_round, warm_up
-from torchberry.api.archive import EngineSettings
+from benchmarks.workloads import (
+    LONG_WORKLOADS,
+    WORKLOADS,
+    Contender,
+    Round,
+    Workload,
+    run_round,
+    warm_up,
+)
+from torchberry.api.archive import EngineSettings, Quantization
+from torchberry.cli.models.sources import Source, fetch
 from torchberry.engine.network.checkpoint import open_checkpoint
 
+LLAMA_CPP_KINDS = {None: ("F16",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
+OPENVINO_KINDS = {None: ("F16",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q8_0")}
+FEW_REQUESTS = 30
+"""To warm up those that have no JVM."""
 IDLE_SECONDS = 5
 FAR_BEHIND = 2.5
-"""A peer so many times slower than the other in the first round runs no more of them."""
+"""A peer so many times slower than the fastest in the first round runs no more of them."""
 
 
 class TextContender(Contender, Protocol):
@@ -30,27 +41,44 @@ class TextContender(Contender, Protocol):
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    quantize: Literal["int8"] | None = None,
-    workload: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
+    quantize: Quantization | None = None,
+    draft: Annotated[str | None, typer.Option(help="Without one, nobody speculates.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="Default: SOLO, CROWD, SHARED.")
+    ] = None,
     rounds: int = 5,
 ) -> None:
-    flags = ["--no-speculation", *(["--quantize", quantize] if quantize else [])]
-    bare = BareEngine(model, EngineSettings(quantize=quantize, speculation=False))
+    workloads = {name: (WORKLOADS | LONG_WORKLOADS)[name] for name in workload or WORKLOADS}
+    context = max(each.prompt_tokens + 2 * each.output_tokens for each in workloads.values())
+    if "LONG" in workloads and any(each.clients > 1 for each in workloads.values()):
+        raise typer.BadParameter("LONG leaves llama.cpp too few slots for a crowd. Run it apart.")
+    flags = ["--draft", draft] if draft else ["--no-speculation"]
+    flags += ["--quantize", quantize] if quantize else []
+    draft_folder = fetch(Source(draft)).folder if draft else None
+    own = EngineSettings(
+        quantize=quantize, speculation=bool(draft), draft=draft and str(draft_folder)
+    )
+    bare = BareEngine(model, own)
+    description = bare.model.runner.info.description
+    # llama.cpp is fastest with bfloat16 where the processor multiplies it. OpenVINO reads none.
+    kinds = ("BF16",) if not quantize and "BF16" in description else LLAMA_CPP_KINDS[quantize]
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # llama.cpp is fastest with bfloat16 where the processor multiplies it. OpenVINO reads none.
-        usual = "q8_0" if quantize else "f16"
-        native = "bf16" if not quantize and "BF16" in bare.model.runner.info.description else usual
-        for kind in {usual, native}:
-            write_gguf(bare.folder, folder / f"{kind}.gguf", kind)
         ours = stack.enter_context(start_torchberry(model, *flags))
-        llama = stack.enter_context(start_llama_cpp(folder / f"{native}.gguf"))
-        print(f"\n{model}, {bare.model.runner.info.description}\n")
-        peers: list[TextContender] = [llama]
+        starts = [(f"llama.cpp {kind}", gguf_of(bare.folder, kind), None) for kind in kinds]
+        if draft_folder:
+            name, file, _ = starts[0]
+            starts.append((f"{name} with the draft", file, gguf_of(draft_folder, "Q8_0")))
+        llamas = [
+            stack.enter_context(start_llama_cpp(name, file, context, its_draft))
+            for name, file, its_draft in starts
+        ]
+        peers: list[TextContender] = [*llamas]
         if open_checkpoint(bare.folder).config.model_type in OPENVINO_READS:
-            peers.append(OpenVino(model, folder / f"{usual}.gguf"))
-        asyncio.run(_compare(model, ours, bare, peers, workload or list(WORKLOADS), rounds))
-        for server in (ours, llama):
+            for kind in OPENVINO_KINDS[quantize]:
+                peers.append(OpenVino(f"OpenVINO {kind}", model, gguf_of(bare.folder, kind)))
+        print(f"\n{model}, {description}\n")
+        asyncio.run(_compare(model, ours, bare, peers, workloads, rounds))
+        for server in (ours, *llamas):
             print(f"Peak memory of {server.name}: {server.process.peak_bytes() / 1e6:,.0f} MB")
         idle = ours.process.idle_share_of_a_core(IDLE_SECONDS)
         print(f"Idle, {ours.name} uses {idle:.1%} of a core.")
@@ -61,23 +89,25 @@ async def _compare(
     ours: TextContender,
     bare: TextContender,
     peers: list[TextContender],
-    names: list[str],
+    workloads: dict[str, Workload],
     rounds: int,
 ) -> None:
     everyone = [ours, *peers, bare]
     texts = {each.name: await each.complete("The capital of France is", 2) for each in everyone}
     if len(set(texts.values())) != 1:
         raise RuntimeError(f"They do not run the same model: {texts}")
-    for each in everyone:
-        await warm_up(each)
+    await warm_up(ours)
+    for each in (*peers, bare):
+        await warm_up(each, FEW_REQUESTS)
     columns = [each.name for each in everyone]
     columns += ["Over the faster peer", "Share of bare", "First token, ms"]
     print(f"| Tokens/s | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-    for name in names:
-        results = await _alternate(model, name, everyone, peers, rounds)
+    for name, workload in workloads.items():
+        results = await _alternate(model, name, workload, everyone, peers, rounds)
         speeds = {each: median(r.tokens_per_second for r in own) for each, own in results.items()}
         cells = [
-            f"{speeds[each]:,.0f}" + " (one round)" * (len(own) < rounds)
+            f"{speeds[each]:,.{(speeds[each] < 100) + (speeds[each] < 10)}f}"
+            + " (one round)" * (len(own) < rounds)
             for each, own in results.items()
         ]
         cells.append(f"{speeds[ours.name] / max(speeds[peer.name] for peer in peers):.2f}")
@@ -88,13 +118,18 @@ async def _compare(
 
 
 async def _alternate(
-    model: str, name: str, servers: Sequence[Contender], peers: Sequence[Contender], rounds: int
+    model: str,
+    name: str,
+    workload: Workload,
+    servers: Sequence[Contender],
+    peers: Sequence[Contender],
+    rounds: int,
 ) -> dict[str, list[Round]]:
     results: dict[str, list[Round]] = {server.name: [] for server in servers}
     for number in range(rounds):
         for server in servers:
             seed = f"{name} {number}"
-            results[server.name].append(await run_round(server, model, WORKLOADS[name], seed))
+            results[server.name].append(await run_round(server, model, workload, seed))
         first = {peer.name: results[peer.name][0].tokens_per_second for peer in peers}
         behind = {peer for peer, own in first.items() if own * FAR_BEHIND < max(first.values())}
         servers = [server for server in servers if server.name not in behind]

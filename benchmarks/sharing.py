@@ -52,7 +52,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 9) ->
 
 def _step_of_16_streams(folder: Path) -> Callable[[], object]:
     checkpoint, kernel = open_checkpoint(folder), binding.instruction_sets()[0]
-    runner = CpuRunner(program_of(checkpoint), checkpoint, kernel, usable_cores())
+    runner = CpuRunner(
+        program_of(checkpoint), checkpoint, binding.Workspace(kernel, usable_cores())
+    )
     runner.allocate(Capacity.of_each(16 * 8))
     tokens, tables = list(range(1000, 1097)), [[*range(8 * n, 8 * n + 8)] for n in range(16)]
     runner.run(StepInput.of([Segment(tokens, 0, 96, pages, 0) for pages in tables]))

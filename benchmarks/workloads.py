@@ -2,20 +2,22 @@
 
 import asyncio
 import functools
+import itertools
 import random
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
+from benchmarks.questions import QUESTIONS
 from torchberry.api.model_files import TOKENIZER
 from torchberry.cli.models.sources import Source, fetch
-
-WARMING_TOKENS = range(1000, 1300)
 
 
 class Contender(Protocol):
@@ -35,6 +37,8 @@ class Workload:
     """A prefix in common, which is sent once beforehand."""
     mixed: bool = False
     """Each prompt and output is from a quarter of its length to the whole."""
+    questions: int = 0
+    """One client asks so many in turn, through the chat template."""
 
 
 WORKLOADS = {
@@ -42,6 +46,11 @@ WORKLOADS = {
     "CROWD": Workload(clients=16, prompt_tokens=64, output_tokens=64),
     "SHARED": Workload(clients=16, prompt_tokens=16, output_tokens=32, shared_tokens=768),
 }
+LONG_WORKLOADS = {
+    "LONG": Workload(clients=1, prompt_tokens=2000, output_tokens=16),
+    "CHAT": Workload(clients=1, prompt_tokens=0, output_tokens=128, questions=4),
+}
+"""They run only when asked for."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +62,25 @@ class Round:
 
 
 @functools.cache
+def _folder(model: str) -> Path:
+    return fetch(Source(model)).folder
+
+
+@functools.cache
 def prose(model: str) -> list[int]:
     """Python's manual. After random ids a model repeats itself, which flatters speculation."""
-    tokenizer = Tokenizer.from_file(str(fetch(Source(model)).folder / TOKENIZER))
+    tokenizer = Tokenizer.from_file(str(_folder(model) / TOKENIZER))
     paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
     return list(tokenizer.encode("\n".join(dict.fromkeys(paragraphs))).ids)
 
 
 async def run_round(server: Contender, model: str, workload: Workload, seed: str) -> Round:
-    """Each seed gives passages that start at other places, so no cache has seen them."""
+    """Each seed gives passages that start at other places, so no cache has seen them.
+
+    It ends with the round's number.
+    """
+    if workload.questions:
+        return await _chat_round(server, model, workload, number=int(seed.split()[-1]))
     rng, text = random.Random(seed), prose(model)
 
     def passage(count: int) -> list[int]:
@@ -87,9 +106,19 @@ async def run_round(server: Contender, model: str, workload: Workload, seed: str
     return Round(sum(tokens for _, tokens in requests) / seconds, median(waits))
 
 
-async def warm_up(server: Contender) -> None:
+async def _chat_round(server: Contender, model: str, workload: Workload, number: int) -> Round:
+    tokenizer, count = AutoTokenizer.from_pretrained(_folder(model)), workload.questions
+    asked = itertools.islice(itertools.cycle(QUESTIONS), number * count, (number + 1) * count)
+    chats = [[{"role": "user", "content": question}] for question in asked]
+    prompts: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True)
+    began = time.perf_counter()
+    waits = [await _client(server, ids, workload.output_tokens) for ids in prompts.input_ids]
+    return Round(count * workload.output_tokens / (time.perf_counter() - began), median(waits))
+
+
+async def warm_up(server: Contender, requests: int = 300) -> None:
     """A JVM interprets its first few hundred calls, at some three times the cost."""
-    for token in WARMING_TOKENS:
+    for token in range(1000, 1000 + requests):
         await _client(server, [token], 1)
 
 

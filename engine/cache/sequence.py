@@ -120,7 +120,7 @@ class Sequence:
         return self._segment(self.tokens, end, end == len(self.tokens))
 
     def segment_with(self, draft: list[int]) -> Segment:
-        """The last token and a draft of the next ones, which must fit the rest of its page."""
+        """The last token and a draft of the next ones."""
         tokens = self.tokens + draft
         return self._segment(tokens, len(tokens), 1 + len(draft))
 

@@ -6,7 +6,8 @@ from collections import Counter, deque
 from torchberry.api.events import Accepted
 from torchberry.api.requests import Generate
 from torchberry.engine.cache.manager import CacheManager
-from torchberry.engine.core.drafter import PromptLookupDrafter
+from torchberry.engine.core.drafter import Drafter, PromptLookupDrafter
+from torchberry.engine.core.model_drafter import ModelDrafter
 from torchberry.engine.core.step_loop import StepLoop
 from torchberry.engine.inputs.plan import plan_generation
 from torchberry.engine.loading.model import LoadedModel
@@ -21,6 +22,12 @@ from torchberry.engine.tasks.task import Outlet, Task
 
 def samples_on_device(info: RunnerInfo) -> bool:
     return info.runs_ahead or info.device.type != "cpu"
+
+
+def _drafter_of(model: LoadedModel) -> Drafter:
+    if model.draft:
+        return ModelDrafter(model.draft, model.capacity.pages, model.vocabulary)
+    return PromptLookupDrafter()
 
 
 def prepare(
@@ -43,7 +50,7 @@ class Batcher:
         )
         on_device = samples_on_device(model.runner.info)
         sampler = (DeviceSampler if on_device else HostSampler)(model.vocabulary, model.tokenizer)
-        drafter = PromptLookupDrafter() if model.speculates and not on_device else None
+        drafter = _drafter_of(model) if model.speculates and not on_device else None
         self._loop = StepLoop(model.runner, self.scheduler, sampler, drafter)
         self._max_running = max_running
         self._queue: deque[Task] = deque()

@@ -5,16 +5,28 @@ speculation changes no result.
 """
 
 import itertools
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.scheduling.scheduler import Batch
 
 MATCH_LENGTHS = (3, 4, 6, 9, 16)
 
 
+class Room(NamedTuple):
+    """For a sequence's tokens after its next."""
+
+    in_step: int
+    in_all: int
+
+
 class Drafter(Protocol):
-    def draft(self, sequence: Sequence, batch_size: int) -> list[int]: ...
+    def drafts(self, rooms: dict[Sequence, Room], batch: Batch) -> dict[Sequence, list[int]]:
+        """For some of the batch's sequences that are decoding. A draft may be cut short."""
+
+    def ran(self, rows: int, seconds: float) -> None:
+        """Is told how long each step took."""
 
 
 class PromptLookupDrafter:
@@ -24,7 +36,13 @@ class PromptLookupDrafter:
         # Tokens are kept as characters, which Python searches quickly.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
-    def draft(self, sequence: Sequence, batch_size: int) -> list[int]:
+    def drafts(self, rooms: dict[Sequence, Room], batch: Batch) -> dict[Sequence, list[int]]:
+        return {sequence: self._draft(sequence, len(batch)) for sequence in rooms}
+
+    def ran(self, rows: int, seconds: float) -> None:
+        """Its drafts cost nothing to make."""
+
+    def _draft(self, sequence: Sequence, batch_size: int) -> list[int]:
         """The longer the match and the emptier the batch, the longer the draft."""
         tokens, text = sequence.tokens, self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, tokens[len(text) :]))

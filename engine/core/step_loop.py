@@ -22,17 +22,14 @@ import torch
 from torchberry.api.errors import ErrorCode, error
 from torchberry.engine.cache.keepers import Copy
 from torchberry.engine.cache.sequence import Sequence
-from torchberry.engine.cache.spec import PAGE_SIZE
-from torchberry.engine.core.drafter import Drafter
+from torchberry.engine.core.drafter import Drafter, Room
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.step import Carried, StepInput
 from torchberry.engine.sampling.interface import Sampler, Samples
-from torchberry.engine.scheduling.budget import PrefillBudget
+from torchberry.engine.scheduling.budget import DRAFT_ROWS, PrefillBudget
 from torchberry.engine.scheduling.scheduler import Batch, Scheduler
 from torchberry.engine.tasks.task import Task
 
-DRAFT_ROWS = 16
-"""Up to so many rows, a step's time goes mostly on reading the weights, and drafts ride along."""
 PLACEHOLDER = 0
 """A sequence's last token while the next step is launched, if only the device knows it yet."""
 
@@ -79,7 +76,7 @@ class StepLoop:
         ahead = self._add_placeholders()
         batch, copies = self._scheduler.schedule(budget.tokens, paused, budget.sequences)
         if self._drafter and batch:
-            _add_drafts(self._drafter, batch, owners)
+            self._add_drafts(self._drafter, batch, owners)
         began = time.perf_counter()
         logits = self._run(batch, copies, ahead) if batch else None
         for sequence in ahead:
@@ -106,6 +103,20 @@ class StepLoop:
                     sequence.tokens.append(PLACEHOLDER)
                     ahead[sequence] = row
         return ahead
+
+    def _add_drafts(self, drafter: Drafter, batch: Batch, owners: dict[Sequence, Task]) -> None:
+        share = (DRAFT_ROWS - sum(map(len, batch.values()))) // len(batch)
+        if share < 1:
+            return
+        left = {each: owners[each].room_after_next(each) for each in batch if each.pending == 1}
+        rooms = {each: Room(min(share, count), count) for each, count in left.items() if count}
+        drafts = {each: known for each in rooms if (known := owners[each].forced_tokens(each))}
+        drafts |= drafter.drafts({each: rooms[each] for each in rooms if each not in drafts}, batch)
+        for sequence, draft in drafts.items():
+            draft = draft[: rooms[sequence].in_step]
+            # It takes only pages that are to spare. After a wrong draft they serve later tokens.
+            if draft and self._scheduler.cache.reserve(sequence, 1 + len(draft), []):
+                batch[sequence] = sequence.segment_with(draft)
 
     def _run(
         self, batch: Batch, copies: list[Copy], ahead: dict[Sequence, int]
@@ -148,6 +159,9 @@ class StepLoop:
             return
         launched.samples.wait()
         self._budget.ran(launched.batch, launched.began)
+        if self._drafter:
+            rows = sum(map(len, launched.batch.values()))
+            self._drafter.ran(rows, time.perf_counter() - launched.began)
         for row, (task, sequence, end, drafted) in launched.rows.items():
             if not task.holds(sequence):
                 continue
@@ -171,16 +185,3 @@ class StepLoop:
             if owners[sequence].holds(sequence):
                 message = "The GPU has too little free memory for this request."
                 owners[sequence].fail(error(ErrorCode.OVERLOADED, message, retry_after_seconds=1))
-
-
-def _add_drafts(drafter: Drafter, batch: Batch, owners: dict[Sequence, Task]) -> None:
-    """They stay inside their sequence's last page, so a wrong one has nothing to give back."""
-    share = (DRAFT_ROWS - sum(map(len, batch.values()))) // len(batch)
-    if share < 1:
-        return
-    for sequence, segment in batch.items():
-        task = owners[sequence]
-        room = min(share, -segment.end % PAGE_SIZE, task.room_after_next(sequence))
-        if room and sequence.pending == 1:
-            draft = task.forced_tokens(sequence) or drafter.draft(sequence, len(batch))
-            batch[sequence] = sequence.segment_with(draft[:room]) if draft else segment

@@ -174,6 +174,7 @@ class Workspace:
     def __init__(self, instruction_set: str, threads: int) -> None:
         kernel = library()
         assert kernel is not None
+        self.instruction_set, self.threads = instruction_set, threads
         space = kernel.open_workspace(threads)
         # Not at exit: the engine's thread may be in the middle of a step then.
         weakref.finalize(self, kernel.close_workspace, space).atexit = False

@@ -30,7 +30,7 @@ def pack(
 
 def in_panels(values: torch.Tensor, gated: bool) -> torch.Tensor:
     """[outputs, ...] as [panel, PANEL, ...]. A gated panel is 16 gates and their 16 ups."""
-    parts = values.unflatten(0, (1 + gated, -1))
+    parts: torch.Tensor = values.unflatten(0, (1 + gated, -1))
     width = PANEL // len(parts)
     padding = parts.new_zeros((len(parts), -parts.shape[1] % width, *parts.shape[2:]))
     parts = torch.cat([parts, padding], 1).unflatten(1, (-1, width))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchberry.engine.kernel import binding
+from torchberry.engine.kernel.packing import multiply, pack
 from torchberry.engine.loading.plan import LoadPlan
 from torchberry.engine.loading.small_program import RandomCheckpoint, small_program
 from torchberry.engine.network.checkpoint import Checkpoint
@@ -17,8 +18,8 @@ from torchberry.engine.runners.trial import CAPACITY, difference, trial_logits
 from torchberry.engine.sampling.probs import Probs
 
 TOLERANCES = {torch.float32: 0.001, torch.float16: 0.01, torch.bfloat16: 0.05}
-INT8_TOLERANCE = 0.12
-"""Each is about twice what rounding gives, or more. Skipping one page gives 0.2 or more."""
+QUANTIZED_TOLERANCE = 0.12
+"""Each is above what rounding gives, by twice or more. Skipping one page gives 0.2 or more."""
 
 log = logging.getLogger("torchberry")
 
@@ -30,7 +31,10 @@ def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     checkpoint = RandomCheckpoint(Path(), None, {}, dtype)
     failed: list[str] = []
     for kernel in plan.kernels:
-        fault = _fault_in_steps(kernel, program, checkpoint, plan.settings.quantize)
+        # 4-bit rounding would hide faults in the rest of a step, so those products are tried alone.
+        quantize = plan.settings.quantize
+        fault = _fault_in_steps(kernel, program, checkpoint, quantize and "int8")
+        fault = fault or (_fault_in_int4(kernel) if quantize == "int4" else None)
         if not (fault := fault or _fault_in_sampling(kernel)):
             return kernel, failed
         log.warning("The %s kernel failed its check: its %s.", kernel, fault)
@@ -41,12 +45,20 @@ def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
 def _fault_in_steps(
     kernel: str, program: Program, checkpoint: Checkpoint, quantize: str | None
 ) -> str | None:
-    fast = CpuRunner(program, checkpoint, kernel, 2, quantize)
+    fast = CpuRunner(program, checkpoint, binding.Workspace(kernel, 2), quantize)
     plain = TorchRunner(program, checkpoint, torch.device("cpu"), torch.float32)
     fast.allocate(CAPACITY)
     plain.allocate(CAPACITY)
-    tolerance = INT8_TOLERANCE if quantize else TOLERANCES[checkpoint.dtype]
+    tolerance = QUANTIZED_TOLERANCE if quantize else TOLERANCES[checkpoint.dtype]
     return difference(trial_logits(fast), trial_logits(plain), tolerance)
+
+
+def _fault_in_int4(kernel: str) -> str | None:
+    generator, workspace = torch.Generator().manual_seed(0), binding.Workspace(kernel, 2)
+    weight, x = (torch.randn(rows, 600, generator=generator) for rows in (512, 32))
+    matrix = pack(workspace, weight, binding.WeightFormat.INT4)
+    found = torch.cat([multiply(workspace, matrix, rows) for rows in x.split([1, 3, 28])])
+    return difference(found, x @ weight.T, QUANTIZED_TOLERANCE)
 
 
 def _fault_in_sampling(kernel: str) -> str | None:

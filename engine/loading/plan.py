@@ -2,9 +2,10 @@
 
 import enum
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from msgspec import structs
 
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
@@ -16,7 +17,6 @@ from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.network.ops import Unsupported
 from torchberry.engine.network.program import Program
 from torchberry.engine.runners import cpu, plain_torch
-from torchberry.engine.runners.cpu import bytes_per_weight
 from torchberry.engine.runners.cuda import trial
 
 NO_KERNEL = "torch"
@@ -66,11 +66,12 @@ class LoadPlan:
     @property
     def weight_bytes(self) -> int:
         """On each of its devices."""
-        each: float = self.dtype.itemsize
-        if self.path is ServingPath.KERNEL:
-            each = bytes_per_weight(self.kernels[0], self.dtype, self.settings.quantize)
+        if self.program and self.path is ServingPath.KERNEL:
+            return cpu.weight_bytes(
+                self.program, self.kernels[0], self.dtype, self.settings.quantize
+            )
         sharers = self.settings.tensor_parallel if self.device.type == "cuda" else 1
-        return int(self.checkpoint.parameters * each / sharers)
+        return self.checkpoint.parameters * self.dtype.itemsize // sharers
 
     @property
     def summary(self) -> str:
@@ -92,8 +93,12 @@ def plan_loading(
     kernels = _kernels_named(settings.kernel) if kernels is None else kernels
     plan = _plan(checkpoint, settings, device, [] if tries_triton(device) else kernels)
     advice = "Free some, or serve a smaller model"
-    if plan.path is ServingPath.KERNEL and not settings.quantize:
-        advice = f"With --quantize int8 it takes {checkpoint.parameters / 1e9:.1f} GB"
+    if plan.path is ServingPath.KERNEL and settings.quantize != "int4":
+        int8, int4 = (
+            replace(plan, settings=structs.replace(settings, quantize=name)).weight_bytes / 1e9
+            for name in ("int8", "int4")
+        )
+        advice = f"With --quantize int8 it takes {int8:.1f} GB, and with int4 {int4:.1f} GB"
     elif plan.dtype == torch.float32:
         advice = "--dtype bfloat16 takes half of what float32 does"
     spare_memory(device, plan.weight_bytes, advice)
@@ -127,6 +132,8 @@ def _plan(
         plan = LoadPlan(checkpoint, settings, device, kernels, path, program, None)
     _check_precision(plan)
     _check_context(checkpoint, settings)
+    if settings.draft:
+        _check_drafts(plan)
     if plan.lacking and settings.tensor_parallel > 1:
         raise ModelLoadError(
             f"--tensor-parallel is for the native runner, which lacks {plan.lacking}"
@@ -146,6 +153,15 @@ def _check_precision(plan: LoadPlan) -> None:
         }
         why = next((each for each, stands in obstacles.items() if stands), "none is in use here")
         raise ModelLoadError(f"--quantize {quantize} is for the native CPU kernel, and {why}")
+
+
+def _check_drafts(plan: LoadPlan) -> None:
+    if not plan.settings.speculation:
+        raise ModelLoadError("--draft and --no-speculation contradict each other. Give one")
+    if not plan.program or plan.path is not ServingPath.KERNEL:
+        raise ModelLoadError(f"--draft is for the native CPU kernel, not for {plan.path.value}")
+    if plan.program.state_size:
+        raise ModelLoadError("--draft cannot be used with recurrent layers, which cannot go back")
 
 
 def _check_context(checkpoint: Checkpoint, settings: EngineSettings) -> None:

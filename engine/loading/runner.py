@@ -8,6 +8,7 @@ from torchberry.api.errors import ModelLoadError
 from torchberry.api.machine import usable_cores
 from torchberry.engine.devices.cuda import use_gpu
 from torchberry.engine.kernel import binding
+from torchberry.engine.loading.int4 import int4_matrices
 from torchberry.engine.loading.kernel_check import first_sound_kernel
 from torchberry.engine.loading.plan import LoadPlan, ServingPath, plan_loading
 from torchberry.engine.runners.cpu import CpuRunner
@@ -56,8 +57,10 @@ def _load(plan: LoadPlan, kernel: str | None, threads: int) -> Runner:
         each = max(1, threads // ranks)
         return Leader(Group(checkpoint, dtype, _devices(device, ranks), each, uses_triton))
     if kernel:
+        workspace, quantize = binding.Workspace(kernel, threads), plan.settings.quantize
+        packed = int4_matrices(plan.program, checkpoint, workspace) if quantize == "int4" else {}
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
-        return CpuRunner(plan.program, checkpoint, kernel, threads, plan.settings.quantize, dtype)
+        return CpuRunner(plan.program, checkpoint, workspace, quantize, dtype, packed)
     plain = TorchRunner(plan.program, checkpoint, device, dtype)
     return fastest(plain) if uses_triton else plain
 

@@ -60,6 +60,8 @@ class Program:
         self.vectors = list(dict.fromkeys(_vectors(self.ops)))
         self.linears = dict(_linears(self.ops))
         """With the activation that gates each."""
+        self.tables = {op.weight for op in self.ops if isinstance(op, EmbedOp | LogitsOp)}
+        """Those with a row for each token."""
         self.routers = {op.experts.router for op in self.ops if isinstance(op, ExpertsOp)}
 
     @property
@@ -104,8 +106,12 @@ class Program:
             matrices[linear] = keep(linear)
             if checkpoint.tensors:  # a made-up one has none, and is no part of the model's loading
                 report_progress(len(matrices), len(self.linears))
-        vectors = {vector: vector.read(checkpoint).to(device) for vector in self.vectors}
-        return Weights(matrices, vectors)
+        return Weights(matrices, self.load_vectors(checkpoint, device))
+
+    def load_vectors(
+        self, checkpoint: Checkpoint, device: torch.device
+    ) -> dict[Vector, torch.Tensor]:
+        return {vector: vector.read(checkpoint).to(device) for vector in self.vectors}
 
 
 def _linears(ops: list[Op]) -> Iterator[tuple[Linear, str | None]]:

@@ -23,6 +23,8 @@ from torchberry.engine.runners.step import StepInput, StepOutput
 FASTEST_FORMATS = FORMATS | {torch.bfloat16: WeightFormat.CODED_BFLOAT16}
 FLOATS, FIXED_POINT = (KvFormat(size, multiple=16, scale_bytes=4) for size in (4, 2))
 """As kernel/src/cache.h lays them out."""
+UNCODED_KERNELS = ("portable", "NEON dotprod")
+INT4_BITS = 4.25
 STATE_STRIP = 32
 """As kernel/src/recurrent.h lays a state out."""
 WARM_BYTES = 256 << 20
@@ -36,9 +38,18 @@ def lacks(program: Program) -> str | None:
     return program.activation_outside(ACTIVATIONS)
 
 
-def bytes_per_weight(kernel: str, dtype: torch.dtype, quantize: str | None) -> float:
-    coded = dtype == torch.bfloat16 and kernel != "portable"
-    return 1 if quantize else 1.5 if coded else dtype.itemsize
+def takes_int4(program: Program, linear: Linear) -> bool:
+    """The others are small, or feel rounding the most."""
+    return linear not in program.tables and linear not in program.routers and linear.outputs > 32
+
+
+def weight_bytes(program: Program, kernel: str, dtype: torch.dtype, quantize: str | None) -> int:
+    coded = dtype == torch.bfloat16 and kernel not in UNCODED_KERNELS
+    size = program.parameters * (1 if quantize else 1.5 if coded else dtype.itemsize)
+    if quantize == "int4":
+        narrow = (each for each in program.linears if takes_int4(program, each))
+        size -= sum(each.outputs * each.inputs for each in narrow) * (1 - INT4_BITS / 8)
+    return int(size)
 
 
 class CpuRunner:
@@ -46,12 +57,14 @@ class CpuRunner:
         self,
         program: Program,
         checkpoint: Checkpoint,
-        kernel: str,
-        threads: int,
+        workspace: binding.Workspace,
         quantize: str | None = None,
         dtype: torch.dtype | None = None,
+        packed: dict[Linear, CMatrix] | None = None,
     ) -> None:
-        self._workspace = binding.Workspace(kernel, threads)
+        """`packed` has any matrices that are in their panels already."""
+        self.workspace, self._quantize, self._packed = workspace, quantize, packed or {}
+        kernel, threads = workspace.instruction_set, workspace.threads
         self._dtype = dtype or checkpoint.dtype
         self._format = WeightFormat.INT8 if quantize else FASTEST_FORMATS[self._dtype]
         self.info = RunnerInfo(
@@ -59,7 +72,7 @@ class CpuRunner:
             + "s" * (threads > 1)
             + f", {quantize}" * bool(quantize),
             device=torch.device("cpu"),
-            weight_bytes=int(program.parameters * bytes_per_weight(kernel, self._dtype, quantize)),
+            weight_bytes=weight_bytes(program, kernel, self._dtype, quantize),
             cache=program.cache_spec(
                 FLOATS if self._format == WeightFormat.FLOAT32 else FIXED_POINT
             ),
@@ -93,12 +106,14 @@ class CpuRunner:
         arrays = step.tokens, step.positions, step.spans, *blocks, step.wanted, replaced, vectors
         flat = binding.CStepInput(*counts, *(values.buffer_info()[0] for values in arrays))
         logits = np.empty((len(step.wanted), self._program.padded_logit_width), np.float32)
-        self._workspace.step(self._program.struct, flat, logits.ctypes.data)
+        self.workspace.step(self._program.struct, flat, logits.ctypes.data)
         return StepOutput(torch.from_numpy(logits[:, : self.info.logit_width]))
 
     def _pack(self, program: Program, checkpoint: Checkpoint, linear: Linear) -> CMatrix:
         gated = bool(program.linears[linear])
-        if codes := linear.read_codes(checkpoint):
+        if linear in self._packed:
+            packed = self._packed[linear]
+        elif codes := linear.read_codes(checkpoint):
             packed = pack_codes(
                 codes.kind, codes.codes, codes.run, codes.scales, codes.zeros, gated
             )
@@ -107,7 +122,9 @@ class CpuRunner:
         else:
             # A router is small, and rounding its scores would choose other experts.
             format = WeightFormat.FLOAT32 if linear in program.routers else self._format
-            packed = pack(self._workspace, linear.read(checkpoint).to(self._dtype), format, gated)
+            if self._quantize == "int4" and takes_int4(program, linear):
+                format = WeightFormat.INT4
+            packed = pack(self.workspace, linear.read(checkpoint).to(self._dtype), format, gated)
         if (bias := linear.read_bias(checkpoint)) is not None:
             packed.point(bias=in_panels(bias.float(), gated))
         packed.scale = linear.scale

@@ -16,7 +16,7 @@ from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import replace_rows, upload
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.ops import Attention, Convolution, DeltaRule, Experts
-from torchberry.engine.network.program import Program
+from torchberry.engine.network.program import Program, Weights
 from torchberry.engine.network.weights import Linear, Norm, Vector
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.kv_tensors import KvTensors
@@ -59,7 +59,7 @@ class TorchRunner:
             logit_width=program.logit_width,
             runs_ahead=device.type != "cpu",
         )
-        self.weights = program.load(checkpoint, device, partial(self._keep, checkpoint))
+        self.weights = self._load(checkpoint)
         rotaries = {each.rotary for each in program.attentions if each.rotary}
         self.frequencies = {rotary: rotary.frequencies.to(device) for rotary in rotaries}
 
@@ -75,6 +75,9 @@ class TorchRunner:
     def run(self, step: StepInput) -> StepOutput:
         self.kv.copy(step.copies)
         return StepOutput(self.program.network.forward(TorchOps(self, step)))
+
+    def _load(self, checkpoint: Checkpoint) -> Weights[Matrix]:
+        return self.program.load(checkpoint, self.device, partial(self._keep, checkpoint))
 
     def _keep(self, checkpoint: Checkpoint, linear: Linear) -> Matrix:
         """Copies, so that no file stays mapped."""
@@ -107,7 +110,7 @@ class TorchOps:
         if self._step.carried:
             token_ids, sources = self._step.carried
             tokens[self._integers([*sources])] = token_ids[self._integers([*sources.values()])]
-        residual = self._runner.weights.matrices[table].weight[tokens].float() * scale
+        residual = self._matrix(table).weight[tokens].float() * scale
         if replaced_scale and (replaced := self._step.embeddings):
             replace_rows(residual, replaced)
             residual[self._integers([*replaced])] *= replaced_scale
@@ -215,10 +218,11 @@ class TorchOps:
         wanted = self._integers(self._step.wanted if self._runner.rank.leads else [])
         return capped(self.linear(weight, x[wanted], norm=norm), softcap)
 
+    def _matrix(self, linear: Linear) -> Matrix:
+        return self._runner.weights.matrices[linear]
+
     def _product(self, weight: Linear, x: Tensor) -> Tensor:
-        product = functional.linear(
-            x.to(self._runner.dtype), *self._runner.weights.matrices[weight]
-        )
+        product = functional.linear(x.to(self._runner.dtype), *self._matrix(weight))
         return product.float() if weight.scale == 1 else product.float() * weight.scale
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:

@@ -12,6 +12,8 @@ CHUNK_SECONDS = 0.25
 # A prompt with many tokens to go would hold streams to that pace for long, so it takes less.
 LONG_PROMPT, LONG_PROMPT_CHUNK_SECONDS = 512, 0.08
 MIN_PREFILL_TOKENS, MAX_PREFILL_TOKENS = 2 * PAGE_SIZE, 2048
+DRAFT_ROWS = 16
+"""Up to so many rows, a step's time goes mostly on reading the weights, and drafts ride along."""
 RECOVERY_STEPS = 64
 """After memory has run out, a step may take twice as many sequences every so many steps."""
 

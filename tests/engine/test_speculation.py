@@ -44,7 +44,7 @@ def test_pages_filled_by_drafts_serve_the_prefix_cache(subject):
     assert cached.choices[0].tokens == fresh.choices[0].tokens
 
 
-def test_forced_tokens_are_scored_a_page_at_a_time(subject):
+def test_forced_tokens_are_scored_sixteen_at_a_time(subject):
     forced = list(range(100, 164))
     ((tokens,),), steps = run(
         subject.model, completion([1], forced_output_tokens=forced, logprobs=True)

@@ -36,7 +36,7 @@ def runner_for(folder, path, threads=2, quantize=None):
         runner = TorchRunner(program, checkpoint, CPU, torch.float32)
     else:
         with kernel_named(path) as name:
-            runner = CpuRunner(program, checkpoint, name, threads, quantize)
+            runner = CpuRunner(program, checkpoint, binding.Workspace(name, threads), quantize)
     runner.allocate(Capacity.of_each(PAGES))
     return runner
 

@@ -69,5 +69,7 @@ def assert_gives_torchs_logits(runner, program):
 def test_the_kernel_walks_any_program_as_torch_runs_its_network(kernel, seed):
     torch.manual_seed(seed)
     program = Program(RandomNetwork(seed))
-    assert_gives_torchs_logits(CpuRunner(program, CHECKPOINT, kernel, 2), program)
+    assert_gives_torchs_logits(
+        CpuRunner(program, CHECKPOINT, binding.Workspace(kernel, 2)), program
+    )
     assert len(program.buffers) <= 5  # of 10 values

@@ -1,0 +1,56 @@
+"""What a drafted token costs and how often it comes true, as measured while serving."""
+
+import numpy as np
+
+KEPT = 0.98
+"""Of what has been measured, at each new step."""
+BUCKETS, PRIOR_TRIES, TRIES_KEPT = 10, 3, 0.997
+
+
+class StepTime:
+    """A straight line through the recent steps' rows and seconds."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros(5)  # of 1, rows, seconds, rows squared, and rows times seconds
+        self.row_seconds = self._fixed_seconds = 0.0
+
+    def of(self, rows: int) -> float:
+        return self._fixed_seconds + rows * self.row_seconds
+
+    def add(self, rows: int, seconds: float) -> None:
+        seconds = min(seconds, 2 * self.of(rows) or seconds)  # a step may have lost its core
+        self._sums = KEPT * self._sums + (1, rows, seconds, rows * rows, rows * seconds)
+        _, mean_rows, mean, squares, products = (self._sums / self._sums[0]).tolist()
+        # Until steps have differed in size, a row is taken for an eighth of a lone one's step.
+        guess, weight = mean / (7 + mean_rows), 0.25
+        slope = (products - mean_rows * mean + weight * guess) / (squares - mean_rows**2 + weight)
+        self.row_seconds = min(max(slope, guess / 4), mean / mean_rows)
+        self._fixed_seconds = mean - mean_rows * self.row_seconds
+
+
+class Acceptance:
+    """The share of drafts that come true, by how sure the draft model was of them."""
+
+    def __init__(self) -> None:
+        self._hits, self._tries = np.zeros((2, BUCKETS))
+
+    @property
+    def mean(self) -> float:
+        return float(self._hits.sum() + 0.7 * PRIOR_TRIES) / float(self._tries.sum() + PRIOR_TRIES)
+
+    def of(self, probability: float) -> float:
+        hits, tries = self._hits[at := _bucket(probability)], self._tries[at]
+        return float((hits + PRIOR_TRIES * probability**0.5) / (tries + PRIOR_TRIES))
+
+    def add(self, probability: float, came_true: bool) -> None:
+        self._hits[_bucket(probability)] += came_true
+        self._tries[_bucket(probability)] += 1
+
+    def age(self) -> None:
+        """So that drafts which stopped paying are tried again, on later requests."""
+        self._hits *= TRIES_KEPT
+        self._tries *= TRIES_KEPT
+
+
+def _bucket(probability: float) -> int:
+    return min(int(probability * BUCKETS), BUCKETS - 1)

@@ -1,0 +1,30 @@
+"""Loads the smaller model that drafts for a larger one."""
+
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.loading.plan import plan_loading
+from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.runners.cpu import CpuRunner
+
+MIN_SHARED = 0.99
+
+
+def load_draft(folder: Path, target: CpuRunner, pieces: dict[str, int]) -> CpuRunner:
+    """It runs on the target's threads. `pieces` is the target's vocabulary."""
+    try:
+        checkpoint = open_checkpoint(folder)
+        # Its rounding costs a few drafts, and changes no result.
+        settings = EngineSettings(quantize="int8", draft=str(folder))
+        plan = plan_loading(checkpoint, settings, target.info.device)
+        assert plan.program
+        own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()
+        # Models of one family often differ in a few special tokens.
+        if len(own.items() & pieces.items()) < MIN_SHARED * max(len(own), len(pieces)):
+            raise ModelLoadError("its tokenizer is not that of the model")
+    except ModelLoadError as problem:
+        raise ModelLoadError(f"its draft cannot be used, since {problem}") from None
+    return CpuRunner(plan.program, checkpoint, target.workspace, settings.quantize)

@@ -1,0 +1,141 @@
+"""Rounds a model's matrices to 4 bits once, and keeps the result for every later start."""
+
+import fcntl
+import hashlib
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from torchberry.api.model_files import CONFIG
+from torchberry.engine.kernel.binding import CMatrix, WeightFormat, Workspace
+from torchberry.engine.kernel.packing import GROUP, PANEL, pack
+from torchberry.engine.loading import calibration
+from torchberry.engine.network.checkpoint import Checkpoint, report_progress
+from torchberry.engine.network.program import Program
+from torchberry.engine.network.weights import Linear
+from torchberry.engine.runners.cpu import INT4_BITS, takes_int4
+
+LAYOUT = 1
+"""Of a kept file, and of the panels in it. A file of another layout is not found."""
+MAX_SPREAD = 100
+"""Of an input's importance, above or below the median."""
+
+log = logging.getLogger("torchberry")
+
+
+def cache_folder() -> Path:
+    """`torchberry serve` points it into the state folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchberry", "int4")
+
+
+def int4_matrices(
+    program: Program, checkpoint: Checkpoint, workspace: Workspace
+) -> dict[Linear, CMatrix]:
+    """They lie end to end in one block, each as its input scales and then its panels."""
+    linears = [each for each in program.linears if takes_int4(program, each)]
+    sizes = [size for each in linears for size in _sizes(each)]
+    block = torch.from_numpy(np.empty(sum(sizes) + 64, np.uint8))  # numpy asks for huge pages
+    block = block[-block.data_ptr() % 64 :][: sum(sizes)]
+    parts = block.split(sizes)
+    rooms = dict(zip(linears, zip(parts[::2], parts[1::2], strict=True), strict=True))
+
+    file = cache_folder() / f"{_fingerprint(checkpoint, linears)}.bin"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # workers that start together wait for the first
+        if not _read(file, block):
+            _quantize(program, checkpoint, workspace, rooms)
+            _write(file, block)
+
+    matrices = {}
+    for linear, (scales, panels) in rooms.items():
+        outputs = linear.outputs + -linear.outputs % PANEL
+        matrices[linear] = CMatrix(format=WeightFormat.INT4, outputs=outputs, inputs=linear.inputs)
+        matrices[linear].point(input_scales=scales, panels=panels)
+    return matrices
+
+
+def _sizes(linear: Linear) -> tuple[int, int]:
+    inputs, outputs = (
+        linear.inputs + -linear.inputs % GROUP,
+        linear.outputs + -linear.outputs % PANEL,
+    )
+    return 4 * inputs, int(inputs * outputs * INT4_BITS) // 8
+
+
+def _quantize(
+    program: Program,
+    checkpoint: Checkpoint,
+    workspace: Workspace,
+    rooms: dict[Linear, tuple[Tensor, Tensor]],
+) -> None:
+    left = set(rooms)
+
+    def round_matrix(linear: Linear, input_sizes: Tensor) -> None:
+        if linear not in left:
+            return
+        left.remove(linear)
+        weight, (scales, panels) = linear.read(checkpoint).float(), rooms[linear]
+        factors = _column_factors(weight, input_sizes)
+        scales.view(torch.float32).zero_()[: len(factors)] = 1 / factors
+        pack(workspace, weight * factors, WeightFormat.INT4, bool(program.linears[linear]), panels)
+        report_progress(len(rooms) - len(left), len(rooms))
+
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    calibration.measure_inputs(
+        program, checkpoint, tokenizer.encode(calibration.TEXT), round_matrix
+    )
+    for unchosen in list(left):
+        round_matrix(unchosen, torch.ones(unchosen.inputs))
+
+
+def _column_factors(weight: Tensor, input_sizes: Tensor) -> Tensor:
+    """Weights are multiplied by these and inputs divided, which leaves their products the same.
+
+    A group's error grows with the length of its weights times that of its inputs, which is least
+    when both have one shape. Random signs keep a uniform group from rotating into a spike.
+    """
+    sizes = (input_sizes, weight.norm(dim=0))
+    inputs, weights = (
+        (each / each.median()).nan_to_num(1).clamp(1 / MAX_SPREAD, MAX_SPREAD) for each in sizes
+    )
+    signs = torch.randint(2, inputs.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return (inputs / weights).sqrt() * signs
+
+
+def _fingerprint(checkpoint: Checkpoint, linears: list[Linear]) -> str:
+    """Of all the bytes: an archive is unpacked anew each time, and a folder may be saved over."""
+
+    def digest(name: str) -> str:
+        with (checkpoint.folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    names = [CONFIG, *sorted({each.file for each in checkpoint.tensors.values()})]
+    with ThreadPoolExecutor() as pool:
+        parts = LAYOUT, [each.weights for each in linears], list(pool.map(digest, names))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _read(file: Path, block: Tensor) -> bool:
+    """False if it is missing or damaged."""
+    if not file.exists():
+        return False
+    with file.open("rb") as kept:
+        kept.readinto(block.numpy().data)
+        return kept.read() == hashlib.sha256(block.numpy().data).digest()
+
+
+def _write(file: Path, block: Tensor) -> None:
+    try:
+        with file.open("wb") as kept:
+            kept.write(block.numpy().data)
+            kept.write(hashlib.sha256(block.numpy().data).digest())
+    except OSError as problem:
+        file.unlink(missing_ok=True)
+        log.warning("The int4 weights are not kept, so the next start is slow too: %s", problem)
