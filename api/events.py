@@ -60,6 +60,8 @@ class Sampled(_Event, frozen=True):
     score: float | None = None
     reasoning: str = ""
     calls: list[CallPart] = []
+    is_reasoning: bool = False
+    """The token is part of the reasoning, or of its markers."""
 
 
 class Counted(_Event, frozen=True):

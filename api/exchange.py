@@ -12,7 +12,7 @@ from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
 from torchberry.api.events import Event
 from torchberry.api.requests import Request
 
-VERSION = 2
+VERSION = 3
 """Of the messages, the requests and the events. Raise it when any of them changes."""
 INPUT_KEY = "data"
 CALL_BYTES = 4 << 20
@@ -72,6 +72,8 @@ class ModelFacts(msgspec.Struct, frozen=True):
     """Those of a chat, as they are spelled."""
     sampling: dict[str, float] = {}
     """What it recommends."""
+    tool_format: str | None = None
+    """The name of its chat format. None with no chat template."""
 
 
 class Load(msgspec.Struct, frozen=True):

@@ -30,10 +30,10 @@ class ResponseFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
 
 def schema_text(field: str, schema: object) -> str:
-    """A JSON Schema travels as text. A client may give that text, or the value itself."""
+    """A JSON Schema, like any free JSON, travels as text. A client may give that, or the value."""
     if isinstance(schema, str):
         return schema
     try:
         return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     except RecursionError:
-        raise bad_input(field, f"A schema is {limits.SCHEMA_DEPTH} levels deep at most.") from None
+        raise bad_input(field, f"JSON is {limits.SCHEMA_DEPTH} levels deep at most.") from None

@@ -22,6 +22,7 @@ SCHEMA_CHARACTERS = 200_000
 SCHEMA_DEPTH = 64
 REGEX_CHARACTERS = 10_000
 FORMAT_CHOICES = 4096
+VARIABLES_CHARACTERS = 200_000
 
 OUTPUT_BYTES = 64 << 20
 """All choices of one generation together: TOKEN_BYTES for a token or an alternative, and logits."""

@@ -19,12 +19,21 @@ class Role(enum.Enum):
     TOOL = "tool"
 
 
+class ReasoningEffort(enum.Enum):
+    NONE = "none"
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+
+
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Role
     content: str | None = None
     name: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    """What the assistant thought in that turn, for templates that replay it."""
 
 
 class _Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -52,9 +61,29 @@ class Completion(_Request, frozen=True, kw_only=True):
         self.controls.check()
 
 
-class Chat(_Request, frozen=True, kw_only=True):
-    messages: list[Message]
+class Templated(_Request, frozen=True, kw_only=True):
+    """What a chat template is given beside the messages."""
+
     tools: list[Tool] = []
+    reasoning_effort: ReasoningEffort | None = None
+    """None leaves it to the template."""
+    template_variables: str | None = None
+    """A JSON object, as `api.formats.schema_text` gives it."""
+    continue_final_message: bool = False
+
+    def _check_conversation(self, messages: list[Message]) -> None:
+        _check_messages(messages)
+        check_tools(self.tools)
+        variables = [self.template_variables or ""]
+        check_texts("template_variables", variables, limits.VARIABLES_CHARACTERS)
+        last = messages[-1]
+        if self.continue_final_message and (last.role is not Role.ASSISTANT or last.tool_calls):
+            needs = "needs a last message that is the assistant's, with no `tool_calls`"
+            raise bad_input("continue_final_message", f"`continue_final_message` {needs}.")
+
+
+class Chat(Templated, frozen=True, kw_only=True):
+    messages: list[Message]
     tool_choice: ToolChoice = ToolChoice.AUTO
     tool_name: str | None = None
     parallel_tool_calls: bool = True
@@ -71,8 +100,7 @@ class Chat(_Request, frozen=True, kw_only=True):
         return self.tool_choice is ToolChoice.REQUIRED or self.tool_name is not None
 
     def check(self) -> None:
-        _check_messages(self.messages)
-        check_tools(self.tools)
+        self._check_conversation(self.messages)
         self.controls.check()
         if self.tool_choice is ToolChoice.NONE:
             refuse_with("a `tool_choice` of none", {"tool_name": self.tool_name is not None})
@@ -84,20 +112,19 @@ class Chat(_Request, frozen=True, kw_only=True):
             raise bad_input("tool_choice", "`tool_choice` requires a call, but `tools` is empty.")
 
 
-class CountTokens(_Request, frozen=True, kw_only=True):
+class CountTokens(Templated, frozen=True, kw_only=True):
     prompts: list[str] | None = None
     messages: list[Message] | None = None
-    tools: list[Tool] = []
     add_special_tokens: bool = True
     """To `prompts`, as a completion would."""
 
     def check(self) -> None:
         check_one_of(prompts=self.prompts, messages=self.messages)
         if self.messages is not None:
-            _check_messages(self.messages)
-            check_tools(self.tools)
+            self._check_conversation(self.messages)
         if self.prompts is not None:
-            refuse_with("`prompts`", {"tools": self.tools})
+            of_chats = ("tools", "reasoning_effort", "template_variables", "continue_final_message")
+            refuse_with("`prompts`", {name: getattr(self, name) for name in of_chats})
             check_count("prompts", self.prompts, 1, limits.PROMPTS)
             check_texts("prompts", self.prompts, limits.TEXT_CHARACTERS)
 
@@ -118,7 +145,7 @@ def _check_messages(messages: list[Message]) -> None:
     for index, message in enumerate(messages):
         if fault := _fault_of(message):
             raise bad_input("messages", f"Message {index} {fault}.")
-    texts = [text or "" for m in messages for text in (m.content, m.name, m.tool_call_id)]
+    texts = [t or "" for m in messages for t in (m.content, m.reasoning, m.name, m.tool_call_id)]
     for call in (call for message in messages for call in message.tool_calls):
         texts += call.call_id, call.name, call.arguments
     check_texts("messages", texts, limits.TEXT_CHARACTERS)
@@ -127,7 +154,9 @@ def _check_messages(messages: list[Message]) -> None:
 def _fault_of(message: Message) -> str | None:
     if message.tool_calls and message.role is not Role.ASSISTANT:
         return "has `tool_calls`, but is not the assistant's"
-    if message.content is None and not message.tool_calls:
+    if message.reasoning and message.role is not Role.ASSISTANT:
+        return "has `reasoning`, but is not the assistant's"
+    if message.content is None and message.reasoning is None and not message.tool_calls:
         return "has no `content`"
     if message.role is Role.TOOL and not message.tool_call_id:
         return "is a tool's result, and needs the `tool_call_id` of its call"

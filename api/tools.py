@@ -23,6 +23,8 @@ class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: str | None = None
     """A JSON Schema, as `api.formats.schema_text` gives it. None is no arguments."""
+    strict: bool = False
+    """Refuses a schema that cannot be enforced whole. Otherwise all of it that can be is."""
 
 
 class ToolCall(msgspec.Struct, frozen=True):

@@ -48,6 +48,7 @@ class Choice:
     asides: dict[int, Sampled] = field(default_factory=dict)
     """The events that bring reasoning or tool calls, by their token's place."""
     call_ids: list[str] = field(default_factory=list)
+    reasoning_tokens: int = 0
 
     @property
     def reasoning(self) -> str | None:
@@ -86,6 +87,7 @@ class Choice:
         if event.reasoning or event.calls:
             self.asides[len(self.tokens)] = event
             self.call_ids += [f"call_{secrets.token_hex(12)}" for part in event.calls if part.name]
+        self.reasoning_tokens += event.is_reasoning
         self.tokens.append(event.token)
         self.deltas.append(event.delta)
         self.finish_reason, self.held, self.score = event.finish_reason, event.held, event.score
@@ -100,10 +102,22 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+    """They are among `completion_tokens`."""
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    index: int
+    call_id: str
+    name: str
+    offset: int
+    """Where `delta` starts in the call's arguments."""
+    delta: str
 
 
 @dataclass(frozen=True)
@@ -115,6 +129,9 @@ class Update:
     offset: int
     """Where `delta` starts, in UTF-16 code units, as JavaScript counts."""
     delta: str
+    reasoning_offset: int
+    reasoning_delta: str
+    tool_call_deltas: list[ToolCallDelta]
     tokens: list[Token]
     token_count: int
     finish_reason: FinishReason | None
@@ -142,7 +159,21 @@ class Update:
 class _Cursor:
     token_count: int = 0
     offset: int = 0
+    reasoning_offset: int = 0
+    calls: list[tuple[str, int]] = field(default_factory=list)
+    """Each one's name, and the length of its arguments."""
     finished: bool = False
+
+    def advance_calls(self, choice: Choice, end: int) -> list[ToolCallDelta]:
+        deltas = []
+        for part in choice.call_parts_between(self.token_count, end):
+            if part.name:
+                self.calls.append((part.name, 0))
+            name, offset = self.calls[part.index]
+            self.calls[part.index] = name, offset + _utf16_length(part.arguments)
+            call_id = choice.call_ids[part.index]
+            deltas.append(ToolCallDelta(part.index, call_id, name, offset, part.arguments))
+        return deltas
 
 
 class Generation:
@@ -168,7 +199,8 @@ class Generation:
     @property
     def usage(self) -> Usage:
         written = sum(len(choice.tokens) for choice in self.choices)
-        return Usage(self._prompt_tokens, self._cached_tokens, written)
+        reasoned = sum(choice.reasoning_tokens for choice in self.choices)
+        return Usage(self._prompt_tokens, self._cached_tokens, written, reasoned)
 
     @property
     def refused(self) -> bool:
@@ -260,6 +292,9 @@ class Generation:
             index=choice.index,
             offset=cursor.offset,
             delta=delta,
+            reasoning_offset=cursor.reasoning_offset,
+            reasoning_delta=choice.reasoning_between(start, end),
+            tool_call_deltas=cursor.advance_calls(choice, end),
             tokens=choice.tokens[start:end],
             token_count=end,
             finish_reason=finish_reason,
@@ -267,8 +302,13 @@ class Generation:
             usage=self.usage if is_last else None,
         )
         cursor.token_count, cursor.finished = end, finish_reason is not None
-        cursor.offset += len(delta.encode("utf-16-le")) // 2
+        cursor.offset += _utf16_length(delta)
+        cursor.reasoning_offset += _utf16_length(update.reasoning_delta)
         return update
+
+
+def _utf16_length(text: str) -> int:
+    return len(text.encode("utf-16-le")) // 2
 
 
 def _is_ahead(choice: Choice, cursor: _Cursor) -> bool:

@@ -8,7 +8,7 @@ from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.host_ops import Mask
 from torchberry.engine.text.output import OutputText
-from torchberry.engine.text.reply import Piece, ReplyParser
+from torchberry.engine.text.reply import Phase, Piece, ReplyParser
 
 
 class OutputProcessor:
@@ -39,6 +39,7 @@ class OutputProcessor:
         is_end = token.id in stop_criteria.eos_tokens
         silent = is_end or token.id in self._tokenizer.special
         data = b"" if silent else self._tokenizer.data(token.id)
+        was_thinking = bool(parser and parser.phase is Phase.THINKING)
         piece = Piece() if is_end else self._read(token.id, data)
 
         # A search has ended its beams by their tokens alone.
@@ -65,6 +66,7 @@ class OutputProcessor:
             score if reason else None,
             piece.reasoning,
             piece.calls,
+            was_thinking or bool(parser and parser.phase is Phase.THINKING),
         )
 
     def _read(self, id: int, data: bytes) -> Piece:
