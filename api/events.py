@@ -62,6 +62,8 @@ class Sampled(_Event, frozen=True):
     calls: list[CallPart] = []
     is_reasoning: bool = False
     """The token is part of the reasoning, or of its markers."""
+    stop_text: str | None = None
+    """The entry of `stop` that has ended the choice."""
 
 
 class Counted(_Event, frozen=True):

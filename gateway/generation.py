@@ -49,6 +49,7 @@ class Choice:
     """The events that bring reasoning or tool calls, by their token's place."""
     call_ids: list[str] = field(default_factory=list)
     reasoning_tokens: int = 0
+    stop_text: str | None = None
 
     @property
     def reasoning(self) -> str | None:
@@ -91,6 +92,7 @@ class Choice:
         self.tokens.append(event.token)
         self.deltas.append(event.delta)
         self.finish_reason, self.held, self.score = event.finish_reason, event.held, event.score
+        self.stop_text = event.stop_text
 
     def _asides_between(self, start: int, end: int) -> list[Sampled]:
         places = range(start, end) if self.asides else ()

@@ -67,6 +67,7 @@ class OutputProcessor:
             piece.reasoning,
             piece.calls,
             was_thinking or bool(parser and parser.phase is Phase.THINKING),
+            self._text.stop_text,
         )
 
     def _read(self, id: int, data: bytes) -> Piece:

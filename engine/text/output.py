@@ -16,17 +16,21 @@ class Stops:
         whole = "\0".join(texts)
         spelled = [id for id, spelling in special.items() if spelling in whole] if texts else []
         self.marks = dict(zip(spelled, MARKS, strict=False))
+        self._texts = {text: text for text in texts}
+        """Each spelling, and the stop that it stands for."""
         if self.marks:
             by_spelling = {special[id]: mark for id, mark in self.marks.items()}
             pattern = "|".join(map(re.escape, sorted(by_spelling, key=len, reverse=True)))
-            texts = texts + [re.sub(pattern, lambda found: by_spelling[found[0]], t) for t in texts]
-        self._texts = texts
-        self._beginnings = {text[:size] for text in texts for size in range(1, len(text))}
+            self._texts |= {re.sub(pattern, lambda at: by_spelling[at[0]], t): t for t in texts}
+        self._beginnings = {text[:size] for text in self._texts for size in range(1, len(text))}
 
-    def find(self, text: str, known: int) -> int | None:
-        """Where the first match starts, of those that end past the first `known` characters."""
-        starts = (text.find(stop, max(0, known - len(stop) + 1)) for stop in self._texts)
-        return min((start for start in starts if start >= 0), default=None)
+    def find(self, text: str, known: int) -> tuple[int, str] | None:
+        """The first match's start and stop, of those that end past the first `known` characters."""
+        matches = (
+            (text.find(spelling, max(0, known - len(spelling) + 1)), stop)
+            for spelling, stop in self._texts.items()
+        )
+        return min((match for match in matches if match[0] >= 0), default=None)
 
     def safe_length(self, text: str) -> int:
         """How much of the text cannot be the beginning of a stop."""
@@ -38,6 +42,7 @@ class OutputText:
     """Lets out only whole characters that no stop can take back."""
 
     def __init__(self, stops: Stops) -> None:
+        self.stop_text: str | None = None
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -50,9 +55,8 @@ class OutputText:
     def add(self, data: bytes, may_stop: bool, is_last: bool, mark: str = "") -> tuple[str, bool]:
         """Returns the text to send, and whether a stop has ended it."""
         text = self._held + self._decoder.decode(data, is_last) + mark
-        cut = self._stops.find(text, len(self._held)) if may_stop else None
-        if cut is not None:
-            self._held = ""
+        if may_stop and (match := self._stops.find(text, len(self._held))):
+            (cut, self.stop_text), self._held = match, ""
             return self._shown(text[:cut]), True
         safe = len(text) if is_last else self._stops.safe_length(text)
         self._held = text[safe:]

@@ -206,6 +206,7 @@ def test_a_stop_ends_the_answer_and_not_the_reasoning(model_of):
     events = walk(model, request, pretrained.encode("a b c</think>a b c"))
     assert "".join(event.reasoning for event in events) == "a b c"
     assert ("".join(event.delta for event in events), events[-1].finish_reason) == ("a ", STOP)
+    assert [event.stop_text for event in events[-2:]] == [None, "b"]
 
 
 RESULT = Message(Role.TOOL, "1")
