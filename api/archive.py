@@ -12,6 +12,21 @@ SECTION = "torchberry"
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Dtype = Literal["float32", "float16", "bfloat16"]
+ToolFormat = Literal[
+    "hermes",
+    "llama3",
+    "mistral",
+    "mistral-args",
+    "qwen-xml",
+    "glm",
+    "gpt-oss",
+    "gemma4",
+    "lfm2",
+    "granite",
+    "deepseek",
+    "deepseek-dsml",
+    "generic",
+]
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,6 +48,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     """None is the model's own, or as much of it as the KV cache holds."""
     kernel: str | None = None
     """A CPU kernel's name. None is the fastest that passes its check."""
+    tool_format: ToolFormat | None = None
+    """None is the one that the chat template shows."""
 
 
 def read_settings(section: dict[str, Any]) -> EngineSettings:

@@ -1,7 +1,9 @@
 """What an answer's text must be, with the limits that need no model."""
 
 import json
+import re
 
+import jiter
 import msgspec
 
 from torchberry.api import limits
@@ -27,6 +29,17 @@ class ResponseFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         check_texts(
             FIELD, [self.json_schema or "", *(self.choices or [])], limits.SCHEMA_CHARACTERS
         )
+
+
+def partial_value(text: str, is_whole: bool = False) -> object:
+    """As much of a JSON value as a text that was cut short holds, or None. It only ever grows."""
+    in_string = re.sub(r"\\.", "", text).count('"') % 2
+    if not (is_whole or in_string):  # a number may yet go on
+        text = re.sub(r"(?<![\w.+-])[\d.eE+-]++$", "", text)
+    try:
+        return jiter.from_json(text.encode(), allow_inf_nan=False, partial_mode="trailing-strings")
+    except ValueError:
+        return None
 
 
 def schema_text(field: str, schema: object) -> str:

@@ -102,6 +102,10 @@ class Chat(Templated, frozen=True, kw_only=True):
     def check(self) -> None:
         self._check_conversation(self.messages)
         self.controls.check()
+        if self.continue_final_message:
+            calling = "tool_name" if self.tool_name else "tool_choice"
+            binding = {"response_format": self.controls.response_format, calling: self.must_call}
+            refuse_with("`continue_final_message`", binding)
         if self.tool_choice is ToolChoice.NONE:
             refuse_with("a `tool_choice` of none", {"tool_name": self.tool_name is not None})
         if self.callable_tools:

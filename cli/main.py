@@ -5,12 +5,12 @@ import importlib.metadata
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 from torchberry import DEFAULT_MODEL
-from torchberry.api.archive import Dtype, EngineSettings
+from torchberry.api.archive import Dtype, EngineSettings, ToolFormat
 from torchberry.cli.ports import bracketed
 from torchberry.cli.terminal import CommandError
 
@@ -71,6 +71,19 @@ Kernel = Annotated[
 ]
 ChatTemplate = Annotated[
     Path | None, flag("chat-template", "A Jinja template for models that have none.", **MODELS)
+]
+ReplaceChatTemplate = Annotated[
+    bool, flag("replace-chat-template", "Give it to those that have one, too.", **MODELS)
+]
+ToolFormatName = Annotated[
+    ToolFormat | None,
+    flag(
+        "tool-format",
+        f"How the models write tool calls: {', '.join(get_args(ToolFormat))}.",
+        metavar="NAME",
+        show_default="as the template shows",
+        **MODELS,
+    ),
 ]
 
 
@@ -205,6 +218,8 @@ def serve(
     kernel: Kernel = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
+    replace_chat_template: ReplaceChatTemplate = False,
+    tool_format: ToolFormatName = None,
 ) -> None:
     """Serve models over GraphQL, HTTP and gRPC."""
     with _one_line_failures():
@@ -237,6 +252,7 @@ def serve(
                     inference_port=inference_port,
                     engine=_engine_settings(context.params),
                     chat_template=chat_template,
+                    replace_chat_template=replace_chat_template,
                 ),
             )
         )
@@ -272,17 +288,19 @@ def archive(
     kernel: Kernel = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
+    replace_chat_template: ReplaceChatTemplate = False,
+    tool_format: ToolFormatName = None,
 ) -> None:
     """Write a model and its settings to one file, which any TorchServe can load."""
     with _one_line_failures():
         from torchberry.cli.models.packaging import write_mar
         from torchberry.cli.models.sources import sources_of
-        from torchberry.cli.models.templates import read_template
+        from torchberry.cli.models.templates import template_of
 
         [source] = sources_of(
             [model], [revision] if revision else [], [] if name is None else [name]
         )
-        template = read_template(chat_template) if chat_template else None
+        template = template_of(chat_template, replace_chat_template)
         engine, version = _engine_settings(context.params), version and version.strip()
         print(f"Wrote {write_mar(source, out, version, engine, template, force)}")
 

@@ -8,6 +8,7 @@ import secrets
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchberry.api.errors import Failure, RequestError
 from torchberry.api.events import (
@@ -20,6 +21,7 @@ from torchberry.api.events import (
     Started,
     Token,
 )
+from torchberry.api.formats import partial_value
 from torchberry.api.requests import Completion, Generate
 from torchberry.api.tools import ToolCall
 
@@ -153,6 +155,13 @@ class Update:
         return self.choice.calls_until(self.token_count)
 
     @property
+    def object(self) -> Any:
+        """Under a JSON Schema, the value so far."""
+        if not self.generation.writes_json:
+            return None
+        return partial_value(self.text, is_whole=self.finish_reason is FinishReason.STOP)
+
+    @property
     def choice(self) -> Choice:
         return self.generation.choices[self.index]
 
@@ -186,6 +195,7 @@ class Generation:
         self.model = model
         self.key: str | None = None
         self.soft_prompt_ids = [prompt.id for prompt in soft_prompts]
+        self.writes_json = bool(controls.response_format and controls.response_format.json_schema)
         self.status = Status.QUEUED
         self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None

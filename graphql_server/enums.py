@@ -7,11 +7,19 @@ import strawberry
 from torchberry.api.controls import BeamSearchType
 from torchberry.api.errors import ErrorCode
 from torchberry.api.events import FinishReason
-from torchberry.api.requests import Role
+from torchberry.api.requests import ReasoningEffort, Role
 from torchberry.api.tools import ToolChoice
 from torchberry.gateway.generation import Status
 
-__all__ = ["BeamSearchType", "ErrorCode", "FinishReason", "Role", "Status", "ToolChoice"]
+__all__ = [
+    "BeamSearchType",
+    "ErrorCode",
+    "FinishReason",
+    "ReasoningEffort",
+    "Role",
+    "Status",
+    "ToolChoice",
+]
 
 
 def _publish(members: type[enum.Enum], name: str, description: str, **values: str) -> None:
@@ -44,6 +52,15 @@ _publish(
     AUTO="The model decides.",
     NONE="No call is allowed.",
     REQUIRED="At least one call is made.",
+)
+_publish(
+    ReasoningEffort,
+    "ReasoningEffort",
+    "How much a reasoning model thinks. A template that lacks a level gets the nearest.",
+    NONE="It answers at once.",
+    LOW="Briefly.",
+    MEDIUM="Between the two.",
+    HIGH="At length.",
 )
 _publish(
     ErrorCode,

@@ -10,7 +10,7 @@ from torchberry.api.controls import Beams, Controls
 from torchberry.api.embeddings import Replacement, SoftPrompt, pack
 from torchberry.api.formats import ResponseFormat, schema_text
 from torchberry.api.tools import Tool, ToolCall
-from torchberry.graphql_server.enums import BeamSearchType, Role, ToolChoice
+from torchberry.graphql_server.enums import BeamSearchType, ReasoningEffort, Role, ToolChoice
 from torchberry.graphql_server.scalars import UInt64
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
@@ -36,6 +36,9 @@ class ToolInput:
     name: str = strawberry.field(description="Up to 128 ASCII letters, digits or `_.:-`.")
     description: str | None = optional("What it does, for the model to read.")
     parameters: JSON | None = optional("A JSON Schema of an object, or its text. Default: none.")
+    strict: bool | None = optional(
+        "Refuse a schema that cannot be enforced whole. Default: enforce all of it that can be."
+    )
 
     def to_tool(self) -> Tool:
         fields = given(self, *Tool.__struct_fields__)
@@ -73,12 +76,15 @@ class MessageInput:
     name: str | None = optional("Its author's name, for templates that use one.")
     tool_calls: list[ToolCallInput] | None = optional("The calls of an ASSISTANT's turn.")
     tool_call_id: strawberry.ID | None = optional("Which call a TOOL's result answers.")
+    reasoning: str | None = optional(
+        "What the assistant thought in that turn, for templates that replay it."
+    )
 
     def to_message(self) -> requests.Message:
         calls = [
             ToolCall(call.call_id, call.name, call.arguments) for call in self.tool_calls or []
         ]
-        fields = given(self, "role", "content", "name", "tool_call_id")
+        fields = given(self, "role", "content", "name", "tool_call_id", "reasoning")
         return requests.Message(**fields, tool_calls=calls)
 
 
@@ -209,10 +215,31 @@ class CompletionInput(ControlsInput):
         )
 
 
-@strawberry.input(description="A conversation to answer, and how.")
-class ChatInput(ControlsInput):
-    messages: list[MessageInput] = strawberry.field(description="The conversation so far.")
+@strawberry.input
+class TemplateInput:
+    """What a chat template is given beside the messages."""
+
     tools: list[ToolInput] | None = optional("Up to 128 functions that the model may call.")
+    reasoning_effort: ReasoningEffort | None = optional(
+        "How much a reasoning model thinks. Default: its template's own choice."
+    )
+    template_variables: JSON | None = optional(
+        "More variables for the chat template, as an object."
+    )
+    continue_final_message: bool | None = optional(
+        "Carry on with the last message, which is the assistant's, instead of starting a new one."
+    )
+
+    def template_fields(self) -> dict[str, Any]:
+        fields = given(self, "reasoning_effort", "template_variables", "continue_final_message")
+        if (name := "template_variables") in fields:
+            fields[name] = schema_text(name, fields[name])
+        return fields | {"tools": [tool.to_tool() for tool in self.tools or []]}
+
+
+@strawberry.input(description="A conversation to answer, and how.")
+class ChatInput(TemplateInput, ControlsInput):
+    messages: list[MessageInput] = strawberry.field(description="The conversation so far.")
     tool_choice: ToolChoice | None = optional("Whether it must, may or may not. Default: AUTO.")
     tool_name: str | None = optional("Call this one tool. Refused with `toolChoice: NONE`.")
     parallel_tool_calls: bool | None = optional("False allows one call at most. Default: true.")
@@ -221,22 +248,21 @@ class ChatInput(ControlsInput):
         return requests.Chat(
             **given(self, "model", "tool_choice", "tool_name", "parallel_tool_calls"),
             messages=[message.to_message() for message in self.messages],
-            tools=[tool.to_tool() for tool in self.tools or []],
+            **self.template_fields(),
             controls=self.controls(),
         )
 
 
 @strawberry.input(
-    description="Give either `prompts`, or `messages` and their `tools`, which count as one."
+    description="Give either `prompts`, or `messages` and what goes with them, which count as one."
 )
-class TokenCountInput:
+class TokenCountInput(TemplateInput):
     model: str | None = optional(MODEL)
     prompts: list[str] | None = optional("Texts to count as `completion` would read them.")
     messages: list[MessageInput] | None = optional("A conversation to count as `chat` would.")
-    tools: list[ToolInput] | None = optional("The tools that `chat` would be given.")
 
     def to_request(self) -> requests.CountTokens:
         fields = given(self, "model", "prompts", "messages")
         if "messages" in fields:
             fields["messages"] = [message.to_message() for message in fields["messages"]]
-        return requests.CountTokens(**fields, tools=[tool.to_tool() for tool in self.tools or []])
+        return requests.CountTokens(**fields, **self.template_fields())

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import strawberry
+from strawberry.scalars import JSON
 
 from torchberry.api import events
 from torchberry.api.errors import Failure
@@ -66,6 +67,7 @@ class UsageType:
     prompt_tokens: int = field("The prompt's length, a chat template's tokens included.")
     cached_tokens: int = field("Prompt tokens that came from the prefix cache.")
     completion_tokens: int = field("Tokens written, end tokens included.")
+    reasoning_tokens: int = field("Those of `completionTokens` that went into reasoning.")
     total_tokens: int = field("`promptTokens` and `completionTokens` together.")
 
 
@@ -74,6 +76,18 @@ class ToolCallType:
     call_id: strawberry.ID = field("What its result must name as `toolCallId`.")
     name: str = field("The tool's name.")
     arguments: str = field("JSON text. It is whole once the choice ends with TOOL_CALLS.")
+
+
+@strawberry.type(
+    name="ToolCallDelta",
+    description="News of one call; apply it as `arguments.slice(0, offset) + delta`.",
+)
+class ToolCallDeltaType:
+    index: int = field("Which of the choice's calls.")
+    call_id: strawberry.ID = field("What its result must name as `toolCallId`.")
+    name: str = field("The tool's name.")
+    offset: int = field("Where `delta` starts in the call's arguments, in UTF-16 code units.")
+    delta: str = field("Its arguments since the last chunk.")
 
 
 @strawberry.type(name="Choice", description="One answer.")
@@ -122,8 +136,12 @@ class GenerationChunk:
     text: str = field(
         "The choice's text so far. It is sent whole each time: long answers want `delta`."
     )
-    reasoning: str | None = field("The choice's reasoning so far.")
-    tool_calls: list[ToolCallType] = field("The choice's tool calls so far.")
+    reasoning: str | None = field("The choice's reasoning so far, whole each time.")
+    reasoning_offset: int = field("Where `reasoningDelta` starts, in UTF-16 code units.")
+    reasoning_delta: str = field("The reasoning since the last chunk.")
+    tool_calls: list[ToolCallType] = field("The choice's tool calls so far, whole each time.")
+    tool_call_deltas: list[ToolCallDeltaType] = field("One for each call that began or grew.")
+    object: JSON | None = field("Under a JSON Schema, the value so far, whole each time.")
     finish_reason: FinishReason | None = field("On a choice's last chunk.")
     status: Status = field("DONE or CANCELLED on the last chunk.")
     usage: UsageType | None = field("On the last chunk.")
@@ -179,6 +197,13 @@ class ModelType:
     @staticmethod
     def supports_chat(root: gateway.ServedModel) -> bool | None:
         return root.facts.supports_chat if root.facts else None
+
+    @strawberry.field(
+        description="The name of the format in which it calls tools. Null with no chat template."
+    )
+    @staticmethod
+    def tool_format(root: gateway.ServedModel) -> str | None:
+        return root.facts.tool_format if root.facts else None
 
 
 @strawberry.type(name="Health", description="Whether the server can answer, and how busy it is.")

@@ -16,7 +16,7 @@ from torchberry.api.errors import ModelLoadError
 from torchberry.cli.models.archives import VERSION
 from torchberry.cli.models.gpus import placement
 from torchberry.cli.models.sources import Files, Source, check, fetch
-from torchberry.cli.models.templates import give_template
+from torchberry.cli.models.templates import Template, give_template
 from torchberry.cli.terminal import CommandError, blaming, step
 
 # It only imports the installed handler, so that old archives gain from new releases.
@@ -31,7 +31,7 @@ def config_for(settings: archive.EngineSettings) -> dict[str, object]:
 
 
 def write_folder(
-    name: str, files: Files, settings: archive.EngineSettings, template: str | None, work: Path
+    name: str, files: Files, settings: archive.EngineSettings, template: Template | None, work: Path
 ) -> Path:
     """The folder form of an archive, somewhere in `work`.
 
@@ -48,7 +48,7 @@ def write_mar(
     out: Path,
     version: str | None,
     settings: archive.EngineSettings,
-    template: str | None,
+    template: Template | None,
     replace: bool,
 ) -> Path:
     """It appears whole or not at all."""
@@ -74,7 +74,7 @@ def write_mar(
 
 
 def _gather(
-    files: Files, settings: archive.EngineSettings, template: str | None, work: Path
+    files: Files, settings: archive.EngineSettings, template: Template | None, work: Path
 ) -> None:
     for part in ("files", "staging", "out"):
         (work / part).mkdir()

@@ -1,13 +1,16 @@
-"""The chat template that an operator gives to models that have none."""
+"""The chat template that an operator gives to models."""
 
 import json
 import re
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 from jinja2.nodes import TemplateData
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from torchberry.api.model_files import TEMPLATES
 from torchberry.cli.terminal import CommandError
 
 FILE = "chat_template.jinja"
@@ -18,6 +21,19 @@ WRAPPINGS = {
     r'[^\n]*\{[{%][^"\'}]*\\".*': "has the backslashes of a JSON string before its quotes",
 }
 """How a template looks when it was copied with what stood round it."""
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    replaces: bool = False
+    """Otherwise only a model that has none gets it."""
+
+
+def template_of(file: Path | None, replaces: bool) -> Template | None:
+    if replaces and not file:
+        raise CommandError("--replace-chat-template needs --chat-template FILE.")
+    return Template(read_template(file), replaces) if file else None
 
 
 def read_template(file: Path) -> str:
@@ -42,9 +58,11 @@ def read_template(file: Path) -> str:
     return source
 
 
-def give_template(folder: Path, template: str) -> None:
-    """Writes it among a model's files, unless they hold one."""
+def give_template(folder: Path, template: Template) -> None:
+    """Writes it among copies of a model's files, where it comes before tokenizer_config.json's."""
     config = folder / "tokenizer_config.json"
     has_own = config.exists() and json.loads(config.read_bytes()).get("chat_template")
-    if not has_own and not (folder / FILE).exists():
-        (folder / FILE).write_text(template, "utf-8")
+    if template.replaces:
+        shutil.rmtree(folder / TEMPLATES, ignore_errors=True)
+    if template.replaces or not (has_own or (folder / FILE).exists()):
+        (folder / FILE).write_text(template.source, "utf-8")

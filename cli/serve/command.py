@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from torchberry.cli.models.templates import read_template
+from torchberry.cli.models.templates import template_of
 from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.cli.serve import state
 from torchberry.cli.serve.backends_file import Remote, read_backends
@@ -62,7 +62,7 @@ def serve(settings: Settings) -> None:
             job = partial(server.use_remotes, remotes)
         else:
             torchserve, own = _own_torchserve(settings, folder), settings.torchserve
-            template = read_template(own.chat_template) if own.chat_template else None
+            template = template_of(own.chat_template, own.replace_chat_template)
             job = partial(
                 server.use_own, torchserve, *stock(folder, settings.models, own.engine, template)
             )
@@ -198,6 +198,7 @@ async def _announce(gateway: Gateway) -> None:
                 f"{facts.runner}; {facts.context_length} tokens of context",
                 f"ends at {' '.join(map(repr, facts.eos_tokens)) or 'no token'}; by default "
                 + ", ".join(f"{name} {value:g}" for name, value in sampling.items()),
+                f"tool format: {facts.tool_format}" if facts.tool_format else "no chat template",
             )
             console.print("\n  ".join(lines))
 

@@ -20,6 +20,7 @@ class OwnTorchServe:
     inference_port: int | None = None
     engine: EngineSettings = EngineSettings()  # noqa: RUF009 (it is frozen)
     chat_template: Path | None = None
+    replace_chat_template: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torchberry.cli.models.archives import Archive, read_archive
 from torchberry.cli.models.gpus import usable_gpus, worker_count
 from torchberry.cli.models.packaging import WORKER_SETTINGS, config_for, write_folder
 from torchberry.cli.models.sources import FIRST_VERSION, Source, check, fetch
-from torchberry.cli.models.templates import give_template
+from torchberry.cli.models.templates import Template, give_template
 from torchberry.cli.terminal import CommandError, blaming, step
 from torchberry.cli.torchserve.snapshots import Registered, Registry, read_registry, restorable
 
@@ -43,7 +43,7 @@ class Named:
 
 
 def stock(
-    state: Path, sources: list[Source], engine: EngineSettings, template: str | None
+    state: Path, sources: list[Source], engine: EngineSettings, template: Template | None
 ) -> tuple[list[Named], Registry]:
     """The registry is what TorchServe is to start with. In it, the named have no workers yet."""
     store = state / "model_store"
@@ -100,7 +100,7 @@ def _marks(store: Path) -> dict[str, _Mark]:
 class _Packer:
     """Folders enter and leave the store by renaming, so that a crash leaves none half there."""
 
-    def __init__(self, store: Path, engine: EngineSettings, template: str | None) -> None:
+    def __init__(self, store: Path, engine: EngineSettings, template: Template | None) -> None:
         self.staging = store / ".staging"
         self._store, self._engine, self._template = store, engine, template
         shutil.rmtree(self.staging, ignore_errors=True)

@@ -54,6 +54,7 @@ class Engine:
             summary=model.summary,
             eos_tokens=[model.tokenizer.decode([id]) for id in model.defaults.chat_eos_tokens],
             sampling=model.defaults.sampling,
+            tool_format=model.chat_template.format.name if model.chat_template else None,
         )
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""

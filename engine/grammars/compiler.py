@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from llguidance import regex_to_lark
 
@@ -14,12 +15,13 @@ from torchberry.api.errors import RequestError, bad_input
 from torchberry.api.formats import FIELD, ResponseFormat
 from torchberry.api.tools import Tool
 from torchberry.engine.grammars import trial
+from torchberry.engine.grammars.calls import Part, call_grammar, literal, to_lark
 from torchberry.engine.grammars.grammar import Grammar, refusal, unspellable
+from torchberry.engine.grammars.relaxing import outline
 from torchberry.engine.grammars.schemas import Schema
 from torchberry.engine.grammars.vocabulary import Vocabulary
-from torchberry.engine.text.conversation import read_parameters
 from torchberry.engine.text.json_text import read_json
-from torchberry.engine.text.syntax import CallSyntax
+from torchberry.engine.text.syntax import ChatFormat, Either
 from torchberry.engine.text.tokenizer import Tokenizer
 
 MAX_CACHED = 64
@@ -37,61 +39,58 @@ class Compiler:
             functools.partial(_compile, self.vocabulary)
         )
 
-    def marker(self, marker: str) -> Grammar:
-        return self._grammar(FIELD, [f"body: {self._marker(marker)}"], {})
+    def markers(self, *markers: str) -> Grammar:
+        """Any one of them."""
+        return self._grammar(FIELD, [f"body: {to_lark(self._tokenizer, Either(*markers))}"])
 
     def format(self, format: ResponseFormat) -> Grammar:
         if format.choices is not None:
             if not all(map(self.vocabulary.can_spell, format.choices)):
                 raise unspellable(FIELD)
-            choices = " | ".join(map(_literal, format.choices))
-            return self._grammar(FIELD, [f"body: TEXT\nTEXT: {choices}"], {})
+            choices = " | ".join(map(literal, format.choices))
+            return self._grammar(FIELD, [f"body: TEXT\nTEXT: {choices}"])
         if format.regex is not None:
             pattern = regex_to_lark(format.regex or "()", "dw")
-            return self._grammar(FIELD, [f"body: /{pattern}/"], {})
+            return self._grammar(FIELD, [f"body: /{pattern}/"])
         schema = read_json(format.json_schema or "", FIELD, "The schema")
         if schema is not True and not isinstance(schema, dict):
             raise bad_input(FIELD, "A JSON Schema must be an object.")
-        return self._grammar(FIELD, ["body: ", {} if schema is True else schema], {})
+        return self._grammar(FIELD, ["body: ", {} if schema is True else schema])
 
-    def calls(self, tools: list[Tool], syntax: CallSyntax, several: bool) -> Grammar:
-        parts: list[str | Schema] = []
-        for index, tool in enumerate(tools):
-            heads = " | ".join(map(_literal, syntax.heads(tool.name)))
-            parts += f'tool{index}: ({heads}) " "? ', _arguments(tool), "\n"
-        any_tool = " | ".join(f"tool{index}" for index in range(len(tools)))
-        own_id = '/, "id": "[A-Za-z0-9]{9}"/?' if syntax.in_list else ""
-        parts.append(
-            f'call: ({any_tool}) {own_id} "}}"\nbody: {self._around_calls(syntax, several)}'
-        )
-        first_line = trial.OPENING.count("\n") + 1
-        places = {line: f"in {tool.name}, " for line, tool in enumerate(tools, first_line)}
-        return self._grammar("tools", parts, places)
+    def calls(self, tools: list[Tool], format: ChatFormat, several: bool) -> Grammar:
+        return self._grammar("tools", call_grammar(self._tokenizer, format, tools, several))
 
-    def _around_calls(self, syntax: CallSyntax, several: bool) -> str:
-        opener = self._marker(syntax.opener)
-        if syntax.bare:
-            return f"{opener}? call"
-        if syntax.in_list:
-            return f'{opener} " "? "[" call ' + '(", " call)* ' * several + '"]"'
-        one = f'{opener} "\\n"? call "\\n"? {self._marker(syntax.closer)}'
-        return f'({one} "\\n"?)+' if several else one
-
-    def _marker(self, marker: str) -> str:
-        ids = self.vocabulary.ids_of(self._tokenizer.marker(marker))
-        return f"<[{ids[0]}]>" if ids[0] < self.vocabulary.size else _literal(marker)
-
-    def _grammar(self, field: str, parts: list[str | Schema], places: dict[int, str]) -> Grammar:
+    def _grammar(self, field: str, parts: list[Part]) -> Grammar:
         try:
             return self._cached(field, json.dumps(parts))
         except RequestError as problem:
-            message = PLACE.sub(lambda at: places.get(int(at[1]), ""), problem.failure.message)
+            message = PLACE.sub("", problem.failure.message)
             if len(parts) > 1:  # in a schema, llguidance does not say which keyword holds a regex
                 message = re.sub("(?i)regex", "`pattern`", message, count=1)
             raise bad_input(field, message) from None
 
 
 def _compile(vocabulary: Vocabulary, field: str, parts: str) -> Grammar:
+    """Where the whole is past a limit, tools that are not strict are held to less."""
+    for simplify in (outline, lambda _: {"type": "object"}):
+        try:
+            return _try(vocabulary, field, parts)
+        except RequestError:
+            if not any(map(_is_lenient, json.loads(parts))):
+                raise
+            parts = json.dumps([_simplified(part, simplify) for part in json.loads(parts)])
+    return _try(vocabulary, field, parts)
+
+
+def _is_lenient(part: Part) -> bool:
+    return isinstance(part, list) and not part[2]
+
+
+def _simplified(part: Any, simplify: Callable[[Schema], Schema]) -> Any:
+    return [part[0], simplify(part[1]), *part[2:]] if _is_lenient(part) else part
+
+
+def _try(vocabulary: Vocabulary, field: str, parts: str) -> Grammar:
     command = [sys.executable, "-P", "-m", trial.__name__]  # -P: nothing from the model's folder
     tried = subprocess.run(command, input=parts.encode(), capture_output=True)
     if tried.returncode == -signal.SIGPROF:
@@ -99,15 +98,6 @@ def _compile(vocabulary: Vocabulary, field: str, parts: str) -> Grammar:
     if tried.returncode < 0:
         raise refusal(field, "its properties or references run past the compiler's depth limit.")
     tried.check_returncode()
-    return Grammar(vocabulary, json.loads(tried.stdout), field)
-
-
-def _arguments(tool: Tool) -> Schema:
-    schema: Schema = {"type": "object", **(read_parameters(tool) or {"properties": {}})}
-    if schema.get("properties") == {} and not schema.get("required"):
-        schema.setdefault("additionalProperties", False)
-    return schema
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    if "fault" in (result := json.loads(tried.stdout)):
+        raise refusal(field, result["fault"])
+    return Grammar(vocabulary, result["source"], field)

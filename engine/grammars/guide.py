@@ -15,14 +15,14 @@ from torchberry.engine.text.reply import Phase, ReplyParser
 class Rules:
     vocabulary: Vocabulary
     first: Phase
-    phases: dict[Phase, list[Grammar]]
+    phases: dict[Phase, list[Grammar] | None]
     """The text from a phase's start follows one of its grammars; with none, it is never entered.
 
-    Thinking is free. Any other phase that is not listed goes on as the one before.
+    None leaves it free. A phase that is not listed goes on as the one before.
     """
     eos_tokens: Mask
     binds_answer: bool
-    """If so, it may not end while it is thinking. If not, its text is free once it has opened."""
+    """If so, it may not end while it is thinking."""
 
 
 class Guide:
@@ -53,9 +53,8 @@ class Guide:
 
     def follow(self, data: bytes, turns: list[tuple[Phase, bytes]]) -> None:
         """Takes a token's bytes, and the phases that they took the parser through."""
-        free = (Phase.THINKING,) if self._rules.binds_answer else (Phase.THINKING, Phase.TEXT)
         for phase, entered in turns:
-            if not self.in_calls and (phase in self._rules.phases or phase in free):
+            if phase in self._rules.phases:
                 self._enter(phase)
                 data = entered
         if self._live is None:
@@ -67,7 +66,7 @@ class Guide:
             raise refusal(grammar.field, matcher.get_error())
 
     def _enter(self, phase: Phase) -> None:
-        self.in_calls = phase is Phase.HEAD
+        self.in_calls = phase is Phase.CALLS
         grammars = self._rules.phases.get(phase)
         self._live = None if grammars is None else {each: each.start() for each in grammars}
 
@@ -95,7 +94,7 @@ class Guide:
             if grammars is None or not marker.startswith(begun):
                 continue
             for id, rest in self._vocabulary.beginning_with(marker[len(begun) :]):
-                ids = self._vocabulary.ids_of(marker * (phase is Phase.HEAD) + rest)
+                ids = self._vocabulary.ids_of(marker * (phase is Phase.CALLS) + rest)
                 if not any(self._begins(grammar, ids) for grammar in grammars):
                     banned.append(id)
         return banned

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
 from torchberry.engine.grammars.strings import further_patterns
+from torchberry.engine.text.json_types import resolve
 
 Schema = dict[str, Any]
 
@@ -20,7 +20,7 @@ ROUNDING = 1e-15
 
 def enforceable(root: Schema) -> Schema:
     """Changes it in place. What is malformed or beyond us is left for llguidance to name."""
-    schemas = list(_walk(root))
+    schemas = list(walk(root))
     may_close = not any(_intersects(schema, root) for schema in schemas)
     for schema in schemas:
         _name_properties(schema, root)
@@ -36,19 +36,17 @@ def enforceable(root: Schema) -> Schema:
             schema["anyOf"] = [_requiring(tag, each, root) for each in schema.pop("oneOf")]
         if more:
             schema["allOf"] = [*_of_type(list, schema.get("allOf")), *more]
-    return root | {"x-guidance": SPACING}
+    return root
 
 
-def _walk(schema: Any) -> Iterator[Schema]:
+def walk(schema: Any) -> Iterator[Schema]:
     if isinstance(schema, list):
         for each in schema:
-            yield from _walk(each)
+            yield from walk(each)
     elif isinstance(schema, dict):
         yield schema
-        yield from _walk([schema[key] for key in (*PARTS, *CHOICES) if key in schema])
-        yield from _walk(
-            [each for key in MAPS for each in _of_type(dict, schema.get(key)).values()]
-        )
+        yield from walk([schema[key] for key in (*PARTS, *CHOICES) if key in schema])
+        yield from walk([each for key in MAPS for each in _of_type(dict, schema.get(key)).values()])
 
 
 def _of_type(kind: type, value: Any) -> Any:
@@ -57,11 +55,7 @@ def _of_type(kind: type, value: Any) -> Any:
 
 def _resolved(schema: Any, root: Schema) -> Schema:
     reference = _of_type(dict, schema).get("$ref")
-    if isinstance(reference, str) and reference.startswith("#"):
-        schema = root
-        for part in unquote(reference).split("/")[1:]:
-            schema = _of_type(dict, schema).get(part.replace("~1", "/").replace("~0", "~"))
-    resolved: Schema = _of_type(dict, schema)
+    resolved: Schema = _of_type(dict, schema if reference is None else resolve(reference, root))
     return resolved
 
 

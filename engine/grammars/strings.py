@@ -1,5 +1,6 @@
 """Restates a string's `format` and `pattern` where llguidance's own would be lax, or refused."""
 
+import re
 from typing import Any
 
 _YEAR = "[1-9][0-9]{3}"
@@ -29,31 +30,55 @@ FORMATS = {
     "byte": _BASE64,
 }
 WITHOUT_RULES = ("binary", "password", "path", "int32", "int64", "float", "double")
-LEFT_TO_LLGUIDANCE = ("duration", "ipv4", "ipv6", "uri")
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_PATH = "([A-Za-z0-9._~!$&()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+LEFT_TO_LLGUIDANCE = {
+    "duration": "P([0-9]+D|([0-9]+D)?T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S))",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": "([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|([0-9a-f]{1,4}:){1,3}(:[0-9a-f]{1,4}){1,4}|::1",
+    "uri": rf"[a-z][a-z0-9+.-]*://[A-Za-z0-9.-]+(:[0-9]{{1,4}})?([/?]{_PATH})?(#{_PATH})?",
+}
+"""With a narrower pattern for each, for strings that are not written as JSON."""
 NARROWER = {"uri-reference": "uri", "iri": "uri", "ipvanyaddress": "ipv4", "name-email": "email"}
 
+_EMOJI = r"[\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3]"
 # llguidance has no look-ahead. Zod and Pydantic open patterns with these; each is restated as a
 # second pattern, which allows nothing that the look-ahead forbids.
 LOOK_AHEADS = {
     r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$",
     r"^(?=.{1,253}\.?$)": "^.{1,253}$",
     r"^(?!^[-+.]*$)": "[0-9]",
+    rf"^(?=[\s\S]*{_EMOJI})": _EMOJI,
 }
 ZOD_DURATION = (
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 )
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
+"""Ours allows nothing more, and llguidance cannot intersect the two."""
+ZOD_CLOCK = r"^(?:[01]\d|2[0-3]):[0-5]\d"
+"""Its time has no zone, and JSON Schema's must have one."""
+REGEX_PART = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def further_patterns(schema: dict[str, Any]) -> list[str]:
     """Takes out of the schema what the patterns returned stand for."""
     further = []
     name, pattern = str(schema.get("format")), schema.get("pattern")
+    if pattern == ZOD_EMAIL:
+        pattern = schema["pattern"] = f"^{FORMATS['email']}$"
+    if name == "time" and str(pattern).startswith(ZOD_CLOCK):
+        name = "a pattern's name"
     if name in NARROWER:
         name = schema["format"] = NARROWER[name]
     if name in FORMATS:
         further.append(f"^{FORMATS[name]}$")
     # Beside a pattern, Zod's own formats (cuid2, starts_with...) only give that pattern a name.
-    if name in FORMATS or name in WITHOUT_RULES or (pattern and name not in LEFT_TO_LLGUIDANCE):
+    parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+    has_pattern = pattern or any(isinstance(each, dict) and "pattern" in each for each in parts)
+    if name in FORMATS or name in WITHOUT_RULES or (has_pattern and name not in LEFT_TO_LLGUIDANCE):
         schema.pop("format", None)
     if schema.get("contentEncoding") == "base64" and name not in FORMATS:
         further.append(f"^{_BASE64}$")
@@ -64,3 +89,24 @@ def further_patterns(schema: dict[str, Any]) -> list[str]:
             schema["pattern"] = "^" + pattern.removeprefix(opening)
             further.append(restated)
     return further
+
+
+def whole_patterns(branch: dict[str, Any]) -> list[str]:
+    """For one of `branches_of`: patterns with no anchors, which the whole string matches."""
+    format = [LEFT_TO_LLGUIDANCE[branch["format"]]] if "format" in branch else []
+    return [*format, *map(_whole, dict.fromkeys(branch.get("pattern", [])))]
+
+
+def _whole(pattern: str) -> str:
+    options: list[list[str]] = [[]]
+    depth = 0
+    for part in REGEX_PART.findall(pattern):
+        depth += (part == "(") - (part == ")")
+        if part == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(part)
+    for parts in options:
+        parts[:1] = [] if parts[:1] == ["^"] else ["(?s:.*)", *parts[:1]]
+        parts[-1:] = [] if parts[-1:] == ["$"] else [*parts[-1:], "(?s:.*)"]
+    return "|".join("".join(parts) or "()" for parts in options)

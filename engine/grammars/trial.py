@@ -8,10 +8,14 @@ import json
 import resource
 import signal
 import sys
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
-from torchberry.engine.grammars.schemas import enforceable
+from torchberry.engine.grammars import relaxing
+from torchberry.engine.grammars.arguments import Style, write_arguments
+from torchberry.engine.grammars.branches import Unwritable
+from torchberry.engine.grammars.schemas import SPACING, Schema, enforceable
 
 SECONDS = 0.5
 STACK_BYTES = 1 << 20
@@ -21,20 +25,67 @@ LIMITS = LLParserLimits(
 )
 # llguidance would otherwise allow only its own way of tokenizing text that has no choice.
 OPENING = '%llguidance {"no_forcing": true}\nstart: " " body\n'
+OPENING += "WHITE: / |\\n\\n?/\nCALL_ID: /[A-Za-z0-9]{9}/\n"
+
+
+class Refused(Exception):
+    pass
 
 
 def write_out(parts: str) -> str:
-    """`parts` is a JSON list of Lark text and of schemas."""
-    return OPENING + "".join(
-        part if isinstance(part, str) else f"%json {json.dumps(enforceable(part))}"
-        for part in json.loads(parts)
-    )
+    """`parts` is a JSON list of Lark text, of schemas, and of `_tool`'s arguments."""
+
+    def written(index: int, part: Any) -> str:
+        if isinstance(part, list):
+            return _tool(f"t{index}", *part)
+        return part if isinstance(part, str) else _json(enforceable(part))
+
+    return OPENING + "".join(written(*each) for each in enumerate(json.loads(parts)))
+
+
+def _tool(prefix: str, name: str, schema: Schema, strict: bool, style: Any) -> str:
+    """Unless it is strict, less and less of its schema is tried, until that compiles."""
+
+    def fault_in(schema: Schema) -> tuple[str, str]:
+        text = _json(schema)
+        if (fault := _fault(text)) or not style:
+            return fault, text
+        try:
+            text = write_arguments(schema, Style(**style), prefix)
+        except Unwritable as problem:
+            return f"{problem}.", ""
+        return _fault(text), text
+
+    def compiles(part: Schema) -> bool:
+        return not _fault(_json(part))
+
+    schema = enforceable(schema)
+    fault, text = fault_in(schema)
+    if fault and strict:
+        raise Refused(f"in {name}, {fault}")
+    if fault:
+        fault, text = fault_in(schema := relaxing.relaxed(schema, compiles))
+    if fault:
+        fault, text = fault_in(relaxing.by_property(schema, lambda part: not fault_in(part)[0]))
+    return fault_in({"type": "object"})[1] if fault else text
+
+
+def _json(schema: Schema) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': SPACING})}"
+
+
+def _fault(body: str) -> str:
+    return LLMatcher.validate_grammar(f"{OPENING}body: {body}", limits=LIMITS)
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES, STACK_BYTES))
     signal.setitimer(signal.ITIMER_PROF, SECONDS)  # its signal ends the process
-    source = write_out(sys.stdin.read())
-    LLMatcher.validate_grammar(source, limits=LIMITS)
-    json.dump(source, sys.stdout)
+    try:
+        source = write_out(sys.stdin.read())
+    except Refused as problem:
+        json.dump({"fault": str(problem)}, sys.stdout)
+    else:
+        LLMatcher.validate_grammar(source, limits=LIMITS)
+        json.dump({"source": source}, sys.stdout)

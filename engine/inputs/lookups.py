@@ -17,7 +17,7 @@ def look_up(model: LoadedModel, request: CountTokens | Detokenize) -> Iterator[C
 
 def _count(model: LoadedModel, request: CountTokens) -> Iterator[Counted]:
     prompts = (
-        [chat_prompt(model, request.messages, request.tools).ids]
+        [chat_prompt(model, request.messages, request).ids]
         if request.messages
         else (
             model.tokenizer.encode(text, request.add_special_tokens)

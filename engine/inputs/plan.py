@@ -42,6 +42,9 @@ def plan_generation(model: LoadedModel, request: Generate) -> Plan:
         stop_criteria, stops = StopCriteria(least, least, [], []), []
     else:
         own = model.defaults.chat_eos_tokens if is_chat else model.defaults.eos_tokens
+        calls_end = model.chat_template.end_of_calls if model.chat_template else None
+        if isinstance(request, Chat) and request.tools and calls_end is not None:
+            own = [*own, calls_end]
         eos_tokens = [] if controls.ignore_eos else controls.eos_tokens or own
         eos_tokens = eos_tokens + controls.extra_eos_tokens
         stop_criteria, stops = (
@@ -49,7 +52,9 @@ def plan_generation(model: LoadedModel, request: Generate) -> Plan:
             controls.stop,
         )
     # A completion carries on from its prompt; anything else is a text of its own.
-    opens_text = is_chat or model.has_encoder
+    opens_text = (
+        isinstance(request, Chat) and not request.continue_final_message
+    ) or model.has_encoder
     drops_space = opens_text and model.tokenizer.drops_first_space
     form = reply_form(model, request, prompt)
     rules = reply_rules(model, request, form, stop_criteria)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torchberry.api.checks import refuse_with
 from torchberry.api.errors import bad_input
-from torchberry.api.requests import Chat, Completion, Generate, Message
-from torchberry.api.tools import Tool
+from torchberry.api.requests import Chat, Completion, Generate, Message, Templated
 from torchberry.engine.cache.sequence import Layout
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.text.chat import ChatPrompt
+from torchberry.engine.text.reply import Phase
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,15 @@ class Prompt:
     layout: Layout
     start: list[int]
     """A sequence's tokens before any output."""
-    last_marker: str | None
-    """The thinking marker with which a chat template has begun the reply."""
+    phase: Phase
+    """How far a chat template has taken the reply."""
 
 
 def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
-    last_marker = None
+    phase = Phase.OPENING
     if isinstance(request, Chat):
-        chat = chat_prompt(model, request.messages, request.tools)
-        field, ids, last_marker = "messages", chat.ids, chat.last_marker
+        chat = chat_prompt(model, request.messages, request)
+        field, ids, phase = "messages", chat.ids, chat.phase
     elif request.prompt is not None:
         field, ids = "prompt", model.tokenizer.encode(request.prompt)
     else:
@@ -42,16 +42,16 @@ def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
         caller=request.caller,
     )
     if (decoder_start := model.defaults.decoder_start_token) is None:
-        return Prompt(field, ids, layout, ids, last_marker)
+        return Prompt(field, ids, layout, ids, phase)
     filler = [0] * (layout.decoder_start - len(ids))
-    return Prompt(field, ids, layout, [*ids, *filler, decoder_start], last_marker)
+    return Prompt(field, ids, layout, [*ids, *filler, decoder_start], phase)
 
 
-def chat_prompt(model: LoadedModel, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
+def chat_prompt(model: LoadedModel, messages: list[Message], request: Templated) -> ChatPrompt:
     if model.chat_template is None:
         advice = "Ask for a completion, or serve it with --chat-template."
         raise bad_input("messages", f"This model has no chat template. {advice}")
-    return model.chat_template.prompt(messages, tools)
+    return model.chat_template.prompt(messages, request)
 
 
 def check_ids(model: LoadedModel, field: str, ids: list[int]) -> None:

@@ -57,7 +57,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     idle_pages = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2) // info.cache.page_bytes
 
     vocabulary = min(tokenizer.size, info.logit_width)
-    template = ChatTemplate(pretrained) if pretrained.chat_template else None
+    template = ChatTemplate(pretrained, settings.tool_format) if pretrained.chat_template else None
     end_of_turn = template.end_of_turn if template else None
     return LoadedModel(
         tokenizer=tokenizer,

@@ -56,7 +56,7 @@ class OutputProcessor:
             reason, piece.calls = FinishReason.STOP, []
         if reason:
             self.finished, self._guide = True, None
-        unread = parser.pending if parser and parser.in_text and not reason else b""
+        unread = parser.held if parser and not reason else b""
         return Sampled(
             self.index,
             Token(token.id, data, token.logprob, token.alternatives, token.logits),

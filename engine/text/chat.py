@@ -1,112 +1,209 @@
-"""Turns messages and tools into a prompt by the model's template, run in Jinja's sandbox."""
+"""Turns a conversation into a prompt by the model's template, run in Jinja's sandbox.
 
-import re
+What a template can do is found on loading, by having it render a few trial conversations.
+"""
+
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 from torchberry.api.errors import RequestError, bad_input
-from torchberry.api.requests import Message, Role
+from torchberry.api.requests import Message, ReasoningEffort, Role, Templated
 from torchberry.api.tools import Tool, ToolCall
+from torchberry.engine.text import conversation
 from torchberry.engine.text.control_tokens import ControlTokens
-from torchberry.engine.text.conversation import (
-    INSTRUCTIONS,
-    Turn,
-    read_tools,
-    read_turns,
-    with_calls_as_text,
-    with_tools_as_text,
-)
-from torchberry.engine.text.syntax import HERMES, LLAMA, MARKERS, MISTRAL, THINKING, CallSyntax
+from torchberry.engine.text.conversation import Turn, read_tools, read_turns
+from torchberry.engine.text.formats import FORMATS, GENERIC, recognise
+from torchberry.engine.text.json_text import read_json
+from torchberry.engine.text.reply import Phase
+from torchberry.engine.text.syntax import ChatFormat
 
-# What a template does with these tells what it can do.
-TRIAL_TOOL = Tool("trial", "TRIAL_TOOL", '{"type":"object","properties":{"a":{"type":"string"}}}')
-TRIAL_QUESTION = [Message(Role.USER, "Hello")]
-TRIAL_SYSTEM = [Message(Role.SYSTEM, "TRIAL_SYSTEM"), *TRIAL_QUESTION]
-TRIAL_ANSWER = [*TRIAL_QUESTION, Message(Role.ASSISTANT, "TRIAL_ANSWER")]
-TRIAL_HISTORY = [
-    *TRIAL_QUESTION,
-    Message(Role.ASSISTANT, tool_calls=[ToolCall("abcdefghi", "trial", '{"a": "TRIAL_CALL"}')]),
-    Message(Role.TOOL, "TRIAL_RESULT", tool_call_id="abcdefghi"),
-]
-SIGNS_OF_SYNTAX = {
-    MISTRAL: r"\[TOOL_CALLS\]\s*\[",
-    HERMES: r"<tool_call>\s*\{",
-    LLAMA: r'\{"name": [^,{]+, "parameters": ',
+TRIAL_SCHEMA = '{"type":"object","properties":{"a":{"type":"string","description":"b"}}}'
+TOOLS = read_tools([Tool("trial", "TRIAL_TOOL", TRIAL_SCHEMA)])
+SYSTEM, QUESTION, ANSWER, THOUGHT, CALL, RESULT = read_turns(
+    [
+        Message(Role.SYSTEM, "TRIAL_SYSTEM"),
+        Message(Role.USER, "TRIAL_QUESTION"),
+        Message(Role.ASSISTANT, "TRIAL_ANSWER"),
+        Message(Role.ASSISTANT, "TRIAL_ANSWER", reasoning="TRIAL_THOUGHT"),
+        Message(Role.ASSISTANT, tool_calls=[ToolCall("abcdefghi", "trial", '{"a":"TRIAL_CALL"}')]),
+        Message(Role.TOOL, "TRIAL_RESULT", tool_call_id="abcdefghi"),
+    ],
+    short_ids=False,
+    thinking=None,
+)
+HISTORY = [QUESTION, CALL, RESULT]
+EFFORTS = {
+    ReasoningEffort.NONE: ("none", "low"),
+    ReasoningEffort.LOW: ("low", "medium", "high"),
+    ReasoningEffort.MEDIUM: ("medium", "high"),
+    ReasoningEffort.HIGH: ("high", "xhigh", "max"),
 }
+"""What a template's `reasoning_effort` is set to: the first of these that it takes."""
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     ids: list[int]
-    last_marker: str | None
-    """The thinking marker with which the template has begun the reply."""
+    phase: Phase
+    """How far the template has taken the reply."""
 
 
 class ChatTemplate:
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, format_name: str | None = None) -> None:
         self._pretrained = pretrained
-        source = str(pretrained.chat_template)
-        spelled = " ".join((source, INSTRUCTIONS, *MARKERS))
-        self._controls = ControlTokens(pretrained.backend_tokenizer, spelled)
-        self.thinking = next((each for each in THINKING if each.closer in source), None)
+        self._source = source = str(pretrained.chat_template)
+        self._controls = ControlTokens(pretrained.backend_tokenizer, source)
+        self._takes_parts = self._takes_text_arguments = False
         # A multimodal model's template may take only lists of parts, and drop a string in silence.
-        self._takes_parts = False
-        if "Hello" not in self._try(TRIAL_QUESTION, []):
+        if "TRIAL_QUESTION" not in self._try([QUESTION]):
             self._takes_parts = True
-            self._takes_parts = "Hello" in self._try(TRIAL_QUESTION, [])
-        own = self._own_syntax()
-        self.syntax = own or HERMES
-        self._takes_tools = own is not None
-        self._tools_role = "system" if "TRIAL_SYSTEM" in self._try(TRIAL_SYSTEM, []) else "user"
+            self._takes_parts = "TRIAL_QUESTION" in self._try([QUESTION])
+        if not self._try(HISTORY, TOOLS):
+            self._takes_text_arguments = True
+            self._takes_text_arguments = bool(self._try(HISTORY, TOOLS))
+
+        shows_tools = "TRIAL_TOOL" in self._try([QUESTION], TOOLS)
+        self.format = FORMATS[format_name] if format_name else self._own_format(shows_tools)
+        is_own = self.format is not GENERIC
+        self._takes_tools = is_own and shows_tools
         # A model may keep one template for conversations with tools, and one for those without.
-        histories = (self._try(TRIAL_HISTORY, tools) for tools in ([], [TRIAL_TOOL]))
-        self._takes_calls = [own and "TRIAL_CALL" in h and "TRIAL_RESULT" in h for h in histories]
+        histories = [self._try(HISTORY, tools) if is_own else "" for tools in ([], TOOLS)]
+        self._takes_calls = ["TRIAL_CALL" in text for text in histories]
+        self._takes_results = ["TRIAL_RESULT" in text for text in histories]
+        self._system_role = self._role_of_joined_system_turns()
+
+        self.thinking = next(
+            (
+                each
+                for each in self.format.thinking
+                if each.opener in source or each.closer in source
+            ),
+            None,
+        )
+        self.gap = self._gap()
+        """Between reasoning and the answer."""
+        self._efforts = {effort: self._effort_variables(effort) for effort in ReasoningEffort}
         self.end_of_turn = self._end_of_turn()
         """The control token that follows an answer, if one does."""
+        self.end_of_calls = self._controls.leading(self.format.end_token or "")
 
-    def prompt(self, messages: list[Message], tools: list[Tool]) -> ChatPrompt:
-        turns = self._controls.hide(read_turns(messages, short_ids=self.syntax is MISTRAL))
-        functions = self._controls.hide(read_tools(tools))
+    def prompt(self, messages: list[Message], request: Templated) -> ChatPrompt:
+        turns = self._controls.hide(read_turns(messages, self.format.short_ids, self.thinking))
+        tools = self._controls.hide(read_tools(request.tools))
+        turns = self._adapted(turns, tools)
+        options = self._variables(request)
+        if request.continue_final_message:
+            in_thought = self.thinking and turns[-1].get("reasoning") and not turns[-1]["content"]
+            options["continue_final_message"] = "reasoning_content" if in_thought else True
+        else:
+            options["add_generation_prompt"] = True
+        text = self._render_somehow(turns, tools if self._takes_tools else [], options)
+
+        phase = Phase.TEXT if request.continue_final_message else Phase.OPENING
+        if request.continue_final_message:
+            phase = Phase.THINKING if in_thought else phase
+        elif self.thinking and not text.rstrip().endswith(self.thinking.opener):
+            has_thought = text.rstrip().endswith(self.thinking.closer)
+            phase = phase if has_thought and not self.format.answer_headers else Phase.START
+        elif self.thinking and request.reasoning_effort is ReasoningEffort.NONE:
+            text += self.thinking.closer + self.gap  # its template has no switch
+        elif self.thinking:
+            phase = Phase.THINKING
+        return ChatPrompt(self._controls.encode(text), phase)
+
+    def _adapted(self, turns: list[Turn], tools: list[Turn]) -> list[Turn]:
+        if self.format.between is None:
+            turns = conversation.with_one_call_each(turns)
+        if self.format.answer_headers:
+            turns = conversation.with_text_as_reasoning(turns)
         if not self._takes_calls[bool(tools)]:
-            turns = with_calls_as_text(turns, self.syntax)
+            turns = conversation.with_calls_as_text(turns, self.format)
+        if not self._takes_results[bool(tools)]:
+            turns = conversation.with_results_as_text(turns)
         if tools and not self._takes_tools:
-            turns, functions = with_tools_as_text(turns, functions, self._tools_role), []
-        text = self._render(turns, functions)
-        markers = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
-        last_marker = next(filter(text.rstrip().endswith, markers), None)
-        return ChatPrompt(self._controls.encode(text), last_marker)
+            turns = conversation.with_tools_as_text(turns, tools, self.format)
+        if self._system_role:
+            turns = conversation.with_one_system_turn(turns, self._system_role)
+        return turns
 
-    def ends_with_our_tags(self, messages: list[Message], tools: list[Tool]) -> bool:
-        return messages[-1].role is Role.TOOL and not self._takes_calls[bool(tools)]
+    def _variables(self, request: Templated) -> dict[str, Any]:
+        field = "template_variables"
+        given = read_json(request.template_variables or "{}", field, f"`{field}`")
+        if not isinstance(given, dict):
+            raise bad_input(field, f"`{field}` must be a JSON object.")
+        ours = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
+        if taken := given.keys() & {*ours, "self", "messages", "conversations"} - {"documents"}:
+            raise bad_input(field, f"`{field}` cannot set {min(taken)}, which the server does.")
+        effort = self._efforts[request.reasoning_effort] if request.reasoning_effort else {}
+        return {**effort, **self._controls.hide(given)}
 
-    def _render(self, turns: list[Turn], tools: list[Turn], opens_answer: bool = True) -> str:
+    def _render_somehow(self, turns: list[Turn], tools: list[Turn], options: Turn) -> str:
+        """A template that prints schemas in a notation of its own fails on many valid ones."""
+        try:
+            return self._render(turns, tools, options)
+        except RequestError:
+            if not tools:
+                raise
+        try:
+            return self._render(turns, [*map(conversation.completed, tools)], options)
+        except RequestError:
+            return self._render(turns, [*map(conversation.simplified, tools)], options)
+
+    def _render(self, turns: list[Turn], tools: list[Turn] | None, options: Turn) -> str:
+        if self._takes_text_arguments:
+            turns = conversation.with_arguments_as_text(turns)
         if self._takes_parts:
             turns = [n | {"content": [{"type": "text", "text": n["content"]}]} for n in turns]
         try:
-            return str(
-                self._pretrained.apply_chat_template(
-                    turns, tools=tools or None, add_generation_prompt=opens_answer, tokenize=False
-                )
-            )
+            apply = self._pretrained.apply_chat_template
+            return str(apply(turns, tools=tools or None, tokenize=False, **options))
         except Exception as problem:  # a template is a program, and may raise anything
             reason = self._controls.show(str(problem))[:500]
             message = f"The model's chat template refuses these messages: {reason}"
             raise bad_input("messages", message) from None
 
-    def _try(self, messages: list[Message], tools: list[Tool], opens_answer: bool = True) -> str:
+    def _try(self, turns: list[Turn], tools: list[Turn] | None = None, **variables: Any) -> str:
+        opens_answer = turns[-1]["role"] != "assistant"
         try:
-            turns = read_turns(messages, short_ids=False)
-            return self._render(turns, read_tools(tools), opens_answer)
+            return self._render(turns, tools, {"add_generation_prompt": opens_answer, **variables})
         except RequestError:
             return ""
 
+    def _own_format(self, shows_tools: bool) -> ChatFormat:
+        """Many models that know no calls inherit a template that writes them, but no tokens."""
+        format = recognise(self._try(HISTORY, TOOLS) + self._try([QUESTION], TOOLS))
+        has_token = self._controls.leading(format.openers[0]) is not None
+        return format if shows_tools or has_token else GENERIC
+
+    def _role_of_joined_system_turns(self) -> str | None:
+        """None if they may stand anywhere."""
+        several = [SYSTEM, SYSTEM, QUESTION, ANSWER, SYSTEM, QUESTION]
+        if self._try(several).count("TRIAL_SYSTEM") >= 3:
+            return None
+        return "system" if "TRIAL_SYSTEM" in self._try([SYSTEM, QUESTION]) else "user"
+
+    def _gap(self) -> str:
+        if not self.thinking:
+            return ""
+        before = self._try([QUESTION, THOUGHT]).partition("TRIAL_ANSWER")[0]
+        gap = before[len(before.rstrip()) :]
+        return gap if before.endswith(self.thinking.closer + gap) else self.thinking.gap
+
+    def _effort_variables(self, effort: ReasoningEffort) -> Turn:
+        thinks = effort is not ReasoningEffort.NONE
+        variables: Turn = {"enable_thinking": thinks, "thinking": thinks}
+        if effort in (ReasoningEffort.LOW, ReasoningEffort.MEDIUM):
+            variables[f"{effort.value}_effort"] = True
+        # gpt-oss prints any word, and has not learnt this one.
+        knows_none = "'none'" in self._source or '"none"' in self._source
+        for word in EFFORTS[effort]:
+            worded = variables | {"reasoning_effort": word}
+            if (word != "none" or knows_none) and self._try([QUESTION], [], **worded):
+                return worded
+        return variables
+
     def _end_of_turn(self) -> int | None:
         """Of the last turn: gpt-oss ends earlier ones with a token that also ends its reasoning."""
-        after = self._try(TRIAL_ANSWER, [], opens_answer=False).partition("TRIAL_ANSWER")[2]
+        after = self._try([QUESTION, ANSWER]).partition("TRIAL_ANSWER")[2]
         return self._controls.leading(after.lstrip())
-
-    def _own_syntax(self) -> CallSyntax | None:
-        """None if the template drops tools, or writes calls in a form that we cannot read."""
-        text = self._try(TRIAL_HISTORY, [TRIAL_TOOL]) or self._try(TRIAL_QUESTION, [TRIAL_TOOL])
-        found = (syntax for syntax, sign in SIGNS_OF_SYNTAX.items() if re.search(sign, text))
-        return next(found, None) if "TRIAL_TOOL" in text else None

@@ -14,16 +14,19 @@ from typing import Any
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from torchberry.engine.text.formats import is_marker
 from torchberry.engine.text.tokenizer import encode
 
 
 class ControlTokens:
     def __init__(self, backend: Backend, source: str) -> None:
-        """An added token is a control token if it is special, or if `source` spells it."""
+        """An added token is a control token if it is special, a marker, or spelled in `source`."""
         controls = {
             id: token
             for id, token in backend.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in source)
+            if token.special
+            or is_marker(token.content)
+            or (token.content.strip() and token.content in source)
         }
         description = json.loads(backend.to_str())
         for added in description["added_tokens"]:

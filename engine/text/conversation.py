@@ -1,4 +1,4 @@
-"""Messages and tools as a chat template takes them, and in our words where it takes no tools."""
+"""Messages and tools as a chat template takes them, and their rewriting for one that takes less."""
 
 import hashlib
 import json
@@ -6,19 +6,28 @@ import re
 from typing import Any
 
 from torchberry.api.errors import bad_input
-from torchberry.api.requests import Message
+from torchberry.api.requests import Message, Role
 from torchberry.api.tools import Tool, ToolCall
 from torchberry.engine.text.json_text import read_json
-from torchberry.engine.text.syntax import CallSyntax, as_inner_text
+from torchberry.engine.text.json_types import argument_types
+from torchberry.engine.text.spelling import spell_calls, to_json
+from torchberry.engine.text.syntax import ChatFormat, Thinking
 
 Turn = dict[str, Any]
 
-INSTRUCTIONS = """You can call these tools:
-<tools>
+# Small models follow these words closely, so run benchmarks/tools.py on any change to them.
+INSTRUCTIONS = """You are a helpful assistant. You answer most messages yourself, in plain words, \
+from what you know.
+
+You also have these tools:
 %s
-</tools>
-To call one, write <tool_call>{"name": "the tool's name", "arguments": {...}}</tool_call>. \
-Its result comes back between <tool_response> and </tool_response>."""
+
+Only if the user asks for exactly what a tool does, call it like this:
+%s
+For anything else, such as general knowledge, arithmetic, advice or small talk, never call a tool: \
+just answer."""
+RESULT = "Your call to %s is done. Its result was: %s"
+AFTER_RESULTS = "Now tell me the outcome in a sentence, unless another step is needed."
 
 
 def read_tools(tools: list[Tool]) -> list[Turn]:
@@ -42,9 +51,29 @@ def read_parameters(tool: Tool) -> Turn | None:
     return schema
 
 
-def read_turns(messages: list[Message], short_ids: bool) -> list[Turn]:
+def completed(tool: Turn) -> Turn:
+    """With the optional parts that some templates take for granted."""
+    function = {"name": "", "description": "", "parameters": {}} | tool["function"]
+    function["parameters"] = {"type": "object", "properties": {}} | function["parameters"]
+    return tool | {"function": function}
+
+
+def simplified(tool: Turn) -> Turn:
+    """With only a type and a description for each argument, which any template can print."""
+    function = completed(tool)["function"]
+    schema, properties = function["parameters"], {}
+    for key, own in schema["properties"].items() if isinstance(schema["properties"], dict) else ():
+        types = argument_types(schema, key) - {"null"}
+        description = own.get("description", "") if isinstance(own, dict) else ""
+        kind = min(types) if len(types) == 1 else "string"
+        properties[key] = {"type": kind, "description": str(description)}
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    simple = {"type": "object", "properties": properties, "required": required}
+    return tool | {"function": function | {"parameters": simple}}
+
+
+def read_turns(messages: list[Message], short_ids: bool, thinking: Thinking | None) -> list[Turn]:
     def id_of(given: str) -> str:
-        """Mistral's templates take nine letters or digits, and nothing else."""
         fits = not short_ids or re.fullmatch("[A-Za-z0-9]{9}", given)
         return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
 
@@ -52,6 +81,11 @@ def read_turns(messages: list[Message], short_ids: bool) -> list[Turn]:
     called: dict[str, str] = {}
     for index, message in enumerate(messages):
         turn: Turn = {"role": message.role.value, "content": message.content or ""}
+        if message.reasoning:
+            # Templates read it under either name, and transformers adds a third.
+            turn["reasoning"] = turn["reasoning_content"] = message.reasoning
+        elif thinking and message.role is Role.ASSISTANT:
+            turn |= _reasoning_apart(turn["content"], thinking)
         if message.tool_calls:
             turn["tool_calls"] = [
                 {"id": id_of(call.call_id), "type": "function", "function": _function(call, index)}
@@ -66,40 +100,110 @@ def read_turns(messages: list[Message], short_ids: bool) -> list[Turn]:
     return turns
 
 
+def _reasoning_apart(content: str, thinking: Thinking) -> Turn:
+    """A template would do this itself, but it cannot see the markers in a message's text."""
+    thought, closer, answer = content.partition(thinking.closer)
+    if not closer and not content.lstrip().startswith(thinking.opener):
+        return {}
+    thought = thought.lstrip().removeprefix(thinking.opener).strip("\n")
+    return {"reasoning": thought, "reasoning_content": thought, "content": answer.lstrip("\n")}
+
+
 def _function(call: ToolCall, index: int) -> Turn:
     what = f"The `arguments` of a call in message {index}"
-    arguments = read_json(call.arguments.strip() or "{}", "messages", what)
+    arguments = read_json(call.arguments.strip() or "{}", "messages", what, may_be_cut=True)
     if not isinstance(arguments, dict):
         raise bad_input("messages", f"{what} must be a JSON object.")
     return {"name": call.name, "arguments": arguments}
 
 
-def with_calls_as_text(turns: list[Turn], syntax: CallSyntax) -> list[Turn]:
-    """Results become part of the user's turn, since some templates need the roles to alternate."""
-    plain: list[Turn] = []
-    after_result = False
+def with_one_call_each(turns: list[Turn]) -> list[Turn]:
+    """A turn of several calls becomes several turns, each followed by its result."""
+    split: list[Turn] = []
+    later: dict[str, Turn] = {}
     for turn in turns:
-        is_result = turn["role"] == "tool"
-        if is_result:
-            result = f"<tool_response>\n{as_inner_text(turn['content'])}\n</tool_response>"
-            turn = {"role": "user", "content": result}
-        elif "tool_calls" in turn:
-            functions = [call["function"] for call in turn["tool_calls"]]
-            calls = syntax.write([(each["name"], each["arguments"]) for each in functions])
-            turn = {"role": "assistant", "content": f"{turn['content']}\n{calls}".lstrip()}
-        if after_result and turn["role"] == "user":
-            turn = {"role": "user", "content": f"{plain.pop()['content']}\n{turn['content']}"}
+        if turn["role"] != "tool":
+            calls = turn.get("tool_calls", [])
+            split += later.values()
+            later = {
+                c["id"]: {"role": "assistant", "content": "", "tool_calls": [c]} for c in calls
+            }
+            if calls:
+                later[calls[0]["id"]] = turn | {"tool_calls": calls[:1]}
+                continue
+        elif call := later.pop(turn["tool_call_id"], None):
+            split.append(call)
+        split.append(turn)
+    return [*split, *later.values()]
+
+
+def with_text_as_reasoning(turns: list[Turn]) -> list[Turn]:
+    """For a template that takes only one of the two beside a call."""
+
+    def joined(turn: Turn) -> Turn:
+        if not (turn.get("tool_calls") and turn["content"] and turn.get("reasoning")):
+            return turn
+        thought = f"{turn['reasoning']}\n\n{turn['content']}"
+        return turn | {"content": "", "reasoning": thought, "reasoning_content": thought}
+
+    return [*map(joined, turns)]
+
+
+def with_arguments_as_text(turns: list[Turn]) -> list[Turn]:
+    def as_text(call: Turn) -> Turn:
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    return [
+        turn | {"tool_calls": [*map(as_text, turn["tool_calls"])]} if "tool_calls" in turn else turn
+        for turn in turns
+    ]
+
+
+def with_calls_as_text(turns: list[Turn], format: ChatFormat) -> list[Turn]:
+    def as_text(turn: Turn) -> Turn:
+        functions = [call["function"] for call in turn["tool_calls"]]
+        calls = spell_calls(format, [(each["name"], each["arguments"]) for each in functions])
+        rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return rest | {"content": f"{turn['content']}\n{calls}".lstrip()}
+
+    return [as_text(turn) if "tool_calls" in turn else turn for turn in turns]
+
+
+def with_results_as_text(turns: list[Turn]) -> list[Turn]:
+    """They become part of the user's turn, since some templates need the roles to alternate.
+
+    No tags stand round them: a model that never learnt such tags copies them into its answer.
+    """
+    plain: list[Turn] = []
+    results: list[str] = []
+    for turn in [*turns, {"role": None}]:
+        if turn["role"] == "tool":
+            results.append(RESULT % (turn.get("name", "a tool"), turn["content"]))
+            continue
+        if results and turn["role"] == "user":
+            turn = turn | {"content": "\n\n".join([*results, turn["content"]])}
+        elif results:
+            plain.append({"role": "user", "content": "\n".join([*results, AFTER_RESULTS])})
         plain.append(turn)
-        after_result = is_result
-    return plain
+        results = []
+    return plain[:-1]
 
 
-def with_tools_as_text(turns: list[Turn], tools: list[Turn], role: str) -> list[Turn]:
-    """`role` is that of the opening turn that describes them."""
-    lines = (as_inner_text(json.dumps(tool["function"], ensure_ascii=False)) for tool in tools)
-    text = INSTRUCTIONS % "\n".join(lines)
-    if turns[0]["role"] != role:
-        return [{"role": role, "content": text}, *turns]
-    own = turns[0]["content"]
-    content = f"{own}\n\n{text}" if role == "system" else f"{text}\n\n{own}"
-    return [turns[0] | {"content": content}, *turns[1:]]
+def with_tools_as_text(turns: list[Turn], tools: list[Turn], format: ChatFormat) -> list[Turn]:
+    lines = "\n".join(to_json(tool["function"]) for tool in tools)
+    text = INSTRUCTIONS % (lines, spell_calls(format, [("tool_name", {"argument": "value"})]))
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *turns]
+    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
+
+
+def with_one_system_turn(turns: list[Turn], role: str) -> list[Turn]:
+    """With a `role` of "user", it joins the user's first turn."""
+    texts = [turn["content"] for turn in turns if turn["role"] == "system"]
+    others = [turn for turn in turns if turn["role"] != "system"]
+    if not texts:
+        return turns
+    if others and others[0]["role"] == role:
+        texts.append(others.pop(0)["content"])
+    return [{"role": role, "content": "\n\n".join(texts)}, *others]

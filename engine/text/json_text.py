@@ -5,13 +5,15 @@ from typing import Any
 import msgspec
 
 from torchberry.api.errors import bad_input
+from torchberry.api.formats import partial_value
 from torchberry.api.limits import SCHEMA_DEPTH
 
 
-def read_json(text: str, field: str, what: str) -> Any:
+def read_json(text: str, field: str, what: str, may_be_cut: bool = False) -> Any:
+    """Of JSON that was cut short, it gives the part that is there."""
     too_deep = bad_input(field, f"{what} is nested more than {SCHEMA_DEPTH} levels deep.")
     try:
-        value = msgspec.json.decode(text.removeprefix("\ufeff"))
+        value = _decode(text.removeprefix("\ufeff"), may_be_cut)
     except RecursionError:
         raise too_deep from None
     except msgspec.DecodeError as problem:
@@ -25,3 +27,12 @@ def read_json(text: str, field: str, what: str) -> Any:
     if level:
         raise too_deep
     return value
+
+
+def _decode(text: str, may_be_cut: bool) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        if may_be_cut and text.startswith("{") and (value := partial_value(text)) is not None:
+            return value
+        raise

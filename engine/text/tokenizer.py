@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
-from torchberry.engine.text.syntax import MARKERS
+from torchberry.engine.text.formats import is_marker
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 CONTROL = b"\xff"
@@ -46,8 +46,11 @@ class Tokenizer:
         self.marker_tokens: dict[int, bytes] = {
             id: CONTROL + token.content.encode()
             for id, token in self._added.items()
-            if token.content in MARKERS
+            if is_marker(token.content)
         }
+        self._marker_ids = {self._added[id].content: id for id in self.marker_tokens}
+        longest_first = sorted(self._marker_ids, key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self.drops_first_space = self._decode_pieces("▁a") == "a"
         """SentencePiece opens a text with a space of its own, which decoding takes off again."""
 
@@ -58,10 +61,20 @@ class Tokenizer:
         texts: list[str] = self._backend.decode_batch([ids], skip_special_tokens=False)
         return texts[0]
 
+    def split_markers(self, text: str) -> list[str | int]:
+        """Some of a format's own text. A marker that has a token is that token's id."""
+        return [self._marker_ids.get(part, part) for part in self._markers.split(text) if part]
+
     def marker(self, text: str) -> bytes:
-        """A marker that has a token of its own is that token alone, and never its spelling."""
-        own = CONTROL + text.encode()
-        return own if own in self.marker_tokens.values() else text.encode()
+        """The same as bytes, in which a marker's token differs from its spelling."""
+        parts = self.split_markers(text)
+        return b"".join(self.marker_tokens[p] if isinstance(p, int) else p.encode() for p in parts)
+
+    def unmarked(self, data: bytes) -> bytes:
+        """With what each marker's token adds to a text, where it marks nothing."""
+        for id, marked in self.marker_tokens.items() if CONTROL in data else ():
+            data = data.replace(marked, b"" if id in self.special else self.data(id))
+        return data
 
     def data(self, id: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""

@@ -12,7 +12,7 @@ function selection({ logprobs }) {
       alternatives { text logprob }
     }`;
   return `{
-    offset delta reasoning
+    offset delta reasoningOffset reasoningDelta
     status finishReason${logprobs ? tokens : ""}
     generation {
       usage { completionTokens }
@@ -137,7 +137,8 @@ function reader(answer) {
       const data = Uint8Array.from(atob(bytes), (character) => character.charCodeAt(0));
       tokens.push({ ...token, shown: decoder.decode(data, { stream: true }) });
     }
-    const { reasoning, finishReason } = chunk;
+    const { finishReason, reasoningOffset, reasoningDelta } = chunk;
+    const reasoning = (answer.reasoning ?? "").slice(0, reasoningOffset) + reasoningDelta;
     const tokenCount = chunk.generation.usage.completionTokens;
     const text = answer.text.slice(0, chunk.offset) + chunk.delta;
     Object.assign(answer, { text, tokens, tokenCount, reasoning, finishReason });

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from torchberry.cli.models.templates import give_template, read_template
+from tests.rigs.models import byte_tokenizer
+from torchberry.cli.models.templates import give_template, read_template, template_of
 from torchberry.cli.terminal import CommandError
 
 SOURCE = "{% for m in messages %}{%- generation -%}é{% break %}{%- endgeneration %}{% endfor %}"
@@ -37,8 +38,19 @@ def test_a_file_that_is_no_template_is_refused_with_its_cause(tmp_path, saved, t
 def test_only_a_model_with_no_template_gets_the_file(tmp_path, own):
     (tmp_path / "file").write_text(SOURCE)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": own}))
-    give_template(tmp_path, read_template(tmp_path / "file"))
+    give_template(tmp_path, template_of(tmp_path / "file", replaces=False))
     assert [file.read_text() for file in tmp_path.glob("*.jinja")] == [SOURCE] * (own is None)
+
+
+def test_a_replacing_template_is_the_only_one_that_transformers_finds(tmp_path):
+    pretrained = byte_tokenizer()
+    pretrained.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    pretrained.save_pretrained(tmp_path)
+    (tmp_path / "file").write_text(SOURCE)
+    give_template(tmp_path, template_of(tmp_path / "file", replaces=True))
+    assert type(pretrained).from_pretrained(tmp_path).chat_template == SOURCE
+    with pytest.raises(CommandError, match="needs --chat-template"):
+        template_of(None, replaces=True)
 
 
 @pytest.mark.parametrize("source", [LINES, r"""{{ messages[0].role + '\n' + "\"" }}"""])

@@ -6,18 +6,15 @@ import re
 
 import jsonschema
 import pytest
-from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.rigs.chat import SCHEMAS, TOOLS, chat, chat_model
 from tests.rigs.engine import Rig, ids
+from tests.rigs.templates import splittings, walker
 from torchberry.api.controls import Beams
-from torchberry.api.events import FinishReason, Token
+from torchberry.api.events import FinishReason
 from torchberry.api.formats import ResponseFormat
 from torchberry.api.requests import Message, Role
 from torchberry.api.tools import Tool, ToolCall, ToolChoice
-from torchberry.engine.inputs.plan import plan_generation
-from torchberry.engine.tasks.output_processor import OutputProcessor
-from torchberry.gateway.generation import Choice
 
 CITY = '{"city": "Zü}\\"{🍓", "days": 2}'
 BOTH = [("get_weather", CITY), ("ping", "{}")]
@@ -62,18 +59,6 @@ def model_of(request, tmp_path_factory):
     return lambda template: chat_model(tmp_path_factory.getbasetemp(), template, request.param)
 
 
-def splittings(pretrained, text):
-    """Byte by byte, and in two at each character. A marker's own token stays whole."""
-    own = "|".join(re.escape(token) for token in pretrained.get_added_vocab())
-    parts = re.split(f"({own})", text)
-    units = [unit for i, part in enumerate(parts) for unit in ([part] if i % 2 else part)]
-    as_bytes = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-    letters = [x for u in units for x in ([u] if len(u) > 1 else as_bytes(u)[0][0])]
-    yield pretrained.convert_tokens_to_ids(letters)
-    for cut in range(len(units)):
-        yield pretrained.encode("".join(units[:cut])) + pretrained.encode("".join(units[cut:]))
-
-
 def calls_of(choice):
     return [(call.name, call.arguments) for call in choice.tool_calls]
 
@@ -88,24 +73,9 @@ def test_a_reply_is_read_alike_wherever_its_tokens_end(
         if index == 0:
             (choice,) = Rig(model).run(request)[0].choices
         else:  # the same, without waiting for the model
-            choice = Choice(0, 0)
-            for event in walk(model, request, tokens):
-                choice.append(event)
+            choice = walker(model, request)(tokens)
         assert (choice.reasoning, choice.text, calls_of(choice)) == (reasoning, text, calls)
         assert len({call.call_id for call in choice.tool_calls}) == len(calls)
-
-
-def walk(model, request, tokens):
-    """The events of these tokens, if the request's grammars allow each in turn; else None."""
-    writer, events = OutputProcessor(model, plan_generation(model, request), 0), []
-    for id in tokens:
-        mask = writer.mask()
-        if mask is not None and not mask[id // 8] >> id % 8 & 1:
-            return None
-        events.append(writer.write(Token(id, b"")))
-        if writer.finished:
-            break
-    return events
 
 
 PING = '{"name": "ping", "arguments": {}}'
@@ -132,7 +102,9 @@ STOP, CALLS = FinishReason.STOP, FinishReason.TOOL_CALLS
         ("ours", YES_OR_NO, "\nno", STOP),
         ("ours", YES_OR_NO, "maybe", None),
         ("ours", YES_OR_NO, f"<tool_call>{PING}</tool_call>", CALLS),
-        ("ours", ANSWERING, "<tool_response>1", None),
+        ("ours", ANSWERING, "<b>1</b>", STOP),
+        ("ours", {}, "The tag is <tool_call>, you see.", STOP),
+        ("ours", {"tool_choice": ToolChoice.NONE}, "<tool_", None),
         ("ours", ANSWERING, " It is <b>", STOP),
         ("ours", ANSWERING, f"<tool_call>{PING}</tool_call>", CALLS),
         ("ours", ANSWERING, f"More: <tool_call>{PING}</tool_call>", CALLS),
@@ -156,11 +128,12 @@ def test_what_the_grammars_allow_does_not_depend_on_the_tokens(
     model_of, template, fields, written, ending
 ):
     model, pretrained = model_of(template)
+    walk = walker(model, chat(tools=TOOLS, **fields))
     for tokens in list(splittings(pretrained, written))[::3]:
-        events = walk(model, chat(tools=TOOLS, **fields), [*tokens, 2])
-        assert (events and events[-1].finish_reason) == ending
+        choice = walk([*tokens, 2])
+        assert (choice and choice.finish_reason) == ending
         if ending is STOP:
-            assert "".join(event.delta for event in events) == written.split("</think>\n\n")[-1]
+            assert choice.text == written.split("</think>\n\n")[-1]
 
 
 @pytest.mark.parametrize("template", ["ours", "llama", "mistral"])
@@ -203,13 +176,13 @@ def test_a_call_cut_short_ends_with_length_and_leaks_no_markup(model_of):
 def test_a_stop_ends_the_answer_and_not_the_reasoning(model_of):
     model, pretrained = model_of("thinks")
     request = chat(stop=["b"], stop_tokens=[pretrained.encode(" c")])
-    events = walk(model, request, pretrained.encode("a b c</think>a b c"))
-    assert "".join(event.reasoning for event in events) == "a b c"
-    assert ("".join(event.delta for event in events), events[-1].finish_reason) == ("a ", STOP)
-    assert [event.stop_text for event in events[-2:]] == [None, "b"]
+    choice = walker(model, request)(pretrained.encode("a b c</think>a b c"))
+    assert (choice.reasoning, choice.text, choice.finish_reason) == ("a b c", "a ", STOP)
+    assert choice.stop_text == "b"
 
 
 RESULT = Message(Role.TOOL, "1")
+CONTINUING = {"messages": [Message(Role.ASSISTANT, "a")], "continue_final_message": True}
 
 
 @pytest.mark.parametrize(
@@ -227,6 +200,13 @@ RESULT = Message(Role.TOOL, "1")
         ({"tools": TOOLS, "min_tokens": 1}, "min_tokens"),
         ({"tools": TOOLS, "beams": Beams(width=2)}, "beams"),
         ({"messages": [RESULT]}, "messages"),
+        ({"messages": [Message(Role.USER, "a", reasoning="b")]}, "messages"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        (CONTINUING | YES_OR_NO, "response_format"),
+        (CONTINUING | REQUIRED | {"tools": TOOLS}, "tool_choice"),
+        ({"template_variables": "[]"}, "template_variables"),
+        ({"template_variables": '{"chat_template": "{{ 1 }}"}'}, "template_variables"),
+        ({"template_variables": '{"messages": []}'}, "template_variables"),
         ({"messages": [Message(Role.USER, "", tool_calls=[ToolCall("1", "a", "")])]}, "messages"),
         ({"messages": [Message(Role.ASSISTANT)]}, "messages"),
     ],
@@ -236,11 +216,11 @@ def test_a_refusal_names_its_field(tmp_path_factory, fields, field):
     assert Rig(model).run(chat(**fields))[0].error.field == field
 
 
-def test_a_schema_that_cannot_be_enforced_names_its_tool_and_keyword(tmp_path_factory):
+def test_a_strict_schema_that_cannot_be_enforced_names_its_tool_and_keyword(tmp_path_factory):
     model, _ = chat_model(tmp_path_factory.getbasetemp(), "ours", False)
     tools = [
         *TOOLS,
-        Tool("tagger", None, '{"properties": {"a": {"uniqueItems": true}}}'),
+        Tool("tagger", None, '{"properties": {"a": {"uniqueItems": true}}}', strict=True),
         Tool("z"),
     ]
     assert re.search("tagger.*uniqueItems", Rig(model).run(chat(tools=tools))[0].error.message)

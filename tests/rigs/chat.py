@@ -10,7 +10,6 @@ from tests.rigs.models import SMOL, folder_of, save_tiny_model
 from torchberry.api.controls import Controls
 from torchberry.api.requests import Chat, Message, Role
 from torchberry.api.tools import Tool
-from torchberry.engine.text.syntax import MARKERS
 
 PLAIN = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -67,9 +66,7 @@ def chat_model(root, template, own_tokens):
     folder = root / f"{template} {own_tokens}"
     pretrained = AutoTokenizer.from_pretrained(folder_of(SMOL))
     if own_tokens:
-        pretrained.add_tokens(
-            [marker for marker in MARKERS if "think" in marker or "call" in marker]
-        )
+        pretrained.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
         pretrained.add_tokens(["[TOOL_CALLS]", "<|python_tag|>"], special_tokens=True)
     pretrained.chat_template = TEMPLATES[template]
     sizes = {"vocab_size": len(pretrained), "max_position_embeddings": 2048, "num_hidden_layers": 1}

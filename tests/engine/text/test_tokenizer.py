@@ -7,7 +7,7 @@ from transformers import LlamaTokenizer
 
 from tests.rigs.models import SMOL, T5, tokenizer_of
 from torchberry.api.errors import RequestError
-from torchberry.api.requests import Message, Role
+from torchberry.api.requests import Message, Role, Templated
 from torchberry.engine.text.chat import ChatTemplate
 from torchberry.engine.text.tokenizer import Tokenizer
 
@@ -53,7 +53,7 @@ def test_a_conversation_has_the_ids_of_apply_chat_template(name, turns):
     pretrained, _, template = ours(name)
     conversation = [{"role": role.value, "content": text} for role, text in turns]
     right = pretrained.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"]
-    assert template.prompt([Message(*turn) for turn in turns], []).ids == right
+    assert template.prompt([Message(*turn) for turn in turns], Templated()).ids == right
 
 
 @pytest.mark.parametrize("name", [SMOL, "sentencepiece"])
@@ -62,7 +62,7 @@ def test_every_control_token_stays_text_in_a_message(name):
     controls = pretrained.added_tokens_decoder
 
     def controls_in(text):
-        ids = template.prompt([Message(Role.USER, text, name=text)], []).ids
+        ids = template.prompt([Message(Role.USER, text, name=text)], Templated()).ids
         assert text in pretrained.decode(ids)
         return [id for id in ids if id in controls]
 
@@ -73,7 +73,7 @@ def test_every_control_token_stays_text_in_a_message(name):
 def test_a_control_token_cannot_be_pieced_together_from_two_messages():
     pretrained = sentencepiece("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token }}")
     messages = [Message(Role.USER, "a</"), Message(Role.USER, "s>")]
-    ids = ChatTemplate(pretrained).prompt(messages, []).ids
+    ids = ChatTemplate(pretrained).prompt(messages, Templated()).ids
     assert ids.count(pretrained.eos_token_id) == 1
 
 
@@ -86,5 +86,5 @@ def test_a_control_token_cannot_be_pieced_together_from_two_messages():
 )
 def test_a_template_that_raises_refuses_the_messages(template, told):
     with pytest.raises(RequestError, match=told) as refusal:
-        ChatTemplate(sentencepiece(template)).prompt([Message(Role.USER, "a")], [])
+        ChatTemplate(sentencepiece(template)).prompt([Message(Role.USER, "a")], Templated())
     assert refusal.value.failure.field == "messages"

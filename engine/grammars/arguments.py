@@ -1,0 +1,265 @@
+"""Writes a tool's schema as Lark rules, for formats whose arguments are not JSON.
+
+llguidance has accepted the schema already. A part that these rules cannot hold whole is left to
+llguidance, and so written as JSON, which `text/calls.py` reads among the other literals.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from torchberry.engine.grammars.branches import NUMBER_RULES, Unwritable, branches_of
+from torchberry.engine.grammars.schemas import SPACING, Schema
+from torchberry.engine.grammars.strings import whole_patterns
+from torchberry.engine.text.json_types import BRACKETS, SCALARS, argument_types
+
+BARE_KEY = r"[A-Za-z0-9_.$@-]+"
+ANYTHING = "/(?s:.*)/"
+COMMA = '"," " "?'
+
+
+@dataclass(frozen=True)
+class Style:
+    """A format's punctuation, in Lark. Arguments are between tags if it has `before_key`."""
+
+    after_key: str
+    before_key: str = ""
+    opener: str = ""
+    closer: str = ""
+    quote: str = ""
+    closer_start: str = ""
+    """Of what ends a text that has no escapes: the characters before any token."""
+    closer_rest: str = ""
+    padding: str = ""
+    sorts_keys: bool = False
+
+
+def write_arguments(root: Schema, style: Style, prefix: str) -> str:
+    """An expression, and on further lines the rules that it uses."""
+    writer = _Writer(root, style, prefix)
+    try:
+        objects = [each for each in branches_of(root, root) if each["type"] == "object"]
+        return "\n".join([_any_of([*map(writer.arguments, objects)]), *writer.lines])
+    except RecursionError:
+        raise Unwritable("its references nest too deeply") from None
+
+
+class _Writer:
+    def __init__(self, root: Schema, style: Style, prefix: str) -> None:
+        self.lines: list[str] = []
+        self._root, self._style, self._prefix = root, style, prefix
+        self._names: dict[str, str] = {}
+        self._values: dict[int, tuple[str, Any]] = {}
+        """By a schema's id. It is kept, so that no other gets that id."""
+
+    def arguments(self, schema: Schema) -> str:
+        style = self._style
+        if not style.before_key:
+            return f"{style.opener} {self._object(schema, style.after_key, True)} {style.closer}"
+        members = []
+        for key, value, required in self._properties(schema):
+            name = f"/{BARE_KEY}/" if key is None else _literal(key)
+            written = self._between_tags(value, argument_types(self._root, key))
+            members.append(
+                (key, f"{style.before_key} {name} {style.after_key} {written}", required)
+            )
+        return self._members(members, "")
+
+    def _between_tags(self, schema: Any, types: frozenset[str]) -> str:
+        """The lexer never goes back, so all that may begin as a string does is in one terminal."""
+        try:
+            branches = branches_of(schema, self._root)
+        except Unwritable:
+            if types - BRACKETS.keys():
+                raise
+            return f"{self._json(schema)} {self._closing()}"
+        has_text = any(each["type"] == "string" for each in branches)
+        texts, others = [], []
+        for each in branches:
+            if each["type"] == "string":
+                texts.append(self._text(each, types))
+            elif each["type"] in BRACKETS:
+                others.append(self._typed(each))
+            elif (scalar := self._scalar(each)) is not None:
+                texts.append(scalar)
+            elif not has_text:
+                others.append(self._number(each))
+        if not has_text:
+            others, texts = others + texts, []
+        options = [self._closed(_any_of(texts))] if texts else []
+        return _any_of(options + [f"{each} {self._closing()}" for each in others])
+
+    def _text(self, schema: Schema, types: frozenset[str] = frozenset()) -> str:
+        """With no escapes. It must not read as a value of any other of the types."""
+        rules = [_repeated("(?s:.)", schema), *map(_regex, whole_patterns(schema))]
+        if "const" in schema:
+            rules.append(_literal(schema["const"]))
+        if brackets := "".join(f"\\{BRACKETS[each]}" for each in sorted(types & BRACKETS.keys())):
+            rules.append(f"/([^{brackets}](?s:.*))?/")
+        rules += [f"~/{SCALARS[each]}/" for each in sorted(types & SCALARS.keys())]
+        return ANYTHING if rules == [_repeated("(?s:.)", {})] else f"({' & '.join(rules)})"
+
+    def _closed(self, text: str) -> str:
+        """The closer's first characters join the text's terminal, which would swallow them."""
+        style = self._style
+        # A text that is valid anyway may go without its padding.
+        padding = _literal(style.padding) if style.padding and text != ANYTHING else ""
+        if not style.closer_rest:
+            text = f"({text} & ~({ANYTHING} {style.closer_start} {ANYTHING}))"
+        terminal = self._rule(f"{text} {padding} {style.closer_start}", is_terminal=True)
+        return f"{terminal} {style.closer_rest}"
+
+    def _closing(self) -> str:
+        style = self._style
+        padding = f"{_literal(style.padding)}?" if style.padding else ""
+        return f"{padding} {style.closer_start} {style.closer_rest}"
+
+    def _value(self, schema: Any) -> str:
+        if id(schema) not in self._values:
+            name = f"{self._prefix}_v{len(self._values)}"
+            self._values[id(schema)] = name, schema
+            try:
+                expression = _any_of([*map(self._typed, branches_of(schema, self._root))])
+            except Unwritable:
+                expression = self._json(schema)
+            self.lines.append(f"{name}: {expression}")
+        return self._values[id(schema)][0]
+
+    def _typed(self, schema: Schema) -> str:
+        match schema["type"]:
+            case "string" if self._style.quote:
+                return f"{self._style.quote} {self._closed(self._text(schema))}"
+            case "string":
+                return self._rule(" | ".join(_quoted(schema, q) for q in "\"'"), is_terminal=True)
+            case "array":
+                return f'"[" {self._items(schema)} "]"'
+            case "object":
+                members = self._object(schema, '":" " "?', bool(self._style.quote))
+                return f'"{{" {members} "}}"'
+        return self._scalar(schema) or self._number(schema)
+
+    def _number(self, schema: Schema) -> str:
+        return self._json(
+            {key: schema[key] for key in schema.keys() & {"type", "const", *NUMBER_RULES}}
+        )
+
+    def _scalar(self, schema: Schema) -> str | None:
+        """None for a number that has rules."""
+        if schema.keys() & NUMBER_RULES and schema["type"] in ("integer", "number"):
+            return None
+        if "const" in schema:
+            spelled = {json.dumps(schema["const"]), repr(schema["const"])}
+            return _any_of([*map(_literal, sorted(spelled))])
+        return f"/{SCALARS[schema['type']]}/"
+
+    def _items(self, schema: Schema) -> str:
+        first, others = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(others, list):  # draft 7
+            first, others = others, schema.get("additionalItems", True)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        if others is False:
+            most = len(first) if most is None else min(most, len(first))
+        listed = (first or [others])[:most]
+        rest = ""
+        if most is None or most > len(listed):
+            counts = f"{max(0, least - len(listed))},{'' if most is None else most - len(listed)}"
+            rest = f"({COMMA} {self._value(others)}){{{counts}}}"
+        for index, each in reversed(list(enumerate(listed))):
+            item = f"{COMMA if index else ''} {self._value(each)} {rest}"
+            rest = self._rule(item) + "?" * (index >= least)
+        return rest
+
+    def _object(self, schema: Schema, assign: str, bare_keys: bool) -> str:
+        def name(key: str | None) -> str:
+            if bare_keys and key is None:
+                return f"/{BARE_KEY}/"
+            if bare_keys and re.fullmatch(BARE_KEY, key or ""):
+                return _literal(key or "")
+            text = {} if key is None else {"const": key}
+            return self._rule(" | ".join(_quoted(text, q) for q in "\"'"), is_terminal=True)
+
+        members = [
+            (key, f"{name(key)} {assign} {self._value(value)}", required)
+            for key, value, required in self._properties(schema)
+        ]
+        return self._members(members, COMMA)
+
+    def _properties(self, schema: Schema) -> list[tuple[str | None, Any, bool]]:
+        """Each key, its schema, and whether it is required. None is any key, if none is listed."""
+        if beyond := schema.keys() & {"patternProperties", "minProperties", "maxProperties"}:
+            raise Unwritable(f"this model's format cannot hold {min(beyond)} there")
+        others, required = schema.get("additionalProperties", True), schema.get("required", [])
+        listed = schema.get("properties", {})
+        listed = listed | {key: others for key in required if key not in listed}
+        keys = [key for key in listed if _is_possible(listed[key], self._root)]
+        if not listed:
+            return [(None, others, False)] if _is_possible(others, self._root) else []
+        keys = sorted(keys, key=str.lower) if self._style.sorts_keys else keys
+        return [(key, listed[key], key in required) for key in keys]
+
+    def _members(self, members: list[tuple[str | None, str, bool]], comma: str) -> str:
+        """In their order, with optional ones left out at will."""
+        if members and members[0][0] is None:
+            member = self._rule(members[0][1])
+            return f"({member} ({comma} {member})*)?"
+        whole = following = ""
+        for _, expression, required in reversed(members):
+            member = self._rule(expression)
+            opening = f"{member} {following}"
+            whole = self._rule(opening if required else f"{opening} | {whole}")
+            following = self._rule(f"({comma} {member}){'?' * (not required)} {following}")
+        return whole
+
+    def _json(self, schema: Any) -> str:
+        text = json.dumps({"allOf": [schema]})
+        if '"$ref": "#' in text:
+            text = json.dumps({"allOf": [schema], "$defs": {"root": self._root}})
+            text = text.replace('"$ref": "#', '"$ref": "#/$defs/root')
+        return self._rule(f"%json {json.dumps(json.loads(text) | {'x-guidance': SPACING})}")
+
+    def _rule(self, expression: str, is_terminal: bool = False) -> str:
+        if expression not in self._names:
+            name = f"{self._prefix}_r{len(self._names)}"
+            self._names[expression] = name.upper() if is_terminal else name
+            self.lines.append(f"{self._names[expression]}: {expression}")
+        return self._names[expression]
+
+
+def _is_possible(schema: Any, root: Schema) -> bool:
+    try:
+        return bool(branches_of(schema, root))
+    except Unwritable:
+        return True
+
+
+def _quoted(schema: Schema, quote: str) -> str:
+    if "const" in schema:
+        text = json.dumps(schema["const"], ensure_ascii=False)[1:-1]
+        text = text if quote == '"' else text.replace('\\"', '"').replace("'", "\\'")
+        return _literal(quote + text + quote)
+    character = rf"[^{quote}\\]"
+    if not (patterns := whole_patterns(schema)):
+        character = rf"""({character}|\\["'\\bfnrt])"""
+    rules = " & ".join([_repeated(character, schema), *map(_regex, patterns)])
+    return f"({_literal(quote)} ({rules}) {_literal(quote)})"
+
+
+def _repeated(character: str, schema: Schema) -> str:
+    return f"/{character}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
+
+
+def _any_of(options: list[str]) -> str:
+    if not options:
+        raise Unwritable("no value fits it")
+    return options[0] if len(options) == 1 else f"({' | '.join(dict.fromkeys(options))})"
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern or '()', 'dw')}/"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

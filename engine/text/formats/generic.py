@@ -1,0 +1,15 @@
+"""Ours, for a template that takes no tools, or writes calls in none of the other formats."""
+
+from torchberry.engine.text.syntax import LINE, SPACE, ChatFormat, Either, json_head
+
+FORMAT = ChatFormat(
+    name="generic",
+    sign=None,
+    openers=("<tool_call>",),
+    # A text that only mentions the tag stays a text.
+    late_openers=("<tool_call>{", "<tool_call>\n{"),
+    head=("<tool_call>", Either("", SPACE), "{", json_head()),
+    tail=("}", Either("", SPACE), "</tool_call>"),
+    between=LINE,
+    end=LINE,
+)

@@ -1,0 +1,130 @@
+"""A tool's schema in each way of writing arguments, by a random model that tries all it may."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.rigs.chat import chat
+from tests.rigs.engine import Rig
+from tests.rigs.schemas import BOMB, CHAIN, SCHEMAS
+from tests.rigs.templates import END, model_with, source_of, walker
+from torchberry.api.events import FinishReason, Token
+from torchberry.api.tools import Tool
+from torchberry.engine.inputs.plan import plan_generation
+from torchberry.engine.tasks.output_processor import OutputProcessor
+from torchberry.engine.text.spelling import spell_calls
+from torchberry.gateway.generation import Choice
+
+STYLES = ["qwen2_5", "qwen3_coder", "glm4moe", "gemma4_v2", "lfm2"]
+MIXED = {
+    "properties": {
+        "any": {},
+        "text or number": {"type": ["string", "integer"], "maxLength": 1},
+        "text or list": {"anyOf": [{"type": "string"}, {"type": "array", "maxItems": 1}]},
+        "listed": {"enum": ["1", "null", "it's \"", 2, None, [True], {"a": "b"}]},
+        "two": {"type": "string", "minLength": 2, "maxLength": 2},
+        "found": {"type": "string", "pattern": "^a|b$", "maxLength": 3},
+        "even": {"type": ["integer", "null"], "multipleOf": 2, "minimum": 1, "maximum": 9},
+    },
+}
+MIXED["required"] = [*MIXED["properties"]]
+EITHER = {"anyOf": [{"properties": {k: {"const": k}}, "required": [k]} for k in "ab"]}
+OBJECTS = {name: each for name, each in SCHEMAS.items() if each.get("type") == "object"}
+OBJECTS |= {"mixed": MIXED, "either": EITHER}
+
+
+@pytest.fixture(params=STYLES)
+def model(request, tmp_path_factory):
+    return model_with(tmp_path_factory.getbasetemp(), source_of(request.param))
+
+
+def sampled_arguments(model, tools, count):
+    """Random tokens under the masks, with a taste for what closes things."""
+    rng, size = random.Random(0), model.tokenizer.size
+    texts = [model.tokenizer.decode([id]) for id in range(size)]
+    closes = np.array([any(mark in text for mark in "\"',]})</") for text in texts])
+    plain = np.array([text.isascii() and text.isprintable() for text in texts])
+    weights = 0.2 + 2 * plain + 12 * closes
+    weights[[*model.tokenizer.marker_tokens]] = 200
+    closer = model.tokenizer.encode("\n</parameter>", False)
+    for tool in tools:
+        plan = plan_generation(model, chat(tools=tools, tool_name=tool.name, max_tokens=1500))
+        for _ in range(count):
+            processor, choice, wanted = OutputProcessor(model, plan, 0), Choice(0, 0), []
+            while not processor.finished:
+                mask = processor.mask()
+                allowed = (
+                    np.unpackbits(mask, bitorder="little")[:size] if mask is not None else plain
+                )
+                wanted = wanted or closer * (rng.random() < 0.2)
+                if not (wanted and allowed[wanted[0]]):
+                    wanted = rng.choices(range(size), (weights * allowed).tolist())
+                choice.append(processor.write(Token(wanted.pop(0), b"")))
+            if choice.finish_reason is FinishReason.TOOL_CALLS:
+                yield json.loads(choice.tool_calls[0].arguments)
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_strict_tool_s_arguments_are_valid_in_every_format(model, name):
+    schema = OBJECTS[name]
+    kind = jsonschema.validators.validator_for(schema)
+    judge = kind(schema, format_checker=kind.FORMAT_CHECKER)
+    values = list(sampled_arguments(model, [Tool("a", None, json.dumps(schema), True)], 4))
+    assert values
+    for value in values:
+        judge.validate(value)
+
+
+def beside(odd):
+    properties = {"n": {"type": "integer", "maximum": 5}, "odd": odd}
+    return {"type": "object", "properties": properties, "required": ["n", "odd"]}
+
+
+TAGS = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True}
+UNTAGGED = {"oneOf": [{"type": "number", "minimum": 0}, {"type": "integer"}]}
+PATTERN = {"type": "string", "pattern": "^(?=a)", "maxLength": 2}
+
+
+@pytest.mark.parametrize(
+    ("odd", "valid", "invalid"),
+    [
+        (TAGS, ["a", "b"], ["c"]),
+        (UNTAGGED, 0.5, -0.5),
+        (PATTERN, "ab", "abc"),
+        ({"type": "object", "required": True, "not": {"required": ["a"]}}, {"b": 1}, 1),
+        ({"type": "boolean", "$ref": "other.json"}, True, 1),
+    ],
+    ids=["uniqueItems", "oneOf", "look-ahead", "malformed", "elsewhere"],
+)
+def test_a_tool_that_is_not_strict_keeps_all_that_can_be_enforced(model, odd, valid, invalid):
+    schema = json.dumps(beside(odd))
+    walk = walker(model, chat(tools=[Tool("a", None, schema)]))
+
+    def allows(**arguments):
+        written = spell_calls(model.chat_template.format, [("a", arguments)])
+        choice = walk(model.tokenizer.encode(written + END, False))
+        return bool(choice) and json.loads(choice.tool_calls[0].arguments) == arguments
+
+    assert allows(n=5, odd=valid)
+    assert not allows(n=6, odd=valid)
+    assert not allows(n=5, odd=invalid)
+    error = Rig(model).start(chat(tools=[Tool("a", None, schema, strict=True)])).error
+    assert (error.field, "in a," in error.message) == ("tools", True)
+
+
+@pytest.mark.parametrize("model", ["qwen3_coder"], indirect=True)
+@pytest.mark.parametrize("costly", [BOMB, CHAIN], ids=["slow", "deep"])
+def test_a_tool_past_the_compiler_s_limits_keeps_its_names_and_types(model, costly):
+    schema = beside({"$ref": costly["$ref"]}) | {"$defs": costly["$defs"]}
+    values = list(sampled_arguments(model, [Tool("a", None, json.dumps(schema))], 3))
+    assert values
+    assert all(value.keys() == {"n", "odd"} and type(value["n"]) is int for value in values)
+
+
+def test_the_most_tools_of_a_usual_size_compile_whole(model):
+    schema = json.dumps(SCHEMAS["zod4 person"])
+    tools = [Tool(f"tool_{i}", None, schema, strict=True) for i in range(128)]
+    assert model.grammars.calls(tools, model.chat_template.format, several=True).start()
