@@ -60,6 +60,10 @@ class Sampled(_Event, frozen=True):
     score: float | None = None
     reasoning: str = ""
     calls: list[CallPart] = []
+    is_reasoning: bool = False
+    """The token is part of the reasoning, or of its markers."""
+    stop_text: str | None = None
+    """The entry of `stop` that has ended the choice."""
 
 
 class Counted(_Event, frozen=True):
