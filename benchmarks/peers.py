@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 from typing import Annotated, Protocol
 
 import typer
 
 from benchmarks.bare import BareEngine
-from benchmarks.llama_cpp import start_llama_cpp
+from benchmarks.llama_cpp import LlamaCpp, start_llama_cpp
 from benchmarks.llama_cpp_tools import gguf_of
 from benchmarks.openvino_peer import OPENVINO_READS, OpenVino
-from benchmarks.ours import start_torchberry
+from benchmarks.ours import Torchberry, start_torchberry
 from benchmarks.workloads import (
     LONG_WORKLOADS,
     WORKLOADS,
@@ -64,6 +65,7 @@ def main(
     kinds = ("BF16",) if not quantize and "BF16" in description else LLAMA_CPP_KINDS[quantize]
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(start_torchberry(model, *flags))
+        starts: list[tuple[str, Path, Path | None]]
         starts = [(f"llama.cpp {kind}", gguf_of(bare.folder, kind), None) for kind in kinds]
         if draft_folder:
             name, file, _ = starts[0]
@@ -78,7 +80,8 @@ def main(
                 peers.append(OpenVino(f"OpenVINO {kind}", model, gguf_of(bare.folder, kind)))
         print(f"\n{model}, {description}\n")
         asyncio.run(_compare(model, ours, bare, peers, workloads, rounds))
-        for server in (ours, *llamas):
+        servers: list[Torchberry | LlamaCpp] = [ours, *llamas]
+        for server in servers:
             print(f"Peak memory of {server.name}: {server.process.peak_bytes() / 1e6:,.0f} MB")
         idle = ours.process.idle_share_of_a_core(IDLE_SECONDS)
         print(f"Idle, {ours.name} uses {idle:.1%} of a core.")

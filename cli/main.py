@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 from torchberry import DEFAULT_MODEL
-from torchberry.api.archive import Dtype, EngineSettings, ToolFormat
+from torchberry.api.archive import Dtype, EngineSettings, Quantization, ToolFormat
 from torchberry.cli.ports import bracketed
 from torchberry.cli.terminal import CommandError
 
@@ -52,12 +52,14 @@ TensorParallel = Annotated[
     int, flag("tensor-parallel", "Split a model over so many GPUs.", min=1, **MODELS)
 ]
 Quantize = Annotated[
-    Literal["int8"] | None,
+    Quantization | None,
     flag("quantize", "Round the weights on loading, for speed on a CPU.", **MODELS),
 ]
-NoSpeculation = Annotated[
-    bool, flag("no-speculation", "Draft no tokens from the prompt.", **MODELS)
+Draft = Annotated[
+    str | None,
+    flag("draft", "A smaller model to speculate with, for the first.", metavar="MODEL", **MODELS),
 ]
+NoSpeculation = Annotated[bool, flag("no-speculation", "Draft no tokens.", **MODELS)]
 WeightDtype = Annotated[
     Literal["auto", Dtype], flag("dtype", "What the weights are kept in.", **MODELS)
 ]
@@ -90,6 +92,9 @@ ToolFormatName = Annotated[
 def _engine_settings(flags: dict[str, Any]) -> EngineSettings:
     """Each of its fields has a flag of that name."""
     own = {name: flags[name] for name in EngineSettings.__struct_fields__ if name in flags}
+    own["draft"] = (flags["draft"] or "").strip() or None
+    if own["draft"] and flags["no_speculation"]:
+        raise CommandError("--draft and --no-speculation contradict each other. Give one.")
     own["dtype"] = None if flags["dtype"] == "auto" else flags["dtype"]
     return EngineSettings(**own, speculation=not flags["no_speculation"])
 
@@ -216,6 +221,7 @@ def serve(
     dtype: WeightDtype = "auto",
     context_length: ContextLength = None,
     kernel: Kernel = None,
+    draft: Draft = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
     replace_chat_template: ReplaceChatTemplate = False,
@@ -286,6 +292,7 @@ def archive(
     dtype: WeightDtype = "auto",
     context_length: ContextLength = None,
     kernel: Kernel = None,
+    draft: Draft = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
     replace_chat_template: ReplaceChatTemplate = False,

@@ -21,12 +21,14 @@ from torchberry.cli.terminal import CommandError, blaming, step
 
 # It only imports the installed handler, so that old archives gain from new releases.
 HANDLER = "from torchberry.handlers.handler import handle\n"
+DRAFT_FOLDER = "draft"
 WORKER_SETTINGS = {"batchSize": 1, "responseTimeout": 5, "startupTimeout": 1800}
 
 
 def config_for(settings: archive.EngineSettings) -> dict[str, object]:
     """An archive's model-config.yaml."""
     ours = {"format": archive.FORMAT_VERSION, **msgspec.to_builtins(settings)}
+    ours |= {"draft": DRAFT_FOLDER} if settings.draft else {}
     return {**WORKER_SETTINGS, **placement(settings), archive.SECTION: ours}
 
 
@@ -40,7 +42,23 @@ def write_folder(
     _gather(files, settings, template, work)
     _run_archiver(name, files.version, "no-archive", work)
     _link_weights(files, work / "out" / name)
+    add_draft(work / "out" / name, settings.draft)
     return work / "out" / name
+
+
+def add_draft(folder: Path, given: str | None) -> None:
+    """Links its files into a model's folder, in place of any draft that is there."""
+    if given is None:
+        return
+    source, own = Source(given), folder / DRAFT_FOLDER
+    with blaming(given):
+        files = fetch(
+            source, partial(check, source.name, archive.EngineSettings(draft=given), None)
+        )
+    shutil.rmtree(own, ignore_errors=True)
+    own.mkdir()
+    for name in (*files.weights, *(name for name in files.small if "/" not in name)):
+        (own / name).symlink_to((files.folder / name).resolve())
 
 
 def write_mar(
@@ -67,6 +85,7 @@ def write_mar(
             work = Path(folder)
             _gather(files, settings, template, work)
             _link_weights(files, work / "files")
+            add_draft(work / "files", settings.draft)
             _run_archiver(
                 name, version or files.version, "zip-store", work
             )  # weights hardly compress

@@ -16,7 +16,7 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.cli.models.archives import Archive, read_archive
 from torchberry.cli.models.gpus import usable_gpus, worker_count
-from torchberry.cli.models.packaging import WORKER_SETTINGS, config_for, write_folder
+from torchberry.cli.models.packaging import WORKER_SETTINGS, add_draft, config_for, write_folder
 from torchberry.cli.models.sources import FIRST_VERSION, Source, check, fetch
 from torchberry.cli.models.templates import Template, give_template
 from torchberry.cli.terminal import CommandError, blaming, step
@@ -49,7 +49,10 @@ def stock(
     store = state / "model_store"
     earlier = _marks(store)
     packer = _Packer(store, engine, template)
-    marks = {name: (each, *packer.pack(each, name)) for name, each in _by_name(sources).items()}
+    marks = {}
+    for name, source in _by_name(sources).items():
+        marks[name] = source, *packer.pack(source, name)
+        packer.engine = replace(engine, draft=None)  # which is for the default model
     for name in earlier.keys() - marks.keys():
         packer.remove(name)
     shutil.rmtree(packer.staging, ignore_errors=True)
@@ -102,7 +105,7 @@ class _Packer:
 
     def __init__(self, store: Path, engine: EngineSettings, template: Template | None) -> None:
         self.staging = store / ".staging"
-        self._store, self._engine, self._template = store, engine, template
+        self._store, self.engine, self._template = store, engine, template
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir(exist_ok=True)
 
@@ -128,12 +131,12 @@ class _Packer:
 
     def _package(self, source: Source) -> tuple[Path, _Mark, str]:
         device = "cuda:0" if usable_gpus() else "cpu"
-        files = fetch(source, partial(check, source.name, self._engine, device))
+        files = fetch(source, partial(check, source.name, self.engine, device))
         with step(f"Packaging {source.name}"):
-            folder = write_folder(source.name, files, self._engine, self._template, self._work())
+            folder = write_folder(source.name, files, self.engine, self._template, self._work())
         return (
             folder,
-            _Mark(source.revision or FIRST_VERSION, worker_count(self._engine)),
+            _Mark(source.revision or FIRST_VERSION, worker_count(self.engine)),
             files.version,
         )
 
@@ -141,13 +144,14 @@ class _Packer:
         """Flags that were given win over the archive's own settings."""
         folder, engine = (
             self._work(),
-            replace(archive.settings, **msgspec.to_builtins(self._engine)),
+            replace(archive.settings, **msgspec.to_builtins(self.engine)),
         )
         with step(f"Unpacking {archive.file.name}"):
             archive.unpack(folder)
         fetch(Source(str(folder)))  # which names any file that is missing
         if self._template:
             give_template(folder, self._template)
+        add_draft(folder, self.engine.draft)
         config = archive.config | config_for(engine)
         (folder / archive.config_file).write_text(yaml.safe_dump(config))
         return folder, _Mark(archive.version, worker_count(engine))

@@ -6,6 +6,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from torchberry.engine.grammars.grammar import Grammar, refusal, unspellable
+from torchberry.engine.grammars.lookahead import likely_text
 from torchberry.engine.grammars.vocabulary import Vocabulary
 from torchberry.engine.sampling.host_ops import Mask
 from torchberry.engine.text.reply import Phase, ReplyParser
@@ -50,6 +51,13 @@ class Guide:
         else:
             return None
         return mask & ~vocabulary.mask_of(banned) if banned else mask
+
+    def likely_text(self, written: bytes) -> bytes:
+        """`written` is the end of the text so far."""
+        if not self._live or len(self._live) > 1:
+            return b""
+        (matcher,) = self._live.values()
+        return likely_text(matcher, self._vocabulary, written)
 
     def follow(self, data: bytes, turns: list[tuple[Phase, bytes]]) -> None:
         """Takes a token's bytes, and the phases that they took the parser through."""

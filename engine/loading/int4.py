@@ -1,5 +1,6 @@
 """Rounds a model's matrices to 4 bits once, and keeps the result for every later start."""
 
+import contextlib
 import fcntl
 import hashlib
 import logging
@@ -25,6 +26,7 @@ LAYOUT = 1
 """Of a kept file, and of the panels in it. A file of another layout is not found."""
 MAX_SPREAD = 100
 """Of an input's importance, above or below the median."""
+NOT_KEPT = "The int4 weights are not kept, so the next start is slow too: %s"
 
 log = logging.getLogger("torchberry")
 
@@ -46,12 +48,18 @@ def int4_matrices(
     rooms = dict(zip(linears, zip(parts[::2], parts[1::2], strict=True), strict=True))
 
     file = cache_folder() / f"{_fingerprint(checkpoint, linears)}.bin"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # workers that start together wait for the first
-        if not _read(file, block):
+    with contextlib.ExitStack() as stack:
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            kept = stack.enter_context(file.open("ab"))
+        except OSError as problem:
+            log.warning(NOT_KEPT, problem)
             _quantize(program, checkpoint, workspace, rooms)
-            _write(file, block)
+        else:
+            fcntl.flock(kept, fcntl.LOCK_EX)  # workers that start together wait for the first
+            if not _read(file, block):
+                _quantize(program, checkpoint, workspace, rooms)
+                _write(file, block)
 
     matrices = {}
     for linear, (scales, panels) in rooms.items():
@@ -123,9 +131,7 @@ def _fingerprint(checkpoint: Checkpoint, linears: list[Linear]) -> str:
 
 
 def _read(file: Path, block: Tensor) -> bool:
-    """False if it is missing or damaged."""
-    if not file.exists():
-        return False
+    """False if it is empty or damaged."""
     with file.open("rb") as kept:
         kept.readinto(block.numpy().data)
         return kept.read() == hashlib.sha256(block.numpy().data).digest()
@@ -138,4 +144,4 @@ def _write(file: Path, block: Tensor) -> None:
             kept.write(hashlib.sha256(block.numpy().data).digest())
     except OSError as problem:
         file.unlink(missing_ok=True)
-        log.warning("The int4 weights are not kept, so the next start is slow too: %s", problem)
+        log.warning(NOT_KEPT, problem)

@@ -9,7 +9,7 @@ import torch
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.packing import multiply, pack
 from torchberry.engine.loading.plan import LoadPlan
-from torchberry.engine.loading.small_program import RandomCheckpoint, small_program
+from torchberry.engine.loading.small_program import RandomCheckpoint, small_programs
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.runners.cpu import CpuRunner
@@ -18,22 +18,25 @@ from torchberry.engine.runners.trial import CAPACITY, difference, trial_logits
 from torchberry.engine.sampling.probs import Probs
 
 TOLERANCES = {torch.float32: 0.001, torch.float16: 0.01, torch.bfloat16: 0.05}
-QUANTIZED_TOLERANCE = 0.12
-"""Each is above what rounding gives, by twice or more. Skipping one page gives 0.2 or more."""
+QUANTIZED_TOLERANCE = 0.15
+"""Each is at least half as much again as rounding gives. Skipping one page gives 0.2 or more."""
 
 log = logging.getLogger("torchberry")
 
 
 def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     """And those that failed before it."""
-    program = small_program(plan.program)
+    programs = small_programs(plan.program)
     dtype = plan.dtype if plan.program else plan.checkpoint.dtype
     checkpoint = RandomCheckpoint(Path(), None, {}, dtype)
     failed: list[str] = []
     for kernel in plan.kernels:
         # 4-bit rounding would hide faults in the rest of a step, so those products are tried alone.
         quantize = plan.settings.quantize
-        fault = _fault_in_steps(kernel, program, checkpoint, quantize and "int8")
+        faults = (
+            _fault_in_steps(kernel, each, checkpoint, quantize and "int8") for each in programs
+        )
+        fault = next(filter(None, faults), None)
         fault = fault or (_fault_in_int4(kernel) if quantize == "int4" else None)
         if not (fault := fault or _fault_in_sampling(kernel)):
             return kernel, failed

@@ -60,7 +60,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     tokenizer, info, config = Tokenizer(pretrained), runner.info, checkpoint.config
 
     draft = None
-    if settings.draft and isinstance(runner, CpuRunner):
+    if settings.draft and settings.speculation and isinstance(runner, CpuRunner):
         draft = load_draft(folder / settings.draft, runner, pretrained.get_vocab())
 
     positions, parts = plan.context_length, 1 + config.is_encoder_decoder

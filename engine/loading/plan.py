@@ -132,7 +132,7 @@ def _plan(
         plan = LoadPlan(checkpoint, settings, device, kernels, path, program, None)
     _check_precision(plan)
     _check_context(checkpoint, settings)
-    if settings.draft:
+    if settings.draft and settings.speculation:
         _check_drafts(plan)
     if plan.lacking and settings.tensor_parallel > 1:
         raise ModelLoadError(
@@ -156,8 +156,6 @@ def _check_precision(plan: LoadPlan) -> None:
 
 
 def _check_drafts(plan: LoadPlan) -> None:
-    if not plan.settings.speculation:
-        raise ModelLoadError("--draft and --no-speculation contradict each other. Give one")
     if not plan.program or plan.path is not ServingPath.KERNEL:
         raise ModelLoadError(f"--draft is for the native CPU kernel, not for {plan.path.value}")
     if plan.program.state_size:

@@ -1,4 +1,4 @@
-"""A small network with random weights and the operations of a real one, to try a kernel on."""
+"""Small networks with random weights and the operations of a real one, to try a kernel on."""
 
 import zlib
 from dataclasses import dataclass, replace
@@ -38,8 +38,16 @@ class RandomCheckpoint(Checkpoint):
         return (values + ("norm" in name)).to(self.dtype)
 
 
-def small_program(real: Program | None) -> Program:
-    """It has a layer for each kind of attention, one with a window, and each other operation."""
+def small_programs(real: Program | None) -> list[Program]:
+    """Each is shallow, since rounding errors grow with every layer."""
+    others = {(type(op), getattr(op, "activation", None)): op for op in real.ops} if real else {}
+    branches = [_Branch(op) for op in others.values() if isinstance(op, _Branching)]
+    config = _config(ANY_ATTENTION, "silu")
+    return [_layers(real), *(Program(llama.Decoder(config, [each])) for each in branches)]
+
+
+def _layers(real: Program | None) -> Program:
+    """One for each kind of attention, and one with a window."""
     attentions = (real.cached if real else None) or [ANY_ATTENTION]
     kinds = {(n.heads, n.kv_heads, n.head_dim, n.rotary, not n.head_norms): n for n in attentions}
     chosen = [_for_random_weights(each, 0) for each in kinds.values()]
@@ -57,13 +65,12 @@ def small_program(real: Program | None) -> Program:
         # Only the least of them is left out, so a near tie that rounding turns changes little.
         sizes = Axis.whole(HIDDEN), Axis.whole(100)
         mlps = tuple(Mlp.of(str(n), llama.MLP, *sizes) for n in range(8))
-        layers[0] = replace(plain[0], mlp=Experts(_linear("router", 8), mlps, chosen=7))
+        router = replace(_linear("router", 8), scale=2)
+        layers[0] = replace(plain[0], mlp=Experts(router, mlps, chosen=7))
     if real.has(recording.NormOp):
         last, norms = plain[-1], [replace(NORM, scale=0.5)] * 4
         mlp = llama.mlp(configs[-1], len(plain))
         layers[-1] = gemma2.PostNormLayer(last.qkv, last.attention, last.out, mlp, *norms)
-    others = {(type(op), getattr(op, "activation", None)): op for op in real.ops}
-    layers += [_Branch(op, str(key)) for key, op in others.items() if isinstance(op, _Branching)]
     softcap = 5 if any(isinstance(op, recording.LogitsOp) and op.softcap for op in real.ops) else 0
     return Program(llama.Decoder(configs[0], layers, softcap=softcap))
 
@@ -74,12 +81,16 @@ _Branching = recording.RecurrentOp | recording.MultiplyOp | recording.ScaleOp
 class _Branch:
     """A layer that is one operation between products."""
 
-    def __init__(self, op: _Branching, name: str) -> None:
+    def __init__(self, op: _Branching) -> None:
+        if isinstance(op, recording.DeltaRuleOp):
+            # A head that recalls next to nothing would have its rounding magnified by its norm.
+            norm = replace(op.layer.norm, epsilon=op.layer.key_dim**-2)
+            op = replace(op, layer=replace(op.layer, norm=norm))
         self._op, inputs = op, op.output if isinstance(op, recording.ScaleOp) else op.input
-        self._first = _linear(f"{name} first", inputs.width)
+        self._first = _linear("first", inputs.width)
         second = op.gates if isinstance(op, recording.DeltaRuleOp) else op.output
-        self._second = _linear(f"{name} second", second.width)
-        self._out = _linear(f"{name} out", HIDDEN, op.output.width, scale=0.5)
+        self._second = _linear("second", second.width)
+        self._out = _linear("out", HIDDEN, op.output.width)
 
     def forward(self, ops: Ops[Rows], x: Rows, activation: str) -> None:
         op, y = self._op, ops.linear(self._first, x, norm=NORM)
@@ -95,8 +106,8 @@ class _Branch:
         ops.linear(self._out, y, add_to=x)
 
 
-def _linear(name: str, outputs: int, inputs: int = HIDDEN, scale: float = 1.0) -> Linear:
-    return replace(Linear.of(name, Axis.whole(outputs), Axis.whole(inputs)), scale=scale)
+def _linear(name: str, outputs: int, inputs: int = HIDDEN) -> Linear:
+    return Linear.of(name, Axis.whole(outputs), Axis.whole(inputs))
 
 
 def _config(attention: Attention, activation: str) -> ModelConfig:

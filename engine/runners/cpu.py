@@ -87,7 +87,7 @@ class CpuRunner:
 
     def allocate(self, capacity: Capacity) -> None:
         sizes, self._pools = self.info.cache.block_bytes, []
-        warm = min(WARM_BYTES, self.info.weight_bytes) // sum(map(bool, sizes))
+        warm = min(WARM_BYTES, self.info.weight_bytes) // max(1, sum(map(bool, sizes)))
         for pool, count, size in zip(Pool, capacity, sizes, strict=True):
             # Blocks start on a cache line, and take no memory until they are written.
             memory = np.empty(count * size + 64, np.uint8)

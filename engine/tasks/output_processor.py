@@ -7,8 +7,11 @@ from torchberry.engine.grammars.guide import Guide
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.host_ops import Mask
+from torchberry.engine.scheduling.budget import DRAFT_ROWS
 from torchberry.engine.text.output import OutputText
 from torchberry.engine.text.reply import Phase, Piece, ReplyParser
+
+RECENT_TOKENS = 64
 
 
 class OutputProcessor:
@@ -16,7 +19,7 @@ class OutputProcessor:
         self.index = index
         self.output: list[int] = []
         self.finished = False
-        self._tokenizer = model.tokenizer
+        self._tokenizer, self._vocabulary = model.tokenizer, model.vocabulary
         self._plan = plan
         self._text = OutputText(plan.stops)
         self._parser = ReplyParser(plan.form) if plan.form else None
@@ -32,6 +35,16 @@ class OutputProcessor:
         if not self.output:
             return None if self._plan.first_mask is None else self._plan.first_mask.copy()
         return self._guide.mask(self._parser, self._drops_space) if self._guide else None
+
+    def draft(self) -> list[int]:
+        """The tokens that its forced output, or its grammar, all but settles."""
+        if forced := self._plan.controls.forced_output_tokens:
+            return forced[len(self.output) :][:DRAFT_ROWS]
+        if not self._guide:
+            return []
+        written = b"".join(map(self._tokenizer.data, self.output[-RECENT_TOKENS:]))
+        ids = self._tokenizer.continuation(self._guide.likely_text(written))
+        return ids if max(ids, default=0) < self._vocabulary else []
 
     def write(self, token: Token, score: float | None = None) -> Sampled:
         stop_criteria, guide, parser = self._plan.stop_criteria, self._guide, self._parser

@@ -5,7 +5,7 @@ from collections import deque
 
 from torchberry.api.events import Token
 from torchberry.engine.cache.sequence import Sequence
-from torchberry.engine.cache.spec import PAGE_SIZE, pages_for
+from torchberry.engine.cache.spec import pages_for
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.interface import SampleRequest, Samples
@@ -51,8 +51,7 @@ class SampleTask(Task):
         return self._plan.stop_criteria.max_tokens - len(processor.output) - 1 if processor else 0
 
     def forced_tokens(self, sequence: Sequence) -> list[int]:
-        written = len(self._processors[sequence].output)
-        return self._plan.controls.forced_output_tokens[written : written + PAGE_SIZE]
+        return self._processors[sequence].draft()
 
     def sample_requests(self, sequence: Sequence) -> list[SampleRequest]:
         processors = self._unbegun if sequence is self._trunk else [self._processors[sequence]]

@@ -62,7 +62,7 @@ class Task(abc.ABC):
         return 0
 
     def forced_tokens(self, sequence: Sequence) -> list[int]:
-        """Some that are known to come next. They are their own draft."""
+        """Some that are all but known to come next. They are their own draft."""
         return []
 
     def stop(self) -> None:

@@ -57,6 +57,13 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return encode(self._backend, text, add_special_tokens)
 
+    def continuation(self, data: bytes) -> list[int]:
+        """The likely ids of a text's next bytes, up to any control token."""
+        if not (text := data.partition(CONTROL)[0].decode(errors="ignore")):
+            return []
+        # After a digit, which joins nothing else, so that SentencePiece adds no space.
+        return self.encode(f"0{text}", False)[len(self.encode("0", False)) :]
+
     def decode(self, ids: list[int]) -> str:
         texts: list[str] = self._backend.decode_batch([ids], skip_special_tokens=False)
         return texts[0]

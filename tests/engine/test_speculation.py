@@ -1,3 +1,4 @@
+import json
 import random
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import torch
 from tests.engine.test_mixed_batch import random_request
 from tests.rigs.engine import Rig, completion, ids, load
 from tests.rigs.models import SMOL, folder_of
+from torchberry.api.formats import ResponseFormat
 
 pytestmark = pytest.mark.parametrize("subject", ["kernel"], indirect=True)
 SENTENCE = "The committee met on Tuesday to discuss the harbour, its cranes and a new ferry line. "
@@ -62,3 +64,17 @@ def test_a_copied_text_takes_few_steps_and_ends_where_it_should(subject, ending)
     plain, steps = run(replace(model, speculates=False), request)
     assert drafted == plain
     assert fewer_steps <= steps / 3
+
+
+def test_a_schemas_keys_and_spacing_are_drafted(subject):
+    fields = {"product_name": "string", "unit_price": "integer", "in_stock": "boolean"}
+    fields |= {"is_discounted": "boolean", "warehouse_number": "integer"}
+    properties = {name: {"type": kind} for name, kind in fields.items()}
+    schema = {"properties": properties, "required": [*fields], "additionalProperties": False}
+    shape = ResponseFormat(json_schema=json.dumps(schema | {"type": "object"}))
+    request = completion("A pen, in JSON:", temperature=0, max_tokens=80, response_format=shape)
+    model = load(folder_of(SMOL))
+    drafted, fewer_steps = run(model, request)
+    plain, steps = run(replace(model, speculates=False), request)
+    assert drafted == plain
+    assert fewer_steps <= steps / 2

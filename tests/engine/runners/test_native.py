@@ -90,7 +90,7 @@ def test_replaced_embeddings_are_scaled_as_transformers_scales_them(tmp_path, na
     torch.testing.assert_close(found, right, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize(
     "name", ["granitemoe", "gemma2", "gemma4-small", "olmo2", "gpt-oss", "lfm2", "qwen3.5-moe"]
 )
@@ -138,7 +138,7 @@ def test_int8_logits_stay_near_transformers(tmp_path, name):
         assert (torch.stack([*found.values()]) - wanted).norm() < 0.06 * wanted.norm(), path
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("path", KERNELS)
 @pytest.mark.parametrize(
     "name",

@@ -1,0 +1,98 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.engine.test_mixed_batch import random_request, summary
+from tests.rigs.engine import Rig, completion, load
+from tests.rigs.families import MODELS
+from tests.rigs.models import GPT2, SMOL, folder_of, save_tiny_model
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.core.draft_economy import Acceptance, StepTime
+
+LONG = {"min_tokens": 60, "max_tokens": 60}
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma3"])
+def model(request, tmp_path_factory):
+    """Its draft is itself, in int8."""
+    folder, (model_type, changes) = tmp_path_factory.mktemp("drafted"), MODELS[request.param]
+    save_tiny_model(folder, model_type, torch.bfloat16, **changes)
+    return load(folder, kv_tokens=448, threads=1, draft=".")
+
+
+def rig_of(model, draft_seconds):
+    """A step takes a second, and a hundredth more for each row, whatever the clock says."""
+    rig = Rig(model)
+    drafter, rig.draft_steps = rig.batcher._loop._drafter, []
+    drafter.target_time.add = lambda *_: None
+    drafter.target_time.row_seconds, drafter.target_time._fixed_seconds = 0.01, 1
+    drafter.own_time.add = lambda rows, _: rig.draft_steps.append(rows)
+    drafter.own_time._fixed_seconds = draft_seconds
+    return rig
+
+
+def run(rig, *requests):
+    results, steps = [rig.start(request) for request in requests], 0
+    while rig.batcher.step():
+        steps += 1
+    rig.finish()
+    return [[choice.tokens for choice in result.choices] for result in results], steps
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_draft_model_saves_steps_and_changes_no_token_or_logprob(model, seed):
+    rng = random.Random(seed)
+    requests = [random_request(rng, model, valid=True) for _ in range(seed)]
+    requests.append(completion(list(range(90)), temperature=seed / 20, logprobs=True, **LONG))
+    drafted, fewer_steps = run(rig_of(model, 0.05), *requests)
+    plain, steps = run(Rig(replace(model, speculates=False)), *requests)
+    assert drafted == plain
+    assert fewer_steps < 0.8 * steps
+
+
+def test_drafts_survive_preemption_and_cancellation(model):
+    rng, rig = random.Random(0), rig_of(model, 0.05)
+    requests = [completion([n] * 40, temperature=0.05, **LONG) for n in range(4)]
+    results = [rig.start(request) for request in requests]
+    for step in range(200):
+        rig.batcher.step()
+        if rig.batcher.scheduler.running and rng.random() < 0.2:
+            rig.batcher.scheduler._preempt()
+        if step == 5:
+            rig.batcher.remove(results[0].in_engine)
+    rig.finish()
+    plain = Rig(replace(model, speculates=False)).run(*requests[1:])
+    assert list(map(summary, results[1:])) == list(map(summary, plain))
+
+
+def test_it_does_not_run_in_a_crowd_or_when_it_costs_too_much_or_is_wrong(model):
+    crowd, costly, wrong = (rig_of(model, seconds) for seconds in (0.05, 0.9, 0.3))
+    run(crowd, *(completion([n], min_tokens=9, max_tokens=9) for n in range(12)))
+    run(costly, completion([1], **LONG))
+    run(wrong, completion([1], temperature=2, **LONG))
+    assert (crowd.draft_steps, costly.draft_steps) == ([], [])
+    assert 0 < len(wrong.draft_steps) < 15
+
+
+def test_a_steps_cost_and_a_drafts_chance_are_learnt():
+    rng, time, acceptance = random.Random(0), StepTime(), Acceptance()
+    for step in range(600):
+        rows = rng.randint(1, 8)
+        time.add(rows, 5 if step == 500 else 0.04 + 0.002 * rows + rng.gauss(0, 0.001))
+        acceptance.add(0.55, rng.random() < 0.3)
+    assert (time.of(1), time.row_seconds) == pytest.approx((0.042, 0.002), rel=0.25)
+    assert acceptance.of(0.55) == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_folder, tmp_path):
+    save_tiny_model(tmp_path / "hybrid", MODELS["lfm2"][0], **MODELS["lfm2"][1])
+    for folder, draft, told in [
+        (tiny_folder, folder_of(SMOL), "draft .* tokenizer"),
+        (tiny_folder, folder_of(GPT2), "draft .* native CPU kernel"),
+        (tiny_folder, tmp_path / "hybrid", "draft .* recurrent"),
+        (tmp_path / "hybrid", tiny_folder, "recurrent"),
+    ]:
+        with pytest.raises(ModelLoadError, match=told):
+            load(folder, draft=str(draft))
