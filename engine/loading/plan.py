@@ -60,7 +60,7 @@ class LoadPlan:
         """Of its weights. Few processors have 16-bit products that torch uses."""
         if self.settings.dtype:
             return getattr(torch, self.settings.dtype)  # type: ignore[no-any-return]
-        widens = self.device.type == "cpu" and self.path is ServingPath.TORCH
+        widens = self.device.type == "cpu" and self.path in (ServingPath.TORCH, ServingPath.TRITON)
         return torch.float32 if widens else self.checkpoint.dtype
 
     @property
