@@ -2,11 +2,27 @@
 
 from typing import Any, Literal
 
+from torchberry.api.checks import refuse_with
 from torchberry.api.formats import schema_text
-from torchberry.api.requests import Chat, Message, Role
+from torchberry.api.requests import Chat, Message, ReasoningEffort, Role
 from torchberry.api.tools import Tool, ToolCall, ToolChoice
 from torchberry.compat.controls import Body, ControlsBody, Int
 from torchberry.compat.refusals import Spelling
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+NEAREST_EFFORT = {"minimal": "low", "xhigh": "high", "max": "high"}
+
+
+def effort_of(name: Effort | None) -> ReasoningEffort | None:
+    return ReasoningEffort(NEAREST_EFFORT.get(name, name)) if name else None
+
+
+def role_of(name: str) -> Role:
+    return Role.SYSTEM if name == "developer" else Role(name)
+
+
+def variables_of(given: dict[str, Any] | None) -> str | None:
+    return schema_text("template_variables", given) if given else None
 
 
 class TextPart(Body):
@@ -32,17 +48,23 @@ class MessageBody(Body):
     tool_call_id: str | None = None
     tool_calls: list[CallBody] | None = None
     refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    """vLLM's and OpenRouter's name for that text. Other servers put an object here."""
+    prefix: bool | None = None
+    """DeepSeek's and Mistral's `continue_final_message`."""
+    partial: bool | None = None
+    """Moonshot's."""
 
     # Clients send a reply back with keys of their own in it, so only these are refused.
     function_call: None = None
     audio: None = None
-    prefix: Literal[False] | None = None
-    partial: Literal[False] | None = None
 
     def to_message(self) -> Message:
         content = self.refusal if self.content is None else self.content
+        reasoning = self.reasoning if isinstance(self.reasoning, str) else None
         return Message(
-            Role.SYSTEM if self.role == "developer" else Role(self.role),
+            role_of(self.role),
             "".join(part.text for part in content) if isinstance(content, list) else content,
             self.name,
             [
@@ -50,6 +72,7 @@ class MessageBody(Body):
                 for call in self.tool_calls or []
             ],
             self.tool_call_id,
+            reasoning=reasoning if self.reasoning_content is None else self.reasoning_content,
         )
 
 
@@ -57,16 +80,16 @@ class Function(Body):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def to_tool(self) -> Tool:
+        schema = schema_text("tools", self.parameters) if self.parameters else None
+        return Tool(self.name, self.description, schema, bool(self.strict))
 
 
 class ToolBody(Body):
     type: Literal["function"]
     function: Function
-
-    def to_tool(self) -> Tool:
-        function = self.function
-        schema = schema_text("tools", function.parameters) if function.parameters else None
-        return Tool(function.name, function.description, schema)
 
 
 class ChatBody(ControlsBody, kw_only=True):
@@ -78,11 +101,20 @@ class ChatBody(ControlsBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Int | None = None
     add_special_tokens: Literal[False] | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @property
     def spelling(self) -> Spelling:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return {**super().spelling, "max_tokens": limit, "tool_name": "tool_choice"}
+        return {
+            **super().spelling,
+            "max_tokens": limit,
+            "tool_name": "tool_choice",
+            "template_variables": "chat_template_kwargs",
+        }
 
     def to_request(self) -> Chat:
         own = self.given("logprobs", "top_logprobs")
@@ -92,8 +124,24 @@ class ChatBody(ControlsBody, kw_only=True):
         return Chat(
             **self.given("model", "parallel_tool_calls"),
             messages=[message.to_message() for message in self.messages],
-            tools=[tool.to_tool() for tool in self.tools or []],
+            tools=[tool.function.to_tool() for tool in self.tools or []],
             tool_choice=ToolChoice(choice.upper()) if isinstance(choice, str) else ToolChoice.AUTO,
             tool_name=choice.function.name if isinstance(choice, ToolBody) else None,
+            reasoning_effort=effort_of(self.reasoning_effort),
+            template_variables=variables_of(self.chat_template_kwargs),
+            continue_final_message=self._continues(),
             controls=self.controls(**own),
         )
+
+    def _continues(self) -> bool:
+        continues = bool(self.continue_final_message)
+        for index, message in enumerate(self.messages):
+            marks = {f"messages[{index}].prefix": message.prefix}
+            marks[f"messages[{index}].partial"] = message.partial
+            if index < len(self.messages) - 1:
+                refuse_with("a message after it", marks)
+            continues |= any(marks.values())
+        # vLLM asks for each of the two to be the other's opposite.
+        setting = f"`continue_final_message` {'on' if continues else 'off'}"
+        refuse_with(setting, {"add_generation_prompt": self.add_generation_prompt is continues})
+        return continues

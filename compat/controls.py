@@ -70,6 +70,19 @@ class FormatBody(Body):
         return ResponseFormat(json_schema=schema_text(field, schema or ANY_OBJECT))
 
 
+class FlatFormatBody(Body):
+    """The Responses API's form of `response_format`, and Anthropic's."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema: dict[str, Any] | None = None
+
+    def to_format(self) -> ResponseFormat | None:
+        if self.type == "json_schema" and self.schema is None:
+            raise bad_input("response_format", "`response_format` needs its `schema`.")
+        kind: Literal["text", "json_object"] = "text" if self.type == "text" else "json_object"
+        return FormatBody(type=kind, schema=self.schema).to_format()
+
+
 class StructuredOutputs(Body, forbid_unknown_fields=True):
     """vLLM's form of `response_format`."""
 

@@ -14,15 +14,17 @@ HARMLESS = frozenset(
         *("user", "safety_identifier", "metadata", "store", "request_id", "session_id"),
         *("service_tier", "priority", "prediction", "stream_interval"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
+        *("cache_control", "speed", "inference_geo", "user_profile_id", "diagnostics"),
+        *("stream_options", "storage_routing"),
         # Each only says how to do something that is refused.
         *("truncation_side", "spaces_between_special_tokens", "routed_experts_prompt_start"),
-        *("mm_payload", "guided_decoding_backend"),
+        *("mm_payload", "guided_decoding_backend", "max_tool_calls"),
     }
 )
 SWITCHES = (
     *("echo", "use_beam_search", "include_stop_str_in_output", "continue_final_message"),
     *("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),
-    *("return_prompt_text", "return_weight_versions", "return_mm_kwargs"),
+    *("return_prompt_text", "return_weight_versions", "return_mm_kwargs", "background"),
 )
 NEUTRAL: dict[str, object] = {
     **dict.fromkeys(SWITCHES, False),
@@ -30,6 +32,7 @@ NEUTRAL: dict[str, object] = {
     "modalities": ["text"],
     "verbosity": "medium",
     "function_call": "none",
+    "top_logprobs": 0,
     "web_search_options": None,  # an empty object turns it on
 }
 """The value at which a field asks for what is done anyway. For other fields, an empty one."""
@@ -38,6 +41,12 @@ ADVICE = {
     "function_call": "Use `tools` and `tool_choice`.",
     "use_beam_search": "Use `num_beams`.",
     **dict.fromkeys(("grammar", "guided_grammar", "json_schema"), "Use `response_format`."),
+    **dict.fromkeys(
+        ("reasoning", "thinking", "enable_thinking"), "A chat completion takes `reasoning_effort`."
+    ),
+    **dict.fromkeys(
+        ("previous_response_id", "conversation", "thread"), "Send the whole conversation each time."
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from http import HTTPStatus
+from http import HTTPMethod, HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -14,9 +14,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from torchberry.api.errors import ErrorCode, Failure, RequestError, TooLarge
-from torchberry.compat.openai import openai_routes
+from torchberry.compat.routes import v1_routes
 from torchberry.gateway.auth import TOKEN_SUBJECT
 from torchberry.gateway.gateway import Gateway
+from torchberry.graphql_server.errors import format_failure
 from torchberry.graphql_server.over_http import refusal
 from torchberry.graphql_server.routes import graphql_routes
 from torchberry.server.guard import Guard
@@ -25,12 +26,18 @@ from torchberry.server.guard import Guard
 def create_app(gateway: Gateway, host: str | None, allowed_origins: Sequence[str]) -> ASGIApp:
     routes = [
         *graphql_routes(gateway),
-        *openai_routes(gateway),
+        *v1_routes(gateway),
         Route("/health", partial(_health, gateway)),
         Route("/metrics", partial(_metrics, gateway)),
     ]
+    unknown = partial(_unknown, [route.path_format for route in routes if isinstance(route, Route)])
+    routed = Starlette(
+        # With a route of its own, a path under /v1 that ends in a slash is not redirected.
+        routes=[*routes, Route("/v1/{other:path}", unknown, methods=list(HTTPMethod))],
+        exception_handlers={404: unknown, HTTPException: _refuse, TooLarge: _refuse},
+    )
     app = CORSMiddleware(
-        Starlette(routes=routes, exception_handlers={HTTPException: _refuse, TooLarge: _refuse}),
+        routed,
         allow_origins=allowed_origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
@@ -53,6 +60,22 @@ async def _metrics(gateway: Gateway, request: Request) -> Response:
     if caller.startswith(TOKEN_SUBJECT):  # any visitor may hold one
         return PlainTextResponse("Metrics need an API key.\n", 403)
     return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _unknown(paths: list[str], _request: Request, _: Exception | None = None) -> Response:
+    """In a form that the clients of every API read."""
+    message = (
+        f"There is no such route. The routes are {', '.join(paths)}."
+        " OpenAI's base URL ends in /v1, and Anthropic's and Friendli's do not."
+    )
+    error = {
+        "message": message,
+        "type": "invalid_request_error",
+        "param": None,
+        "code": "unknown_url",
+    }
+    errors = [format_failure(Failure(ErrorCode.BAD_USER_INPUT, message))]
+    return JSONResponse({"type": "error", "error": error, "errors": errors}, 404)
 
 
 async def _refuse(_request: Request, problem: Exception) -> Response:

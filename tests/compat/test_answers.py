@@ -137,6 +137,53 @@ def test_ignore_eos_runs_past_the_end_token(clients):
     assert finish(ignore_eos=True) == ("length", 14)
 
 
+def said(clients, **fields):
+    reply = clients.post("chat/completions", **{"temperature": 0, "max_tokens": 8} | fields)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def test_a_final_message_is_continued(clients):
+    messages = [{"role": "user", "content": "List three fruits."}]
+    messages.append({"role": "assistant", "content": "1. Mango\n2."})
+    right = " Banana\n3. Orange"
+    assert said(clients, messages=messages, continue_final_message=True) == right
+    reply = clients.post(
+        "messages", messages=messages, temperature=0, stop_sequences=["\n3"]
+    ).json()
+    assert reply["content"] == [{"type": "text", "text": " Banana"}]
+    assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", "\n3")
+
+
+def test_histories_as_agents_leave_them_are_taken(clients):
+    call = {"id": "c", "function": {"name": "note", "arguments": '{"text": "Riv'}}
+    cut = [{"role": "assistant", "tool_calls": [call]}]
+    cut.append({"role": "tool", "tool_call_id": "c", "content": "Not JSON."})
+    thought = [{"role": "assistant", "content": None, "reasoning_content": "Hm."}]
+    for turns in (cut, thought):
+        assert said(clients, messages=[*HI, *turns, *HI])
+    rules = [{"role": role, "content": "Be brief."} for role in ("system", "developer")]
+    assert said(clients, messages=[*rules, *HI])
+
+
+def test_only_a_strict_tool_must_be_enforced_whole(clients):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    for strict, status in [(False, 200), (True, 400)]:
+        tool = {"name": "tag", "strict": strict}
+        function = tool | {"parameters": schema}
+        chat = {"messages": HI, "max_tokens": 1}
+        for reply in [
+            clients.post(
+                "chat/completions", **chat, tools=[{"type": "function", "function": function}]
+            ),
+            clients.post("messages", **chat, tools=[tool | {"input_schema": schema}]),
+            clients.post(
+                "responses", input=HI, max_output_tokens=1, tools=[function | {"type": "function"}]
+            ),
+        ]:
+            assert (reply.status_code, "uniqueItems" in reply.text or not strict) == (status, True)
+
+
 def test_only_vertex_leaves_out_special_tokens(clients):
     tokenizer = tokenizer_of(T5)
     request = ParseDict({"model": T5, "instances": [CAT]}, ComputeTokensRequest())

@@ -1,4 +1,4 @@
-"""Each request field of the openai package, and of vLLM, is honoured, refused or harmless."""
+"""Each request field of OpenAI, Anthropic and vLLM is honoured, refused or harmless."""
 
 import json
 import subprocess
@@ -14,12 +14,20 @@ from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 pytestmark = pytest.mark.anyio
 
 HI = [{"role": "user", "content": "Hi"}]
-ROUTES = {"completions": {"prompt": "Hi"}, "chat/completions": {"messages": HI}}
-OPENAI_FIELDS = """
+ROUTES = {
+    "completions": {"prompt": "Hi"},
+    "chat/completions": {"messages": HI},
+    "responses": {"input": "Hi"},
+    "messages": {"messages": HI},
+}
+SDK_FIELDS = """
 import json
+from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
 from openai.types import completion_create_params as text
 from openai.types.chat import completion_create_params as chat
+from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 kinds = text.CompletionCreateParamsStreaming, chat.CompletionCreateParamsStreaming
+kinds += ResponseCreateParamsStreaming, MessageCreateParamsStreaming
 print(json.dumps([list(kind.__annotations__) for kind in kinds]))
 """
 # Those of vLLM 0.36, then of its older releases.
@@ -41,6 +49,8 @@ CANNOT_CHANGE_THE_ANSWER = {
     *("user", "safety_identifier", "metadata", "store", "request_id", "session_id", "prediction"),
     *("service_tier", "priority", "prompt_cache_key", "prompt_cache_options", "stream_interval"),
     *("prompt_cache_retention", "stream", "stream_options", "guided_decoding_backend"),
+    *("cache_control", "speed", "inference_geo", "user_profile_id", "diagnostics"),
+    *("storage_routing", "max_tool_calls"),
     # Each acts only beside a field that is refused.
     *(
         "truncation_side",
@@ -72,22 +82,29 @@ ASKING = {
 """A value with which a field asks for something. For the rest, 2 is one."""
 
 
+@pytest.fixture(scope="module")
+def sdk_fields():
+    printed = subprocess.check_output([install("agents"), "-c", SDK_FIELDS])
+    return dict(zip(ROUTES, json.loads(printed), strict=True))
+
+
 @pytest.mark.parametrize("route", ROUTES)
-async def test_no_field_that_changes_the_answer_is_ignored(apis, gateway, route):
-    printed = subprocess.check_output([install("openai"), "-c", OPENAI_FIELDS])
-    openais = dict(zip(ROUTES, json.loads(printed), strict=True))[route]
-    assert {"temperature", "stream"} <= set(openais)
+async def test_no_field_that_changes_the_answer_is_ignored(apis, gateway, route, sdk_fields):
+    assert {"model", "stream"} <= set(sdk_fields[route])
     asking = ASKING | {"add_special_tokens": route != "completions"}
     await apis.post(route, **ROUTES[route])
     [plain], ignored = gateway.requests, set()
-    for name in [*openais, *VLLM_FIELDS.split(), "grammar", "temprature"]:
+    for name in [*sdk_fields[route], *VLLM_FIELDS.split(), "grammar", "temprature"]:
         gateway.requests.clear()
         reply = await apis.post(route, **ROUTES[route] | {name: asking.get(name, 2)})
         if not gateway.requests:
-            assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
+            problem = reply.json()["error"]
+            assert reply.status_code == 400 and f"`{name}" in problem["message"]
+            assert route == "messages" or problem["param"].startswith(name)
         elif gateway.requests == [plain]:
             ignored.add(name)
-    assert ignored <= CANNOT_CHANGE_THE_ANSWER and "user" in ignored
+    assert ignored - CANNOT_CHANGE_THE_ANSWER == set()
+    assert ignored & {"user", "metadata"}
 
 
 async def test_fields_that_ask_for_nothing_are_taken(apis, gateway):
@@ -128,7 +145,10 @@ async def test_vllms_formats_are_ours(apis, gateway, fields, right):
         ({"structured_outputs": {"grammar": 'root ::= "a"'}}, "grammar"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "several formats"),
         ({"guided_choice": []}, "guided_choice"),
-        ({"messages": [{"role": "assistant", "content": "1.", "prefix": True}]}, "prefix"),
+        ({"messages": [{"role": "assistant", "content": "1.", "prefix": True}, *HI]}, "prefix"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+        ({"chat_template_kwargs": {"a": "\ud800"}}, "`chat_template_kwargs`"),
+        ({"enable_thinking": False}, "takes `reasoning_effort`"),
         (
             {"messages": [{"role": "assistant", "content": "", "function_call": {}}]},
             "function_call",

@@ -1,6 +1,7 @@
 """Bad input gets the protocol's own error, which names the field as its client spells it."""
 
 import json
+import re
 
 import pytest
 from google.protobuf.json_format import ParseDict
@@ -8,6 +9,7 @@ from grpc import StatusCode
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.rigs.scripted import scripted_site
 from torchberry.api.errors import ErrorCode, error, overloaded
 from torchberry.api.stubs.vertex_pb2 import ComputeTokensRequest, CountTokensRequest
 from torchberry.compat.chat_request import ChatBody
@@ -180,6 +182,8 @@ def every_call(apis, authorization=None):
     metadata = [("authorization", authorization)] if authorization else None
     bodies = {"completions": {"prompt": "Hi"}, "tokenize": {"prompt": "Hi"}}
     bodies |= {"chat/completions": {"messages": HI}, "detokenize": {"tokens": [1]}}
+    bodies |= {route: {"input": "Hi"} for route in ("responses", "responses/input_tokens")}
+    bodies |= {route: {"messages": HI} for route in ("messages", "messages/count_tokens")}
     contents = [{"parts": [{"text": "Hi"}]}]
     return [apis.post(route, headers, **body) for route, body in bodies.items()], [
         apis.orca(metadata, prompt="Hi"),
@@ -193,7 +197,27 @@ async def test_every_call_is_made_as_its_caller(apis, gateway):
     posts, rpcs = every_call(apis, "Bearer k")
     for answer in [*posts, *(rpc.code() for rpc in rpcs)]:
         await answer
-    assert gateway.callers == ["holder of Bearer k"] * 8
+    assert gateway.callers == ["holder of Bearer k"] * 12
+
+
+async def test_a_key_may_come_as_anthropics_header(apis, gateway):
+    await apis.post("messages", {"X-Api-Key": "k"}, messages=HI)
+    await apis.post("messages", {"X-Api-Key": "k", "Authorization": "Bearer t"}, messages=HI)
+    assert gateway.callers == ["holder of Bearer k", "holder of Bearer t"]
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/embeddings", "/responses", "/v1/v1/messages", "/v1/responses/"]
+)
+async def test_an_unknown_route_names_those_that_exist(path):
+    async with scripted_site() as site:
+        reply = await site.http.post(path, json={})
+        told = reply.json()["error"]
+        assert (reply.status_code, told["code"]) == (404, "unknown_url")
+        named = re.search(r"The routes are (.*?)\. ", told["message"])[1].split(", ")
+        assert {"/graphql", "/v1/chat/completions", "/v1/responses", "/v1/messages"} < set(named)
+        for route in named:
+            assert (await site.http.delete(route)).status_code == 405
 
 
 @pytest.mark.parametrize(

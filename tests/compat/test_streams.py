@@ -1,22 +1,21 @@
 """What the apis send for a generation whose events are given."""
 
+import asyncio
 import json
 
 import pytest
 from grpc import StatusCode
 
-from tests.rigs.apis import data_lines
+from tests.rigs.apis import data_lines, sampled
+from tests.rigs.scripted import scripted_site, until, write
 from torchberry.api.errors import ErrorCode, Failure
 from torchberry.api.events import CallPart, Ended, FinishReason, Sampled, Token
+from torchberry.compat import endpoint
 
 pytestmark = pytest.mark.anyio
 
 HI = [{"role": "user", "content": "Hi"}]
 STOP, LENGTH = FinishReason.STOP, FinishReason.LENGTH
-
-
-def sampled(id, text, reason=None, index=0, logprob=None, **others):
-    return Sampled(index, Token(id, text.encode(), logprob), text, reason, **others)
 
 
 def time_out(generation):
@@ -112,3 +111,67 @@ async def test_an_error_after_the_first_token_is_the_streams_last_event(apis, ga
     token, last = data_lines(reply.text)
     assert (reply.status_code, token["choices"][0]["finish_reason"]) == (200, None)
     assert last["error"]["code"] == code
+
+
+async def test_usage_counts_cached_and_reasoning_tokens(apis, gateway):
+    gateway.cached_tokens = 2
+    thought = sampled(1, "", reasoning="Hm", is_reasoning=True)
+    gateway.events = [thought, sampled(2, "a"), sampled(3, "", STOP), Ended()]
+    assert (await apis.post("chat/completions", messages=HI)).json()["usage"] == {
+        "prompt_tokens": 3,
+        "completion_tokens": 3,
+        "total_tokens": 6,
+        "prompt_tokens_details": {"cached_tokens": 2},
+        "completion_tokens_details": {"reasoning_tokens": 1},
+    }
+
+
+PING = b'event: ping\ndata: {"type":"ping"}\n\n'
+STREAMS = [
+    ("completions", {"prompt": "Hi"}, b"\n\n"),
+    ("chat/completions", {"messages": HI}, b"\n\n"),
+    ("responses", {"input": "Hi"}, b"\n\n"),
+    ("messages", {"messages": HI}, PING),
+]
+
+
+@pytest.fixture
+async def site(monkeypatch):
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_SECONDS", 0.01)
+    async with scripted_site() as site:
+        yield site
+
+
+@pytest.mark.parametrize(("route", "body", "sign"), STREAMS)
+async def test_a_stream_that_waits_is_kept_alive_until_its_client_leaves(site, route, body, sign):
+    async def read_until(ending):
+        data = b""
+        while not data.endswith(ending):
+            data += await anext(chunks)
+        return data
+
+    async with site.http.stream("POST", f"/v1/{route}", json=body | {"stream": True}) as reply:
+        chunks = reply.aiter_raw()
+        assert reply.headers["content-type"] == "text/event-stream"
+        assert (await read_until(sign * 3)).replace(sign, b"") == b""
+        write(await site.gateway.next_running(), "word")
+        while b"word" not in await read_until(sign * 3):
+            pass
+    await until(lambda: not site.gateway.running)
+    assert not [task for task in asyncio.all_tasks() if "_keep_alive" in repr(task)]
+
+
+@pytest.mark.parametrize(("route", "body", "_"), STREAMS)
+async def test_a_refusal_after_a_long_wait_is_an_event_or_else_has_its_status(site, route, body, _):
+    failure = Failure(ErrorCode.UNAVAILABLE, "No worker.")
+    async with site.http.stream("POST", f"/v1/{route}", json=body | {"stream": True}) as reply:
+        (await site.gateway.next_running()).apply(failure)
+        await reply.aread()
+    last = json.loads(reply.text.rpartition("data: ")[2])
+    assert (reply.status_code, last["error"]["message"]) == (200, "No worker.")
+
+    whole = asyncio.create_task(site.http.post(f"/v1/{route}", json=body))
+    generation = await site.gateway.next_running()
+    await asyncio.sleep(endpoint.KEEP_ALIVE_SECONDS * 3)
+    generation.apply(failure)
+    assert (await whole).status_code == 503

@@ -7,7 +7,7 @@ from google.protobuf.json_format import ParseDict
 
 from torchberry.api.controls import BeamSearchType
 from torchberry.api.embeddings import Replacement
-from torchberry.api.requests import Role
+from torchberry.api.requests import ReasoningEffort, Role
 from torchberry.api.stubs.orca_pb2 import V1ChatCompletionsRequest, V1CompletionsRequest
 from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 from torchberry.api.stubs.verbaflow_pb2 import TokenGenerationRequest
@@ -208,6 +208,10 @@ async def test_one_flag_sets_no_other(apis, gateway, flag):
 HI = [{"role": "user", "content": "Hi"}]
 PARTS = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
 NAMED = {"type": "function", "function": {"name": "f"}}
+STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
+BEGUN = {"role": "assistant", "content": "1."}
+THOUGHT = {"role": "assistant", "content": None, "reasoning_content": "Hm."}
+CONTINUE = {"messages": [*HI, BEGUN], "continue_final_message": True}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array"}}}
 
 
@@ -233,6 +237,24 @@ SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type":
         ({"messages": [{"role": "developer", "content": PARTS}]}, "messages.0.role", Role.SYSTEM),
         ({"messages": [{"role": "user", "content": PARTS}]}, "messages.0.content", "Be brief."),
         ({"messages": HI, "tools": [NAMED], "tool_choice": NAMED}, "tool_name", "f"),
+        ({"messages": HI, "tools": [NAMED]}, "tools.0.strict", False),
+        ({"messages": HI, "tools": [STRICT]}, "tools.0.strict", True),
+        ({"messages": HI, "reasoning_effort": "none"}, "reasoning_effort", ReasoningEffort.NONE),
+        ({"messages": HI, "reasoning_effort": "minimal"}, "reasoning_effort", ReasoningEffort.LOW),
+        ({"messages": HI, "reasoning_effort": "xhigh"}, "reasoning_effort", ReasoningEffort.HIGH),
+        ({"messages": HI, "chat_template_kwargs": {"a": 1}}, "template_variables", '{"a":1}'),
+        ({"messages": [*HI, THOUGHT, *HI]}, "messages.1.reasoning", "Hm."),
+        ({"messages": [*HI, BEGUN | {"reasoning": "Hm."}]}, "messages.1.reasoning", "Hm."),
+        ({"messages": [*HI, BEGUN | {"reasoning": {"id": 1}}]}, "messages.1.reasoning", None),
+        (
+            {"messages": [*HI, BEGUN], "add_generation_prompt": True},
+            "continue_final_message",
+            False,
+        ),
+        (CONTINUE, "continue_final_message", True),
+        (CONTINUE | {"add_generation_prompt": False}, "continue_final_message", True),
+        ({"messages": [*HI, BEGUN | {"prefix": True}]}, "continue_final_message", True),
+        ({"messages": [*HI, BEGUN | {"partial": True}]}, "continue_final_message", True),
         ({"messages": HI, "response_format": {"type": "text"}}, "controls.response_format", None),
         (
             {"messages": HI, "response_format": SCHEMA},

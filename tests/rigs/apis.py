@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from starlette.applications import Starlette
 
 from torchberry.api.errors import ErrorCode, Failure
-from torchberry.api.events import Accepted, Started
+from torchberry.api.events import Accepted, Sampled, Started, Token
 from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest
 from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 from torchberry.api.stubs.verbaflow_pb2 import TokenGenerationRequest
 from torchberry.api.stubs.verbaflow_pb2_grpc import LanguageModelStub
 from torchberry.api.stubs.vertex_pb2_grpc import LlmUtilityServiceStub
 from torchberry.compat.grpc_server import grpc_server
-from torchberry.compat.openai import openai_routes
+from torchberry.compat.routes import v1_routes
 from torchberry.gateway.gateway import CountedPrompt
 from torchberry.gateway.generation import Generation
 
@@ -33,6 +33,20 @@ def data_lines(text):
     """A stream as OpenAI's client reads it."""
     lines = [line[6:] for line in text.split("\n\n") if line.startswith("data: ")]
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+def named_events(text):
+    """A stream whose every event is named for its `type`."""
+    events = []
+    for lines in filter(None, text.split("\n\n")):
+        name, data = lines.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
+def sampled(id, text, reason=None, index=0, logprob=None, **others):
+    return Sampled(index, Token(id, text.encode(), logprob), text, reason, **others)
 
 
 class Clients:
@@ -71,7 +85,7 @@ class ListeningGateway:
 
     def __init__(self):
         self.requests, self.callers, self.refusal = [], [], None
-        self.events, self.noted = [], []
+        self.events, self.noted, self.cached_tokens = [], [], 0
 
     async def authenticate(self, authorization):
         if self.refusal:
@@ -83,7 +97,7 @@ class ListeningGateway:
         self._hear(request, caller)
         seeded = replace(request, controls=replace(request.controls, seed=[7]))
         generation = Generation("stand-in", seeded)
-        for event in [Accepted(3), Started(0), *self.events]:
+        for event in [Accepted(3), Started(self.cached_tokens), *self.events]:
             event(generation) if callable(event) else generation.apply(event)
         if not self.events:
             generation.apply(Failure(ErrorCode.UNAVAILABLE, "It only listens."))
@@ -91,7 +105,7 @@ class ListeningGateway:
 
     async def count_tokens(self, request, caller):
         self._hear(request, caller)
-        for index, _ in enumerate(request.prompts):
+        for index, _ in enumerate(request.prompts or [request.messages]):
             yield CountedPrompt(index, [], 0, 100)
 
     async def detokenize(self, request, caller):
@@ -113,7 +127,7 @@ async def clients_onto(gateway):
     server = grpc_server(gateway)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    transport = httpx.ASGITransport(Starlette(routes=openai_routes(gateway)))
+    transport = httpx.ASGITransport(Starlette(routes=v1_routes(gateway)))
     try:
         async with (
             httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http,

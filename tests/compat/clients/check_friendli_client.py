@@ -42,6 +42,13 @@ def test_a_completion_comes_whole():
     assert streamed.usage.total_tokens == len(FACTS.prompt_tokens) + 12
 
 
+def test_a_stream_that_pauses_is_read():
+    scripted = Friendli(base_url=FACTS.scripted_url)
+    assert scripted.completions.create(prompt="Hi", stream=True).wait().choices[0].text == "Hi"
+    chunks = scripted.chat.completions.create(messages=HI, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "user: Hi"
+
+
 def test_a_line_separator_does_not_split_a_line():
     fields = {"model": FACTS.model, "prompt": "a", "forced_output_tokens": [447, 101]}
     lines = by_http.completions.create(**fields, stream=True)

@@ -24,3 +24,8 @@ def test_a_chat_comes_whole_or_streams():
     assert container.chat.complete(**fields).choices[0].message.content == FACTS.greeting
     chunks = container.chat.complete(**fields, stream=True)
     assert "".join(chunk.data.choices[0].delta.content or "" for chunk in chunks) == FACTS.greeting
+
+
+def test_a_stream_that_pauses_is_read():
+    chunks = container.chat.complete(messages=HI, stream=True, server_url=FACTS.scripted_url)
+    assert "".join(chunk.data.choices[0].delta.content or "" for chunk in chunks) == "user: Hi"

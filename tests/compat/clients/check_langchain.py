@@ -21,7 +21,7 @@ def test_a_chat_comes_whole_or_streams():
     whole, (first, *rest) = chat.invoke("Hi"), chat.stream("Hi")
     streamed = sum(rest, first)
     assert whole.content == streamed.content == FACTS.greeting
-    assert whole.usage_metadata == streamed.usage_metadata
+    assert whole.usage_metadata["total_tokens"] == streamed.usage_metadata["total_tokens"]
 
 
 def test_a_completion_comes_whole_or_streams():

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 client = openai.OpenAI(base_url=f"{FACTS.url}/v1", api_key="none")
 strict = openai.OpenAI(base_url=client.base_url, api_key="none", _strict_response_validation=True)
+scripted = strict.with_options(base_url=f"{FACTS.scripted_url}/v1")
 CHAT = {"model": FACTS.chat_model, "temperature": 0}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -45,7 +46,7 @@ def test_a_chat_streams_what_it_gives_whole():
     whole = strict.chat.completions.create(**fields)
     with strict.chat.completions.stream(**fields, stream_options=USAGE["stream_options"]) as stream:
         streamed = stream.get_final_completion()
-    assert streamed.usage == whole.usage and len(streamed.choices) == 2
+    assert streamed.usage.total_tokens == whole.usage.total_tokens and len(streamed.choices) == 2
     for one, other in zip(whole.choices, streamed.choices, strict=True):
         assert one.message.content == other.message.content == FACTS.greeting
         assert one.logprobs.content == other.logprobs.content
@@ -76,6 +77,37 @@ def test_parse_gives_the_model():
     messages = [{"role": "user", "content": "Name the capital of France."}]
     reply = strict.chat.completions.parse(**CHAT, messages=messages, response_format=Place)
     assert isinstance(reply.choices[0].message.parsed, Place)
+
+
+def test_a_response_streams_what_it_gives_whole():
+    whole = strict.responses.create(**CHAT, input="Hi")
+    with strict.responses.stream(**CHAT, input=HI) as stream:
+        streamed = stream.get_final_response()
+    assert whole.output_text == streamed.output_text == FACTS.greeting
+    counted = strict.responses.input_tokens.count(model=FACTS.chat_model, input="Hi").input_tokens
+    assert streamed.usage.input_tokens == counted == FACTS.greeted_tokens
+    assert 0 < streamed.usage.input_tokens_details.cached_tokens < counted
+    cut = strict.responses.create(**CHAT, input="Hi", max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_every_event_of_a_response_is_of_its_types():
+    create = scripted.responses.create
+    fields = {"model": "m", "tools": [{"type": "function", **WEATHER["function"]}]}
+    with scripted.responses.stream(**fields, input=ASK_WEATHER) as stream:
+        output = stream.get_final_response().output
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": f"Sunny in {city}."}
+        for call, city in zip(output[2:], CITIES, strict=True)
+    ]
+    assert create(**fields, input=[*ASK_WEATHER, *output, *results]).output_text == FACTS.transcript
+
+
+def test_a_chat_that_pauses_is_read():
+    *chunks, last = scripted.chat.completions.create(model="m", messages=HI, **USAGE)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "user: Hi"
+    assert last.usage.prompt_tokens_details.cached_tokens == 4
+    assert last.usage.completion_tokens_details.reasoning_tokens == 2
 
 
 def test_errors_are_its_own():

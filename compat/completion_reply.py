@@ -1,8 +1,6 @@
 """A generation as the JSON that both Friendli's and OpenAI's clients read, whole or streamed."""
 
 import abc
-import json
-import re
 import secrets
 import time
 from array import array
@@ -14,23 +12,10 @@ import msgspec
 
 from torchberry.api.events import Token
 from torchberry.compat.token_stream import StreamedToken, reason_name
+from torchberry.compat.writing import Json, encode, event
 from torchberry.gateway.generation import Choice, Generation
 
-Json = dict[str, Any]
-NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 DONE = b"data: [DONE]\n\n"
-
-
-def encode(value: object) -> bytes:
-    """As ASCII, since Friendli's client takes U+2028 for the end of a line."""
-    data = msgspec.json.encode(value)
-    if data.isascii():
-        return data
-    return NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], data.decode()).encode()
-
-
-def event(value: object) -> bytes:
-    return b"data: " + encode(value) + b"\n\n"
 
 
 class ResponseWriter(abc.ABC):
@@ -71,6 +56,8 @@ class ResponseWriter(abc.ABC):
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 

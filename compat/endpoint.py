@@ -1,0 +1,150 @@
+"""What every route under `/v1` does: it checks the caller, reads a body, and answers or refuses."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from grpc import StatusCode
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.requests import Chat, CountTokens, Generate, Templated
+from torchberry.compat.controls import Body
+from torchberry.compat.reading import convert, fields_of, parse_json, parse_message
+from torchberry.compat.refusals import TIMEOUT, Refusal, Spelling, refusal_of
+from torchberry.compat.writing import Json, encode
+from torchberry.gateway.asgi import body_type, while_connected
+from torchberry.gateway.gateway import Gateway
+from torchberry.gateway.generation import Generation
+
+T = TypeVar("T", bound=Body)
+JSON, PROTOBUF = "application/json", "application/protobuf"
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+KEEP_ALIVE_SECONDS = 10.0
+"""Proxies close a connection after 30 to 60 s of silence. Most refusals come far sooner."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How an API says that a request has failed, and that a stream is still alive."""
+
+    error: Callable[[Refusal], Json]
+    error_events: Callable[[Refusal], bytes]
+    keep_alive: bytes
+
+
+class Call:
+    """One request, and as much of its answer as has gone out."""
+
+    def __init__(self, gateway: Gateway, dialect: Dialect, request: Request, send: Send) -> None:
+        self.gateway = gateway
+        self.dialect = dialect
+        self.request = request
+        self.caller = ""
+        self.spelling: Spelling = {}
+        self._send = send
+        self._streaming = False
+        self._sending = asyncio.Lock()
+        self._last_sent = time.monotonic()
+
+    async def authenticate(self) -> None:
+        headers = self.request.headers
+        key = headers.get("x-api-key")
+        authorization = headers.get("authorization") or (key and f"Bearer {key}")
+        self.caller = await self.gateway.authenticate(authorization)
+
+    async def read(self, kind: type[T], message: Any = None) -> T:
+        # No HTML form can send either type, and a script must first pass CORS.
+        given = body_type(self.request)
+        if given == PROTOBUF and message:
+            return convert(fields_of(parse_message(message, await self.request.body())), kind)
+        if given != JSON:
+            raise bad_input(None, f"The Content-Type must be {JSON}.")
+        return convert(parse_json(await self.request.body()), kind)
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request: Generate, streams: bool) -> AsyncIterator[Generation]:
+        """A stream is kept alive inside the block, and while it waits to enter."""
+        with contextlib.ExitStack() as stack:
+            if streams:
+                stack.callback(asyncio.create_task(self._keep_alive()).cancel)
+            async with self.gateway.generate(request, self.caller) as generation:
+                yield generation
+
+    async def count_tokens(self, chat: Chat) -> int:
+        """Of its prompt."""
+        shared = {name: getattr(chat, name) for name in Templated.__struct_fields__}
+        request = CountTokens(**shared, messages=chat.messages)
+        [prompt] = [each async for each in self.gateway.count_tokens(request, self.caller)]
+        return prompt.total_tokens
+
+    async def stream(self, data: bytes) -> None:
+        """The headers wait for the first data, so that a refusal has its own status."""
+        async with self._sending:
+            if not self._streaming:
+                start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+                await self._send(start)
+                self._streaming = True
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._last_sent = time.monotonic()
+
+    async def end(self, data: bytes, status: int = 200, **headers: str) -> None:
+        if self._streaming:
+            return await self._send({"type": "http.response.body", "body": data})
+        response = Response(data, status, headers, JSON)
+        return await response(self.request.scope, self.request.receive, self._send)
+
+    async def refuse(self, refusal: Refusal, **headers: str) -> None:
+        if self._streaming:
+            return await self.end(self.dialect.error_events(refusal))
+        if refusal.retry_after_seconds is not None:
+            headers["retry-after"] = str(refusal.retry_after_seconds)
+        if refusal.code == TIMEOUT:
+            headers["x-should-retry"] = "false"  # OpenAI's client sends it thrice on a 429
+        if refusal.http_status == 401:
+            headers["www-authenticate"] = "Bearer"
+        return await self.end(encode(self.dialect.error(refusal)), refusal.http_status, **headers)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            silence = time.monotonic() - self._last_sent
+            if silence < KEEP_ALIVE_SECONDS:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
+            else:
+                await self.stream(self.dialect.keep_alive)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    gateway: Gateway
+    dialect: Dialect
+    method: str
+    answer: Callable[[Call], Awaitable[bytes]]
+    """Gives the body, or what is left of a stream."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call(self.gateway, self.dialect, Request(scope, receive), send)
+        if scope["method"] != self.method:
+            message = f"This route takes {self.method}."
+            refusal = Refusal(405, StatusCode.UNIMPLEMENTED, "method_not_allowed", message)
+            return await call.refuse(refusal, allow=self.method)
+        try:
+            await call.authenticate()
+            await call.request.body()
+            last = await while_connected(receive, self.answer(call))
+        except ClientDisconnect:
+            return None
+        except Exception as problem:
+            if isinstance(problem, RequestError):
+                self.gateway.note_refusal(problem, call.caller or None)
+            return await call.refuse(refusal_of(problem, call.spelling))
+        return await call.end(last)

@@ -1,0 +1,170 @@
+"""A request to create a response, as an `api` request."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from torchberry.api.controls import Controls
+from torchberry.api.errors import TooLarge, bad_input
+from torchberry.api.limits import BODY_BYTES
+from torchberry.api.requests import Chat, Message, Role
+from torchberry.api.tools import ToolCall, ToolChoice
+from torchberry.compat.chat_request import Effort, Function, effort_of, role_of, variables_of
+from torchberry.compat.controls import Body, FlatFormatBody, Int
+from torchberry.compat.turns import join_turns, paragraphs
+from torchberry.gateway.caller_store import CallerStore
+
+SPELLING = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "template_variables": "chat_template_kwargs",
+    "tool_name": "tool_choice",
+    "tool_call_id": "call_id",
+}
+LOGPROBS = "message.output_text.logprobs"
+REQUIRED = {
+    "message": ("role", "content"),
+    "reasoning": (),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "item_reference": ("id",),
+}
+
+
+class Part(Body):
+    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    text: str = ""
+    refusal: str = ""
+
+
+class Item(Body):
+    """One struct for every kind, since a message and a reference may leave out their `type`."""
+
+    type: (
+        Literal["message", "reasoning", "function_call", "function_call_output", "item_reference"]
+        | None
+    ) = None
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | list[Part] | None = None
+
+    @property
+    def kind(self) -> str:
+        is_reference = self.id is not None and self.role is None and self.content is None
+        return self.type or ("item_reference" if is_reference else "message")
+
+    def check(self, place: str) -> None:
+        for name in REQUIRED[self.kind]:
+            if getattr(self, name) is None:
+                raise bad_input(f"{place}.{name}", f"`{place}.{name}` is required.")
+
+    def to_message(self) -> Message:
+        match self.kind:
+            case "reasoning":
+                summary = paragraphs(part.text for part in self.summary or [])
+                return Message(Role.ASSISTANT, reasoning=_text(self.content) or summary)
+            case "function_call":
+                call = ToolCall(self.call_id or "", self.name or "", self.arguments or "")
+                return Message(Role.ASSISTANT, tool_calls=[call])
+            case "function_call_output":
+                return Message(Role.TOOL, _text(self.output), tool_call_id=self.call_id)
+        return Message(role_of(self.role or ""), _text(self.content))
+
+
+class FunctionTool(Function, kw_only=True):
+    type: Literal["function"]
+
+
+class Reasoning(Body, forbid_unknown_fields=True):
+    effort: Effort | None = None
+    summary: str | None = None
+    generate_summary: str | None = None
+    context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
+
+
+class Text(Body, forbid_unknown_fields=True):
+    format: FlatFormatBody | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ResponsesBody(Body):
+    input: str | list[Item]
+    model: str | None = None
+    instructions: str | None = None
+    stream: bool | None = None
+    store: bool | None = None
+    include: list[str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    """With either, a prompt that is too long is refused."""
+
+    tools: list[FunctionTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    max_output_tokens: Int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int | None = None
+
+    def to_request(self, recent_items: CallerStore, caller: str) -> Chat:
+        if LOGPROBS in (self.include or []):
+            raise bad_input("include", "`include` cannot add logprobs. A chat completion has them.")
+        blocks = [Message(Role.SYSTEM, self.instructions)] if self.instructions else []
+        blocks += (item.to_message() for item in self._items(recent_items, caller))
+        choice, format = self.tool_choice, self.text and self.text.format
+        return Chat(
+            **self.given("model", "parallel_tool_calls"),
+            messages=join_turns(blocks),
+            tools=[tool.to_tool() for tool in self.tools or []],
+            tool_choice=ToolChoice(choice.upper()) if isinstance(choice, str) else ToolChoice.AUTO,
+            tool_name=choice.name if isinstance(choice, FunctionTool) else None,
+            reasoning_effort=effort_of(self.reasoning.effort if self.reasoning else None),
+            template_variables=variables_of(self.chat_template_kwargs),
+            controls=Controls(
+                **self.given("temperature", "top_p", "top_k"),
+                max_tokens=self.max_output_tokens,
+                response_format=format.to_format() if format else None,
+            ),
+        )
+
+    def _items(self, recent_items: CallerStore, caller: str) -> Iterator[Item]:
+        """With each reference replaced by the item that it names."""
+        if isinstance(self.input, str):
+            yield Item(role="user", content=self.input)
+            return
+        recalled = 0
+        for index, item in enumerate(self.input):
+            place = f"input[{index}]"
+            item.check(place)
+            if item.kind != "item_reference":
+                yield item
+                continue
+            data = recent_items.get(caller, item.id)
+            if data is None:
+                raise bad_input(
+                    place,
+                    f"`{place}` refers to an item that is unknown or forgotten. Send the item"
+                    " itself, as the Vercel AI SDK does with its provider option `store: false`.",
+                )
+            recalled += len(data)
+            if recalled > BODY_BYTES:  # a short request can name one large item many times
+                raise TooLarge(f"The items referred to are over {BODY_BYTES >> 20} MiB.")
+            yield msgspec.json.decode(data, type=Item)
+
+
+def _text(content: str | list[Part] | None) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part.text or part.refusal for part in content or [])
