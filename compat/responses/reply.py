@@ -150,7 +150,8 @@ class ResponsesWriter(BlockWriter):
             return {"type": "function_call", **item, **call}
         if block.kind is Kind.TEXT:
             return {"type": "message", "role": "assistant", **item}
-        return {"type": "reasoning", **item}
+        # Clients that ask for no storage send back only the reasoning that has this field.
+        return {"type": "reasoning", **item, "encrypted_content": "unencrypted"}
 
     def _id(self, block: Block) -> str:
         return f"{ID_PREFIXES[block.kind]}_{self.id}{block.index}"

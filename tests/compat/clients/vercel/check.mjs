@@ -60,7 +60,7 @@ test("a second turn holds the first, with or without `store`", async () => {
     const { steps } = await stream({ model: scripted, messages, providerOptions });
     messages.push(...steps[0].response.messages, { role: "user", content: "Two" });
     const { deltas } = await stream({ model: scripted, messages, providerOptions });
-    assert.match(deltas.join(""), /^user: One\nassistant: .*user: One\nuser: Two$/);
+    assert.equal(deltas.join(""), "user: One\nassistant: [Let me think.] user: One\nuser: Two");
   }
 });
 
