@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from tests.rigs.apis import ListeningGateway, clients_of, clients_onto
@@ -8,8 +10,20 @@ def gateway():
     return ListeningGateway()
 
 
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+async def lasting_loop(anyio_backend):
+    """gRPC tells a loop of its calls' ends even after a test, and fails if that loop is closed."""
+    yield
+    await asyncio.sleep(0.1)
+
+
 @pytest.fixture
-async def apis(gateway):
+async def apis(gateway, lasting_loop):
     async with clients_onto(gateway) as clients:
         yield clients
 
