@@ -22,7 +22,7 @@ SPELLING = {
     "tool_name": "tool_choice",
     "tool_calls": "tool_use",
     "tool_call_id": "tool_use_id",
-    "continue_final_message": "messages[-1]",
+    "continue_final_message": "assistant prefill",
 }
 TOOL_CHOICES = {"any": ToolChoice.REQUIRED, "none": ToolChoice.NONE}
 MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16384
