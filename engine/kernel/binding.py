@@ -19,7 +19,7 @@ class WeightFormat(enum.IntEnum):
     FLOAT16 = 1
     BFLOAT16 = 2
     CODED_BFLOAT16 = 3
-    """The same weights in less memory. Activations may be rounded to bfloat16."""
+    """The same weights, or all but, in less memory. Activations may be rounded to 16 bits."""
     INT8 = 4
     INT4 = 5
     CODES_4 = 6

@@ -83,7 +83,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         runner=runner,
         vocabulary=vocabulary,
         summary=plan.summary
-        + (f", and a draft of {draft.info.weight_bytes / 1e6:.0f} MB" if draft else ""),
+        + (f", and a draft of {draft.info.weight_bytes / 1e6:.3g} MB" if draft else ""),
         defaults=read_defaults(folder, config, pretrained.eos_token_id, end_of_turn, vocabulary),
         context_length=min(positions, capacity.pages // parts * PAGE_SIZE),
         capacity=capacity,

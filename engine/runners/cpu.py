@@ -45,7 +45,8 @@ def takes_int4(program: Program, linear: Linear) -> bool:
 
 def weight_bytes(program: Program, kernel: str, dtype: torch.dtype, quantize: str | None) -> int:
     coded = dtype == torch.bfloat16 and kernel not in UNCODED_KERNELS
-    size = program.parameters * (1 if quantize else 1.5 if coded else dtype.itemsize)
+    coded_bits = 12.25 if kernel == "AVX2" else 12
+    size = program.parameters * (1 if quantize else coded_bits / 8 if coded else dtype.itemsize)
     if quantize == "int4":
         narrow = (each for each in program.linears if takes_int4(program, each))
         size -= sum(each.outputs * each.inputs for each in narrow) * (1 - INT4_BITS / 8)

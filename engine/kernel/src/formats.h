@@ -139,7 +139,7 @@ struct FastestBFloats : Plain<BFloat> {
 using FastestBFloats = Plain<BFloat>;
 #endif
 
-#ifdef KERNEL_SHUFFLES_BYTES
+#ifdef KERNEL_AVX512
 // bfloat16 in 12 bits, with nothing lost: a lone stream's speed is that of reading the weights.
 //
 // A weight's high byte is its sign and most of its exponent, and nearly all of a panel's weights have
@@ -262,7 +262,7 @@ struct Coded : FastestBFloats {
     std::copy_n(commonest, 16, header.high_bytes);
   }
 };
-#else
+#elif !defined(KERNEL_AVX2)  // which has shorts.h
 using Coded = FastestBFloats;
 #endif
 

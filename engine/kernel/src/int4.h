@@ -74,67 +74,16 @@ struct Nibbles {
       }
   }
 
-  // Of half of eight inputs, for a vector of outputs.
-  static INLINE Words levels(const Group& group, int eight, int half, int column) {
-    return look_up(repeat_table(LEVELS), load<Words>(group.codes[eight][column]) >> 4 * half & 0x0f0f0f0f);
+  static constexpr int PARTS = 2;
+
+  static INLINE Words weights(const Group& group, int eight, int part, int column) {
+    return look_up(repeat_table(LEVELS), load<Words>(group.codes[eight][column]) >> 4 * part & 0x0f0f0f0f);
   }
+
+  static INLINE Integers start(const Input& x) { return x.offset + Integers{}; }
+  static INLINE Integers add(Words inputs, Words weights, Integers sums) { return dot_small(inputs, weights, sums); }
+  static INLINE Integers end(Integers sums) { return small_total(sums); }
 };
 
-// A few rows look their weights up as they go. For more, the first tile leaves them looked up for all.
 template <>
-class Tiles<Nibbles> {
- public:
-  static constexpr int ROWS = SUMS / 2, FEW_ROWS = 4;
-
-  static INLINE int height(int rows, int tiles) { return rows / tiles; }
-
-  INLINE void add(int height, bool leads, const Turn<Nibbles>& turn, Ahead ahead, Sums* sums) {
-    if (turn.panel_rows <= FEW_ROWS)
-      return with_rows<FEW_ROWS>(height, [&](auto R) { multiply<R, false>(turn, ahead, sums); });
-    for (int g = 0; leads && g < turn.count; ++g)
-      for (int eight = 0; eight < GROUP / 8; ++eight) UNROLL for (int c = 0; c < ACROSS; ++c) UNROLL for (int half = 0; half < 2; ++half)
-        levels_[g][eight][half][c] = Nibbles::levels(turn.weights(g), eight, half, c * LANES);
-    with_rows<ROWS>(height, [&](auto R) { multiply<R, true>(turn, ahead, sums); });
-  }
-
- private:
-  template <int R, bool LOOKED_UP>
-  __attribute__((noinline)) void multiply(const Turn<Nibbles>& given, Ahead ahead, Sums* sums) const {
-    const Turn<Nibbles> turn = given;  // a copy, which no store can touch
-    constexpr int C = R == 1 ? ACROSS : 2, PASSES = ACROSS / C;
-    if (turn.first == 0) std::fill_n(sums[0], R * PANEL, 0.f);
-    for (int g = 0; g < turn.count; ++g) {
-      const Nibbles::Input* x = turn.inputs(g);
-      const Nibbles::Group& group = turn.weights(g);
-      ahead.fetch<64>();
-      _Pragma("GCC unroll 1") for (int first = 0; first < ACROSS; first += C) {
-        Integers whole[R][C];
-        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) whole[r][c] = x[r].offset + Integers{};
-        const int8_t* values = x->values;
-        _Pragma("GCC unroll 1") for (int eight = 0; eight < GROUP / 8; ++eight, advance(values, 8)) {
-          ahead.fetch<4 * PANEL / PASSES>();
-          UNROLL for (int half = 0; half < 2; ++half) {
-            Words weights[C];
-            UNROLL for (int c = 0; c < C; ++c)
-              weights[c] = LOOKED_UP ? levels_[g][eight][half][first + c] : Nibbles::levels(group, eight, half, (first + c) * LANES);
-            UNROLL for (int r = 0; r < R; ++r) {
-              const Words inputs = splat_word(values + r * sizeof *x + 4 * half);
-              UNROLL for (int c = 0; c < C; ++c) whole[r][c] = dot_small(inputs, weights[c], whole[r][c]);
-            }
-            if (LOOKED_UP) asm("" ::: "memory");  // loading ahead would spill the sums
-          }
-        }
-        UNROLL for (int c = 0; c < C; ++c) {
-          const Lanes scales = widen(group.scales + (first + c) * LANES);
-          UNROLL for (int r = 0; r < R; ++r) {
-            float* sum = sums[r] + (first + c) * LANES;
-            const Lanes product = __builtin_convertvector(small_total(whole[r][c]), Lanes) * scales;
-            store(sum, multiply_add(product, splat(x[r].scale), load(sum)));
-          }
-        }
-      }
-    }
-  }
-
-  Words levels_[Nibbles::TURN_GROUPS][GROUP / 8][2][ACROSS];
-};
+class Tiles<Nibbles> : public IntegerTiles<Nibbles> {};

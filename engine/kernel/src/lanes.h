@@ -52,7 +52,6 @@ INLINE Lanes swapped(Lanes x, int bit) {
 
 #ifdef KERNEL_AVX512
 
-#define KERNEL_SHUFFLES_BYTES
 INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Lanes larger(Lanes a, Lanes b) { return _mm512_max_ps(a, b); }
 INLINE Lanes from_halves(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
@@ -92,7 +91,6 @@ INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
 
 #elif defined(KERNEL_AVX2)
 
-#define KERNEL_SHUFFLES_BYTES
 INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Lanes larger(Lanes a, Lanes b) { return _mm256_max_ps(a, b); }
 INLINE Lanes from_halves(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
@@ -107,13 +105,8 @@ INLINE Words repeat_table(const uint8_t* table) { return (Words)_mm256_broadcast
 
 INLINE Words look_up(Words table, Words bytes) { return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes); }
 
-INLINE void decode_bfloats(const uint8_t* low, const uint8_t* codes, Words table, uint8_t* to) {
-  UNROLL for (int half = 0; half < 2; ++half, low += 32, to += 64) {
-    const __m256i high = _mm256_shuffle_epi8((__m256i)table, (__m256i)(load<Words>(codes) >> 4 * half & 0x0f0f0f0f));
-    store(to, _mm256_unpacklo_epi8(load<__m256i>(low), high));
-    store(to + 32, _mm256_unpackhi_epi8(load<__m256i>(low), high));
-  }
-}
+// In each 16 bits, the sum of two unsigned bytes times two signed ones.
+INLINE Words multiply_bytes(Words sizes, Words factors) { return (Words)_mm256_maddubs_epi16((__m256i)sizes, (__m256i)factors); }
 
 constexpr int BYTE_ZERO = 0, BYTE_SUMS = 8;
 
@@ -127,7 +120,8 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
 using ShortSums = Integers;
 
 INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
-  return (Integers)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sums;
 }
 
 #else
@@ -159,7 +153,7 @@ INLINE Words repeat_table(const uint8_t* table) {
 #ifdef __aarch64__
 // A vector is two of NEON's.
 template <class Vector, class Job>
-INLINE Vector by_halves(const Job& job, Vector first, Words second, Words third = {}) {
+INLINE Vector by_halves(const Job& job, Vector first, Words second, Words third = Words{}) {
   const auto a = load<uint8x16x2_t>(&first), b = load<uint8x16x2_t>(&second), c = load<uint8x16x2_t>(&third);
   const uint8x16x2_t results{job(a.val[0], b.val[0], c.val[0]), job(a.val[1], b.val[1], c.val[1])};
   return load<Vector>(&results);
@@ -213,7 +207,7 @@ INLINE int32_t small_offset(int first, int second) { return uint16_t(first) | ui
 
 // It may wrap round on the way. That leaves one multiplication where `dot_bytes` has two.
 INLINE Integers dot_small(Words inputs, Words weights, Integers sums) {
-  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(multiply_bytes(weights, inputs)));
   return sums;
 }
 

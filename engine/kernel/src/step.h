@@ -3,7 +3,11 @@
 #include "lanes.h"
 #include "formats.h"
 #include "tiles.h"
+#include "integer_tiles.h"
 #include "int4.h"
+#ifdef KERNEL_AVX2
+#include "shorts.h"
+#endif
 #include "codes.h"
 #include "packing.h"
 #ifdef KERNEL_AMX
