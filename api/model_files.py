@@ -74,8 +74,8 @@ def small_files(names: Collection[str]) -> list[str]:
 
 def quantized(how: str) -> ModelLoadError:
     return ModelLoadError(
-        f"its weights are quantized ({how}), and only 16 and 32 bits are loaded. {ORIGINAL},"
-        " with --quantize int8 to save memory"
+        f"its weights are quantized ({how}), in a way that is not loaded. {ORIGINAL} with"
+        " --quantize, or a copy of 4 or 8 bits in GPTQ, AWQ, compressed-tensors or FP8"
     )
 
 

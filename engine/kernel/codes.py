@@ -31,6 +31,10 @@ KINDS = {
 }
 
 
+def takes_run(run: int, inputs: int) -> bool:
+    return run >= inputs or run % MIN_RUN == 0
+
+
 def pack_codes(
     kind: str,
     codes: torch.Tensor,
@@ -41,7 +45,7 @@ def pack_codes(
 ) -> CMatrix:
     """Its arguments are the fields of `network.codes.Codes`."""
     how, inputs, is_narrow = KINDS[kind], codes.shape[1], kind in ("uint4", "e2m1")
-    codes = functional.pad(codes, (0, -inputs % GROUP))
+    codes = functional.pad(codes.contiguous(), (0, -inputs % GROUP))
     if is_narrow:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
 

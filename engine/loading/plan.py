@@ -8,6 +8,7 @@ import torch
 
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
+from torchberry.api.model_files import ORIGINAL
 from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.kernel import binding
@@ -15,7 +16,7 @@ from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.network.ops import Unsupported
 from torchberry.engine.network.program import Program
-from torchberry.engine.runners import cpu, plain_torch
+from torchberry.engine.runners import cpu, cpu_codes, plain_torch
 from torchberry.engine.runners.cpu import bytes_per_weight
 from torchberry.engine.runners.cuda import trial
 
@@ -69,6 +70,8 @@ class LoadPlan:
         each: float = self.dtype.itemsize
         if self.path is ServingPath.KERNEL:
             each = bytes_per_weight(self.kernels[0], self.dtype, self.settings.quantize)
+            if self.program and self.checkpoint.quantization:
+                return cpu_codes.weight_bytes(self.program, self.checkpoint, each)
         sharers = self.settings.tensor_parallel if self.device.type == "cuda" else 1
         return int(self.checkpoint.parameters * each / sharers)
 
@@ -77,6 +80,8 @@ class LoadPlan:
         size = self.weight_bytes
         held = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         form = self.settings.quantize or dtype_name(self.dtype)
+        if self.checkpoint.quantization and self.path is ServingPath.KERNEL:
+            form = "published"
         return f"{self.checkpoint.summary}, which take {held} as {form}"
 
 
@@ -92,9 +97,9 @@ def plan_loading(
     kernels = _kernels_named(settings.kernel) if kernels is None else kernels
     plan = _plan(checkpoint, settings, device, [] if tries_triton(device) else kernels)
     advice = "Free some, or serve a smaller model"
-    if plan.path is ServingPath.KERNEL and not settings.quantize:
+    if plan.path is ServingPath.KERNEL and not (settings.quantize or checkpoint.quantization):
         advice = f"With --quantize int8 it takes {checkpoint.parameters / 1e9:.1f} GB"
-    elif plan.dtype == torch.float32:
+    elif plan.path is not ServingPath.KERNEL and plan.dtype == torch.float32:
         advice = "--dtype bfloat16 takes half of what float32 does"
     spare_memory(device, plan.weight_bytes, advice)
     return plan
@@ -135,7 +140,14 @@ def _plan(
 
 
 def _check_precision(plan: LoadPlan) -> None:
-    quantize = plan.settings.quantize
+    quantize, published = plan.settings.quantize, plan.checkpoint.quantization
+    if published and plan.lacking:
+        raise ModelLoadError(
+            f"its weights are quantized ({published.name}), which is for the native runner, and"
+            f" that lacks {plan.lacking}. {ORIGINAL}"
+        )
+    if published and quantize:
+        raise ModelLoadError(f"it is quantized already ({published.name}). Leave out --quantize")
     if quantize and plan.settings.dtype:
         raise ModelLoadError("--quantize and --dtype both say how to keep weights. Give one")
     if quantize and plan.path is not ServingPath.KERNEL:

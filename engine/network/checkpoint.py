@@ -2,27 +2,33 @@
 
 import copy
 import functools
+import itertools
 import json
 import logging
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 
 from torchberry.api import model_files
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.loading import PROGRESS_MARK
 from torchberry.api.model_files import CONFIG, Tensors
+from torchberry.engine.network.codes import Codes
+from torchberry.engine.network.quantized.formats import (
+    CONFIG_KEYS,
+    Quantization,
+    read_quantization,
+)
+from torchberry.engine.network.quantized.matrix import QuantizedMatrix
+from torchberry.engine.network.weight_files import DTYPES, WeightFiles
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
-QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 SPARE = re.compile(
     r"""(^|\.)(
@@ -51,12 +57,14 @@ class Checkpoint:
     config: Any
     """As transformers reads it."""
     tensors: Tensors
-    """Without the spare ones."""
+    """Without the spare ones. A quantized matrix is here as the plain one that it stands for."""
+    quantization: Quantization | None = field(default=None, kw_only=True)
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
-        """The narrowest that holds all of its matrices exactly."""
-        kinds = {each.dtype for each in self.tensors.values() if len(each.shape) > 1}
+        """The narrowest that holds all of its matrices exactly, other than quantized ones."""
+        plain = (each for name, each in self.tensors.items() if not self.quantized(name))
+        kinds = {each.dtype for each in plain if len(each.shape) > 1}
         return DTYPES[kinds.pop()] if len(kinds) == 1 else torch.float32
 
     @functools.cached_property
@@ -72,7 +80,8 @@ class Checkpoint:
     def summary(self) -> str:
         count = self.parameters
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
-        return f"{self.config.model_type}, {size} parameters in {dtype_name(self.dtype)}"
+        form = self.quantization.name if self.quantization else dtype_name(self.dtype)
+        return f"{self.config.model_type}, {size} parameters in {form}"
 
     @property
     def text_model(self) -> "Checkpoint":
@@ -102,17 +111,42 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> torch.Tensor:
         self.check(name, shape)
         name = self.stored_name(name)
-        # Opened each time, so that the file's pages do not stay resident beside our copy.
-        with safe_open(self.folder / self.tensors[name].file, "pt") as tensors:
-            return torch.as_tensor(tensors.get_tensor(name))
+        if not (form := self.quantized(name)):
+            return self._files.read(name, self.tensors[name])
+        indices = itertools.product(*map(range, shape[:-2]))
+        values = torch.stack([self.read_codes(name, index).values() for index in indices])
+        return (values.mT if form.transposed else values).reshape(shape)
+
+    def quantized(self, name: str) -> QuantizedMatrix | None:
+        return self.quantization.matrices.get(self.stored_name(name)) if self.quantization else None
+
+    def read_codes(self, name: str, index: tuple[int, ...] = ()) -> Codes:
+        """Of a quantized matrix, or of the one at `index` in a stack."""
+        assert self.quantization
+        form, stored = self.quantization.matrices[self.stored_name(name)], self.quantization.parts
+        parts = {part: self._files.read(n, stored[n])[index] for part, n in form.parts.items()}
+        return form.unpack(parts)
+
+    @functools.cached_property
+    def _files(self) -> WeightFiles:
+        return WeightFiles(self.folder)
 
     def refuse_unused(self, names: Iterable[str]) -> None:
         """A tensor that was trained and is then left out would change the answers in silence."""
-        if unused := sorted(name for name in names if not _is_spare(name, self.config)):
+        names = (name for name in names if not _is_spare(name, self.config))
+        if unused := sorted(name for name in names if not self._is_blank_bias(name)):
             raise ModelLoadError(
                 f"{len(unused)} of its tensors, such as {unused[0]}, have no place in the"
                 f" {self.config.model_type} model that its {CONFIG} describes"
             )
+
+    def _is_blank_bias(self, name: str) -> bool:
+        """One that is yet to be downloaded is taken to be, until a worker checks it."""
+        form = self.quantized(name.removesuffix("bias") + "weight")
+        if not (form and form.has_blank_bias):
+            return False
+        stored = self.tensors[name]
+        return not (self._files.has(stored) and self._files.read(name, stored).any())
 
 
 def open_checkpoint(folder: Path, tensors: Tensors | None = None) -> Checkpoint:
@@ -120,12 +154,14 @@ def open_checkpoint(folder: Path, tensors: Tensors | None = None) -> Checkpoint:
     if tensors is None:
         model_files.small_files(model_files.names_in(folder))
         tensors = model_files.stored_tensors(model_files.weight_files(folder))
-    config = _read_config(folder)
+    stated = _stated_config(folder)
+    config = _read_config(folder, stated)
     tensors = {name: each for name, each in tensors.items() if not _is_spare(name, config)}
+    quantization, tensors = read_quantization(stated, tensors)
     for name, each in tensors.items():
         if len(each.shape) > 1 and each.dtype not in DTYPES:
             raise model_files.quantized(f"{name} is {each.dtype}")
-    return Checkpoint(folder, config, tensors)
+    return Checkpoint(folder, config, tensors, quantization=quantization)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -137,15 +173,14 @@ def report_progress(done: int, total: int) -> None:
         log.info("%s%d", PROGRESS_MARK, percent)
 
 
-def _read_config(folder: Path) -> Any:
+def _stated_config(folder: Path) -> dict[str, Any]:
     try:
-        stated = dict(json.loads((folder / CONFIG).read_bytes()))
+        return dict(json.loads((folder / CONFIG).read_bytes()))
     except (ValueError, TypeError) as problem:
         raise ModelLoadError(f"its {CONFIG} is damaged: {problem}") from None
-    for part in (stated, stated.get("text_config") or {}):
-        for how in filter(None, map(part.get, QUANTIZATION_KEYS)):
-            method = how.get("quant_method") if isinstance(how, dict) else None
-            raise model_files.quantized(method or f"as its {CONFIG} says")
+
+
+def _read_config(folder: Path, stated: dict[str, Any]) -> Any:
     kind, classes = stated.get("model_type"), stated.get("architectures") or []
     # Such a config may borrow the type of the model that its own code was derived from.
     if stated.get("auto_map") and not all(name in dir(transformers) for name in classes):
@@ -158,7 +193,13 @@ def _read_config(folder: Path) -> Any:
     # transformers would put an untrained head on any encoder or classifier, and write nonsense.
     if classes and not any(name.endswith(GENERATING) for name in classes):
         raise ModelLoadError(f"it is a {classes[0]}, which cannot generate text")
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # transformers is only given plain weights, and must not look for a quantizer's library.
+    for part, key in itertools.product(
+        (config, getattr(config, "text_config", config)), CONFIG_KEYS
+    ):
+        vars(part).pop(key, None)
+    return config
 
 
 def _is_spare(name: str, config: Any) -> bool:

@@ -1,11 +1,15 @@
 """A matrix as it was published quantized, in one form whatever library wrote it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
+from torchberry.api.errors import ModelLoadError
+
 Kind = Literal["uint4", "uint8", "e2m1", "e4m3"]
+BITS: dict[Kind, int] = {"uint4": 4, "uint8": 8, "e2m1": 4, "e4m3": 8}
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -25,9 +29,36 @@ class Codes:
     order: torch.Tensor | None = None
     """Column i of `codes` is for input `order[i]`, where inputs were quantized out of order."""
 
-    @property
-    def bits(self) -> int:
-        return 4 if self.kind in ("uint4", "e2m1") else 8
+    @classmethod
+    def joined(cls, parts: Sequence["Codes"]) -> "Codes | None":
+        """Their outputs end to end, or None if they are not alike."""
+        first = parts[0]
+        if not all(first._is_like(part) for part in parts[1:]):
+            return None
+        zeros = torch.cat([torch.as_tensor(p.zeros).short().expand(p.scales.shape) for p in parts])
+        return replace(
+            first,
+            codes=torch.cat([part.codes for part in parts]),
+            scales=torch.cat([part.scales for part in parts]),
+            zeros=int(zeros.max()) if zeros.min() == zeros.max() else zeros,
+        )
+
+    def rows(self, own: slice) -> "Codes":
+        zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[own]
+        return replace(self, codes=self.codes[own], scales=self.scales[own], zeros=zeros)
+
+    def grouped(self, groups: torch.Tensor | None) -> "Codes":
+        """Where input i has the scale and the zero of run `groups[i]`."""
+        in_order = torch.arange(self.codes.shape[1]) // self.run
+        if groups is None or torch.equal(groups := groups.long(), in_order):
+            return self
+        order = groups.argsort(stable=True)
+        if torch.equal(groups[order], in_order):
+            return replace(self, codes=self.codes[:, order], order=order)
+        if groups.min() < 0 or groups.max() > in_order[-1]:
+            raise ModelLoadError("its weights are damaged: a g_idx names a group with no scale")
+        zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[:, groups]
+        return replace(self, run=1, scales=self.scales[:, groups], zeros=zeros)
 
     def values(self) -> torch.Tensor:
         """float32 [outputs, inputs]."""
@@ -35,6 +66,13 @@ class Codes:
         zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[:, runs]
         values = (self._levels() - zeros) * self.scales[:, runs].float()
         return values if self.order is None else values[:, self.order.argsort()]
+
+    def _is_like(self, other: "Codes") -> bool:
+        if (self.kind, self.run) != (other.kind, other.run):
+            return False
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return torch.equal(self.order, other.order)
 
     def _levels(self) -> torch.Tensor:
         if self.kind == "e4m3":

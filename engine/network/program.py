@@ -61,6 +61,7 @@ class Program:
         self.linears = dict(_linears(self.ops))
         """With the activation that gates each."""
         self.routers = {op.experts.router for op in self.ops if isinstance(op, ExpertsOp)}
+        self.tables = {op.weight for op in self.ops if isinstance(op, EmbedOp)}
 
     @property
     def blocks(self) -> list[Block]:

@@ -1,5 +1,6 @@
 """Describes a model's weights by where they are stored. Each back end loads its own form."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
@@ -9,6 +10,7 @@ import torch
 
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.codes import Codes
+from torchberry.engine.network.quantized.matrix import QuantizedMatrix
 
 
 class Axis(NamedTuple):
@@ -20,6 +22,10 @@ class Axis(NamedTuple):
     @classmethod
     def whole(cls, size: int) -> "Axis":
         return cls(size, range(size))
+
+    @property
+    def part(self) -> slice:
+        return slice(self.own.start, self.own.stop, self.own.step)
 
     def within(self, size: int, start: int, step: int = 1) -> "Axis":
         """Where it is stored as every `step`th entry of a longer one, from `start` on."""
@@ -39,10 +45,24 @@ class Block(NamedTuple):
         sizes = tuple(axis.size for axis in self.axes)
         return (*sizes[:-2], sizes[-1], sizes[-2]) if self.transposed else sizes
 
+    @property
+    def place(self) -> tuple[int, ...]:
+        """Of its matrix, in a stack of them."""
+        return tuple(axis.own.start for axis in self.axes[:-2])
+
     def read(self, checkpoint: Checkpoint) -> torch.Tensor:
         values = checkpoint.read(self.name, *self.stored_shape)
-        own = tuple(slice(own.start, own.stop, own.step) for _, own in self.axes)
-        return (values.mT if self.transposed else values)[own]
+        return (values.mT if self.transposed else values)[tuple(axis.part for axis in self.axes)]
+
+    def read_matrix(self, checkpoint: Checkpoint) -> torch.Tensor:
+        """[outputs, inputs]. Of a quantized stack, it widens no other matrix."""
+        outputs, inputs = self.axes[-2:]
+        if not (form := checkpoint.quantized(self.name)):
+            return self.read(checkpoint).reshape(-1, len(inputs.own))
+        codes = checkpoint.read_codes(self.name, self.place)
+        if form.transposed != self.transposed:
+            return codes.values().T[outputs.part, inputs.part]
+        return codes.rows(outputs.part).values()[:, inputs.part]
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,16 +162,35 @@ class Linear:
         return self.inputs < self.weights[0].axes[-1].size
 
     def read(self, checkpoint: Checkpoint) -> torch.Tensor:
-        return _joined(checkpoint, self.weights, self.inputs)
+        return _joined([block.read_matrix(checkpoint) for block in self.weights])
 
     def read_bias(self, checkpoint: Checkpoint) -> torch.Tensor | None:
-        return _joined(checkpoint, self.biases) if self.biases else None
+        parts = [block.read(checkpoint).flatten() for block in self.biases]
+        return _joined(parts) if parts else None
+
+    def is_quantized(self, checkpoint: Checkpoint) -> bool:
+        """Any of it."""
+        return any(checkpoint.quantized(block.name) for block in self.weights)
+
+    def coded_form(self, checkpoint: Checkpoint) -> QuantizedMatrix | None:
+        """That of its first block, if the headers say that all have whole rows of like codes."""
+        first = checkpoint.quantized(self.weights[0].name)
+        if first is None or self.is_partial:
+            return None
+        for block in self.weights:
+            form = checkpoint.quantized(block.name)
+            like = first.kind, first.tile.inputs, block.transposed
+            if form is None or (form.kind, form.tile.inputs, form.transposed) != like:
+                return None
+        return first
 
     def read_codes(self, checkpoint: Checkpoint) -> Codes | None:
         """None unless all of it was published quantized, and alike."""
-        return None
+        if not self.coded_form(checkpoint):
+            return None
+        read = functools.cache(checkpoint.read_codes)
+        return Codes.joined([read(b.name, b.place).rows(b.axes[-2].part) for b in self.weights])
 
 
-def _joined(checkpoint: Checkpoint, blocks: tuple[Block, ...], *row: int) -> torch.Tensor:
-    parts = [block.read(checkpoint).reshape(-1, *row) for block in blocks]
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -16,6 +16,7 @@ from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import DeltaRuleOp
 from torchberry.engine.network.weights import Linear
+from torchberry.engine.runners.cpu_codes import codes_for, weight_bytes
 from torchberry.engine.runners.cpu_program import ACTIVATIONS, CpuProgram
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
@@ -59,7 +60,9 @@ class CpuRunner:
             + "s" * (threads > 1)
             + f", {quantize}" * bool(quantize),
             device=torch.device("cpu"),
-            weight_bytes=int(program.parameters * bytes_per_weight(kernel, self._dtype, quantize)),
+            weight_bytes=weight_bytes(
+                program, checkpoint, bytes_per_weight(kernel, self._dtype, quantize)
+            ),
             cache=program.cache_spec(
                 FLOATS if self._format == WeightFormat.FLOAT32 else FIXED_POINT
             ),
@@ -98,12 +101,14 @@ class CpuRunner:
 
     def _pack(self, program: Program, checkpoint: Checkpoint, linear: Linear) -> CMatrix:
         gated = bool(program.linears[linear])
-        if codes := linear.read_codes(checkpoint):
+        if codes := codes_for(program, checkpoint, linear):
             packed = pack_codes(
                 codes.kind, codes.codes, codes.run, codes.scales, codes.zeros, gated
             )
             if codes.order is not None:
                 packed.point(input_order=codes.order.int().contiguous())
+        elif linear.is_quantized(checkpoint):
+            packed = pack(self._workspace, linear.read(checkpoint), WeightFormat.FLOAT32, gated)
         else:
             # A router is small, and rounding its scores would choose other experts.
             format = WeightFormat.FLOAT32 if linear in program.routers else self._format

@@ -1,0 +1,1 @@
+"""Readers for checkpoints that were published quantized, one file for each format."""
