@@ -18,7 +18,9 @@ def load_draft(folder: Path, target: CpuRunner, pieces: dict[str, int]) -> CpuRu
     try:
         checkpoint = open_checkpoint(folder)
         # Its rounding costs a few drafts, and changes no result.
-        settings = EngineSettings(quantize="int8", draft=str(folder))
+        settings = EngineSettings(
+            quantize=None if checkpoint.quantization else "int8", draft=str(folder)
+        )
         plan = plan_loading(checkpoint, settings, target.info.device)
         assert plan.program
         own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()

@@ -1,16 +1,20 @@
 """Lets a CPU kernel serve only once it has given torch's results on this processor."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
 
 from torchberry.engine.kernel import binding
+from torchberry.engine.kernel.codes import pack_codes
 from torchberry.engine.kernel.packing import multiply, pack
 from torchberry.engine.loading.plan import LoadPlan
 from torchberry.engine.loading.small_program import RandomCheckpoint, small_programs
 from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.codes import Codes, Kind
 from torchberry.engine.network.program import Program
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.plain_torch import TorchRunner
@@ -31,18 +35,25 @@ def first_sound_kernel(plan: LoadPlan) -> tuple[str | None, list[str]]:
     checkpoint = RandomCheckpoint(Path(), None, {}, dtype)
     failed: list[str] = []
     for kernel in plan.kernels:
-        # 4-bit rounding would hide faults in the rest of a step, so those products are tried alone.
-        quantize = plan.settings.quantize
-        faults = (
-            _fault_in_steps(kernel, each, checkpoint, quantize and "int8") for each in programs
-        )
-        fault = next(filter(None, faults), None)
-        fault = fault or (_fault_in_int4(kernel) if quantize == "int4" else None)
-        if not (fault := fault or _fault_in_sampling(kernel)):
+        if not (fault := next(filter(None, _faults(plan, kernel, programs, checkpoint)), None)):
             return kernel, failed
         log.warning("The %s kernel failed its check: its %s.", kernel, fault)
         failed.append(kernel)
     return None, failed
+
+
+def _faults(
+    plan: LoadPlan, kernel: str, programs: list[Program], checkpoint: Checkpoint
+) -> Iterator[str | None]:
+    quantize = plan.settings.quantize
+    # 4-bit rounding would hide faults in the rest of a step, so those products are tried alone.
+    for program in programs:
+        yield _fault_in_steps(kernel, program, checkpoint, quantize and "int8")
+    if quantize == "int4":
+        yield _fault_in_int4(kernel)
+    if plan.checkpoint.quantization:
+        yield from (_fault_in_codes(kernel, kind) for kind in get_args(Kind))
+    yield _fault_in_sampling(kernel)
 
 
 def _fault_in_steps(
@@ -62,6 +73,18 @@ def _fault_in_int4(kernel: str) -> str | None:
     matrix = pack(workspace, weight, binding.WeightFormat.INT4)
     found = torch.cat([multiply(workspace, matrix, rows) for rows in x.split([1, 3, 28])])
     return difference(found, x @ weight.T, QUANTIZED_TOLERANCE)
+
+
+def _fault_in_codes(kernel: str, kind: Kind) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    # Nines apart, the bytes miss the two that are NaN in E4M3.
+    levels = torch.arange(16) if kind in ("uint4", "e2m1") else torch.arange(0, 250, 9)
+    chosen = levels[torch.randint(len(levels), (64, 320), generator=generator)].byte()
+    scales, x = (torch.rand(size, generator=generator) - 0.5 for size in ((64, 10), (20, 320)))
+    matrix = pack_codes(kind, chosen, 32, scales, 0, gated=False)
+    found = multiply(binding.Workspace(kernel, 2), matrix, x)
+    right = x @ Codes(kind, chosen, 32, scales).values().T
+    return difference(found, right, TOLERANCES[torch.float32])
 
 
 def _fault_in_sampling(kernel: str) -> str | None:

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
+from torchberry.api.model_files import ORIGINAL
 from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.kernel import binding
@@ -67,9 +68,8 @@ class LoadPlan:
     def weight_bytes(self) -> int:
         """On each of its devices."""
         if self.program and self.path is ServingPath.KERNEL:
-            return cpu.weight_bytes(
-                self.program, self.kernels[0], self.dtype, self.settings.quantize
-            )
+            form = self.kernels[0], self.dtype, self.settings.quantize
+            return cpu.weight_bytes(self.program, self.checkpoint, *form)
         sharers = self.settings.tensor_parallel if self.device.type == "cuda" else 1
         return self.checkpoint.parameters * self.dtype.itemsize // sharers
 
@@ -78,6 +78,8 @@ class LoadPlan:
         size = self.weight_bytes
         held = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         form = self.settings.quantize or dtype_name(self.dtype)
+        if self.checkpoint.quantization and self.path is ServingPath.KERNEL:
+            form = "published"
         return f"{self.checkpoint.summary}, which take {held} as {form}"
 
 
@@ -93,13 +95,15 @@ def plan_loading(
     kernels = _kernels_named(settings.kernel) if kernels is None else kernels
     plan = _plan(checkpoint, settings, device, [] if tries_triton(device) else kernels)
     advice = "Free some, or serve a smaller model"
-    if plan.path is ServingPath.KERNEL and settings.quantize != "int4":
+    if plan.path is ServingPath.KERNEL and not (
+        settings.quantize == "int4" or checkpoint.quantization
+    ):
         int8, int4 = (
             replace(plan, settings=structs.replace(settings, quantize=name)).weight_bytes / 1e9
             for name in ("int8", "int4")
         )
         advice = f"With --quantize int8 it takes {int8:.1f} GB, and with int4 {int4:.1f} GB"
-    elif plan.dtype == torch.float32:
+    elif plan.path is not ServingPath.KERNEL and plan.dtype == torch.float32:
         advice = "--dtype bfloat16 takes half of what float32 does"
     spare_memory(device, plan.weight_bytes, advice)
     return plan
@@ -142,7 +146,14 @@ def _plan(
 
 
 def _check_precision(plan: LoadPlan) -> None:
-    quantize = plan.settings.quantize
+    quantize, published = plan.settings.quantize, plan.checkpoint.quantization
+    if published and plan.lacking:
+        raise ModelLoadError(
+            f"its weights are quantized ({published.name}), which is for the native runner, and"
+            f" that lacks {plan.lacking}. {ORIGINAL}"
+        )
+    if published and quantize:
+        raise ModelLoadError(f"it is quantized already ({published.name}). Leave out --quantize")
     if quantize and plan.settings.dtype:
         raise ModelLoadError("--quantize and --dtype both say how to keep weights. Give one")
     if quantize and plan.path is not ServingPath.KERNEL:

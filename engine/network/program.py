@@ -60,9 +60,9 @@ class Program:
         self.vectors = list(dict.fromkeys(_vectors(self.ops)))
         self.linears = dict(_linears(self.ops))
         """With the activation that gates each."""
-        self.tables = {op.weight for op in self.ops if isinstance(op, EmbedOp | LogitsOp)}
-        """Those with a row for each token."""
+        self.head = next(op.weight for op in self.ops if isinstance(op, LogitsOp))
         self.routers = {op.experts.router for op in self.ops if isinstance(op, ExpertsOp)}
+        self.tables = {op.weight for op in self.ops if isinstance(op, EmbedOp)}
 
     @property
     def blocks(self) -> list[Block]:

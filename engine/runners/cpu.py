@@ -16,6 +16,7 @@ from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import DeltaRuleOp
 from torchberry.engine.network.weights import Linear
+from torchberry.engine.runners import cpu_codes
 from torchberry.engine.runners.cpu_program import ACTIVATIONS, CpuProgram
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
@@ -40,13 +41,17 @@ def lacks(program: Program) -> str | None:
 
 def takes_int4(program: Program, linear: Linear) -> bool:
     """The others are small, or feel rounding the most."""
-    return linear not in program.tables and linear not in program.routers and linear.outputs > 32
+    is_spared = linear in program.tables or linear in program.routers or linear is program.head
+    return not is_spared and linear.outputs > 32
 
 
-def weight_bytes(program: Program, kernel: str, dtype: torch.dtype, quantize: str | None) -> int:
+def weight_bytes(
+    program: Program, checkpoint: Checkpoint, kernel: str, dtype: torch.dtype, quantize: str | None
+) -> int:
     coded = dtype == torch.bfloat16 and kernel not in UNCODED_KERNELS
     coded_bits = 12.25 if kernel == "AVX2" else 12
-    size = program.parameters * (1 if quantize else coded_bits / 8 if coded else dtype.itemsize)
+    plain = 1 if quantize else coded_bits / 8 if coded else dtype.itemsize
+    size: float = cpu_codes.weight_bytes(program, checkpoint, plain)
     if quantize == "int4":
         narrow = (each for each in program.linears if takes_int4(program, each))
         size -= sum(each.outputs * each.inputs for each in narrow) * (1 - INT4_BITS / 8)
@@ -73,7 +78,7 @@ class CpuRunner:
             + "s" * (threads > 1)
             + f", {quantize}" * bool(quantize),
             device=torch.device("cpu"),
-            weight_bytes=weight_bytes(program, kernel, self._dtype, quantize),
+            weight_bytes=weight_bytes(program, checkpoint, kernel, self._dtype, quantize),
             cache=program.cache_spec(
                 FLOATS if self._format == WeightFormat.FLOAT32 else FIXED_POINT
             ),
@@ -114,12 +119,14 @@ class CpuRunner:
         gated = bool(program.linears[linear])
         if linear in self._packed:
             packed = self._packed[linear]
-        elif codes := linear.read_codes(checkpoint):
+        elif codes := cpu_codes.codes_for(program, checkpoint, linear):
             packed = pack_codes(
                 codes.kind, codes.codes, codes.run, codes.scales, codes.zeros, gated
             )
             if codes.order is not None:
                 packed.point(input_order=codes.order.int().contiguous())
+        elif linear.is_quantized(checkpoint):
+            packed = pack(self.workspace, linear.read(checkpoint), WeightFormat.FLOAT32, gated)
         else:
             # A router is small, and rounding its scores would choose other experts.
             format = WeightFormat.FLOAT32 if linear in program.routers else self._format
