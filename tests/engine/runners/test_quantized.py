@@ -23,6 +23,7 @@ from torchberry.api.errors import ModelLoadError
 from torchberry.api.model_files import StoredTensor, stored_tensors, weight_files
 from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.devices.rank import Rank
+from torchberry.engine.kernel import binding
 from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -71,7 +72,9 @@ def assert_logits_match(folder, plain):
     runners = {"torch": TorchRunner(program, checkpoint, CPU, torch.float32)}
     for path in KERNELS:
         with kernel_named(path) as name:  # float32 keeps the rest from rounding anything
-            runners[path] = CpuRunner(program, checkpoint, name, 2, dtype=torch.float32)
+            runners[path] = CpuRunner(
+                program, checkpoint, binding.Workspace(name, 2), dtype=torch.float32
+            )
     for path, runner in runners.items():
         runner.allocate(Capacity.of_each(96))
         for (_, end), logits in logits_in_chunks(runner, [PROMPT], 0).items():
