@@ -15,6 +15,7 @@ from websockets.typing import Subprotocol
 
 from benchmarks.processes import ServerProcess, start_server
 
+USUAL_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 SUBSCRIPTION = "subscription ($input: CompletionInput!) { completion(input: $input) { %s } }"
 
 
@@ -53,12 +54,13 @@ class Torchberry:
 
 
 @contextlib.contextmanager
-def start_torchberry(*models: str, checkout: Path | None = None) -> Iterator[Torchberry]:
-    """From this checkout, or from another whose kernel is built."""
+def start_torchberry(
+    *models: str, checkout: Path | None = None, cache: Path = USUAL_CACHE
+) -> Iterator[Torchberry]:
+    """From this checkout, or from another whose kernel is built. `cache` keeps int4 weights."""
     command = (sys.executable, "-m", "torchberry", "serve", *models, "--port", "0")
     environment = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
-    with (
-        tempfile.TemporaryDirectory() as state,
-        start_server(*command, "--state-dir", state, cwd=checkout, env=environment) as process,
-    ):
-        yield Torchberry(process)
+    with tempfile.TemporaryDirectory() as state:
+        Path(state, "cache").symlink_to(cache)
+        with start_server(*command, "--state-dir", state, cwd=checkout, env=environment) as process:
+            yield Torchberry(process)
