@@ -37,8 +37,9 @@ def partial_value(text: str, is_whole: bool = False) -> object:
     if not (is_whole or in_string):  # a number may yet go on
         text = re.sub(r"(?<![\w.+-])[\d.eE+-]++$", "", text)
     try:
-        return jiter.from_json(text.encode(), allow_inf_nan=False, partial_mode="trailing-strings")
-    except ValueError:
+        value = jiter.from_json(text.encode(), allow_inf_nan=False, partial_mode="trailing-strings")
+        return msgspec.json.decode(msgspec.json.encode(value))  # 1e999 becomes null, not Infinity
+    except (ValueError, msgspec.DecodeError):
         return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from benchmarks.ours import start_torchberry
 from benchmarks.tool_tasks import TASKS, Task
@@ -20,7 +20,7 @@ QUERY = """query ($input: ChatInput!) {
 }"""
 MAX_TOKENS = 128
 MAX_ROUNDS = 4
-TAG = re.compile(r'<\|?/?tool|"arguments"\s*:')
+LEAKS = {"a tag": re.compile(r"<\|?/?tool"), "a call's JSON": re.compile(r'"arguments"\s*:')}
 Reply = dict[str, Any]
 
 
@@ -36,10 +36,12 @@ def main(model: list[str] = MODELS, peer: bool = True, show: bool = False) -> No
         called = [replies for replies in loops if replies[0]["toolCalls"]]
         print(name)
         _print_choices("torchberry", [{name for name, _ in _calls(each[0])} for each in loops])
-        print(f"  Replies with a tag: {sum(bool(TAG.search(r['text'])) for x in loops for r in x)}")
+        texts = [reply["text"] for replies in loops for reply in replies]
+        for what, pattern in LEAKS.items():
+            print(f"  Answers that show {what}: {sum(bool(pattern.search(t)) for t in texts)}")
         print(f"  Loops that end in words, with no repeat: {sum(map(_ends_well, called))}", end="")
         print(f" of {len(called)}", flush=True)
-        if peer and (chosen := _through_transformers(name)):
+        if peer and (chosen := _through_transformers(name, show)):
             _print_choices("transformers", chosen)
 
 
@@ -80,22 +82,26 @@ def _print_choices(who: str, chosen: list[set[str]]) -> None:
     print(f"  The right tool or none, {who}: {len(right)} of {len(TASKS)} ({parts})", flush=True)
 
 
-def _through_transformers(name: str) -> list[set[str]]:
+def _through_transformers(name: str, show: bool) -> list[set[str]]:
     """The tools that each first reply names in JSON. Empty if the template takes no tools."""
     folder = fetch(Source(name)).folder
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     if "tools" not in tokenizer.chat_template:
         return []
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    chosen = []
+    chosen, cache, cached = [], DynamicCache(), list[int]()
     for task in TASKS:
         tools = [{"type": "function", "function": tool} for tool in task.tools]
         messages = [{"role": "user", "content": task.request}]
-        inputs = tokenizer.apply_chat_template(
-            messages, tools, add_generation_prompt=True, return_tensors="pt"
-        )
-        output = model.generate(**inputs, do_sample=False, max_new_tokens=MAX_TOKENS)
-        text = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
+        ids = tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True).input_ids
+        if cached:  # most of a prompt is its tools
+            shared = next(i for i, (a, b) in enumerate(zip(ids, cached, strict=False)) if a != b)
+            cache.crop(shared - cache.get_seq_length())
+        options = {"do_sample": False, "max_new_tokens": MAX_TOKENS, "past_key_values": cache}
+        output, cached = model.generate(torch.tensor([ids]), **options), ids
+        text = tokenizer.decode(output[0, len(ids) :])
+        if show:
+            print(task.request, repr(text), sep=" | ", flush=True)
         chosen.append(set(re.findall(r'"name":\s*"(\w+)"', text)))
     return chosen
 

@@ -32,29 +32,29 @@ class Refused(Exception):
     pass
 
 
-def write_out(parts: str) -> str:
-    """`parts` is a JSON list of Lark text, of schemas, and of `_tool`'s arguments."""
+def write_out(parts: str, tries_each: bool = False) -> str:
+    """`parts` is a JSON list of Lark text, of schemas, and of tools as `_tool` takes them."""
 
     def written(index: int, part: Any) -> str:
         if isinstance(part, list):
-            return _tool(f"t{index}", *part)
+            return _tool(f"t{index}", tries_each, *part)
         return part if isinstance(part, str) else _json(enforceable(part))
 
     return OPENING + "".join(written(*each) for each in enumerate(json.loads(parts)))
 
 
-def _tool(prefix: str, name: str, schema: Schema, strict: bool, style: Any) -> str:
+def _tool(prefix: str, tries: bool, name: str, schema: Schema, strict: bool, style: Any) -> str:
     """Unless it is strict, less and less of its schema is tried, until that compiles."""
 
     def fault_in(schema: Schema) -> tuple[str, str]:
         text = _json(schema)
-        if (fault := _fault(text)) or not style:
+        if (fault := _fault(text) if tries or style else "") or not style:
             return fault, text
         try:
             text = write_arguments(schema, Style(**style), prefix)
         except Unwritable as problem:
             return f"{problem}.", ""
-        return _fault(text), text
+        return _fault(text) if tries else "", text
 
     def compiles(part: Schema) -> bool:
         return not _fault(_json(part))
@@ -78,14 +78,22 @@ def _fault(body: str) -> str:
     return LLMatcher.validate_grammar(f"{OPENING}body: {body}", limits=LIMITS)
 
 
+def _tried(parts: str) -> str:
+    """Tools are tried one by one only if they fail together, since that doubles the work."""
+    has_tools = any(isinstance(part, list) for part in json.loads(parts))
+    for tries_each in (False, True)[: 1 + has_tools]:
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)  # its signal ends the process
+        source = write_out(parts, tries_each)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)
+        if not LLMatcher.validate_grammar(source, limits=LIMITS):
+            break
+    return source
+
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES, STACK_BYTES))
-    signal.setitimer(signal.ITIMER_PROF, SECONDS)  # its signal ends the process
     try:
-        source = write_out(sys.stdin.read())
+        json.dump({"source": _tried(sys.stdin.read())}, sys.stdout)
     except Refused as problem:
         json.dump({"fault": str(problem)}, sys.stdout)
-    else:
-        LLMatcher.validate_grammar(source, limits=LIMITS)
-        json.dump({"source": source}, sys.stdout)

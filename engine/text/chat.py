@@ -83,34 +83,39 @@ class ChatTemplate:
         )
         self.gap = self._gap()
         """Between reasoning and the answer."""
+        self._stripped = self.thinking if self._strips_thinking() else None
         self._efforts = {effort: self._effort_variables(effort) for effort in ReasoningEffort}
         self.end_of_turn = self._end_of_turn()
         """The control token that follows an answer, if one does."""
         self.end_of_calls = self._controls.leading(self.format.end_token or "")
 
     def prompt(self, messages: list[Message], request: Templated) -> ChatPrompt:
-        turns = self._controls.hide(read_turns(messages, self.format.short_ids, self.thinking))
+        turns = self._controls.hide(read_turns(messages, self.format.short_ids, self._stripped))
         tools = self._controls.hide(read_tools(request.tools))
         turns = self._adapted(turns, tools)
         options = self._variables(request)
+        tools = tools if self._takes_tools else []
         if request.continue_final_message:
             in_thought = self.thinking and turns[-1].get("reasoning") and not turns[-1]["content"]
             options["continue_final_message"] = "reasoning_content" if in_thought else True
+            text = self._render_somehow(turns, tools, options)
+            phase = Phase.THINKING if in_thought else Phase.TEXT
         else:
-            options["add_generation_prompt"] = True
-        text = self._render_somehow(turns, tools if self._takes_tools else [], options)
-
-        phase = Phase.TEXT if request.continue_final_message else Phase.OPENING
-        if request.continue_final_message:
-            phase = Phase.THINKING if in_thought else phase
-        elif self.thinking and not text.rstrip().endswith(self.thinking.opener):
-            has_thought = text.rstrip().endswith(self.thinking.closer)
-            phase = phase if has_thought and not self.format.answer_headers else Phase.START
-        elif self.thinking and request.reasoning_effort is ReasoningEffort.NONE:
-            text += self.thinking.closer + self.gap  # its template has no switch
-        elif self.thinking:
-            phase = Phase.THINKING
+            text = self._render_somehow(turns, tools, options | {"add_generation_prompt": True})
+            phase = self._phase_after(text.rstrip())
+            never_thinks = request.reasoning_effort is ReasoningEffort.NONE
+            if self.thinking and phase is Phase.THINKING and never_thinks:  # it has no switch
+                text, phase = text + self.thinking.closer + self.gap, Phase.OPENING
         return ChatPrompt(self._controls.encode(text), phase)
+
+    def _phase_after(self, prompt: str) -> Phase:
+        if not self.thinking:
+            return Phase.OPENING
+        if prompt.endswith(self.thinking.opener):
+            return Phase.THINKING
+        # gpt-oss ends every message as it ends a thought.
+        has_thought = prompt.endswith(self.thinking.closer) and not self.format.answer_headers
+        return Phase.OPENING if has_thought else Phase.START
 
     def _adapted(self, turns: list[Turn], tools: list[Turn]) -> list[Turn]:
         if self.format.between is None:
@@ -189,6 +194,14 @@ class ChatTemplate:
         before = self._try([QUESTION, THOUGHT]).partition("TRIAL_ANSWER")[0]
         gap = before[len(before.rstrip()) :]
         return gap if before.endswith(self.thinking.closer + gap) else self.thinking.gap
+
+    def _strips_thinking(self) -> bool:
+        """From the text of an earlier answer."""
+        if not self.thinking:
+            return False
+        content = f"{self.thinking.opener}TRIAL_THOUGHT{self.thinking.closer}TRIAL_ANSWER"
+        text = self._try([QUESTION, ANSWER | {"content": content}, QUESTION])
+        return "TRIAL_ANSWER" in text and content not in text
 
     def _effort_variables(self, effort: ReasoningEffort) -> Turn:
         thinks = effort is not ReasoningEffort.NONE

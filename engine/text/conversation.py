@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections import defaultdict, deque
+from itertools import chain
 from typing import Any
 
 from torchberry.api.errors import bad_input
@@ -120,21 +122,19 @@ def _function(call: ToolCall, index: int) -> Turn:
 def with_one_call_each(turns: list[Turn]) -> list[Turn]:
     """A turn of several calls becomes several turns, each followed by its result."""
     split: list[Turn] = []
-    later: dict[str, Turn] = {}
+    waiting: defaultdict[str, deque[Turn]] = defaultdict(deque)
     for turn in turns:
-        if turn["role"] != "tool":
-            calls = turn.get("tool_calls", [])
-            split += later.values()
-            later = {
-                c["id"]: {"role": "assistant", "content": "", "tool_calls": [c]} for c in calls
-            }
-            if calls:
-                later[calls[0]["id"]] = turn | {"tool_calls": calls[:1]}
-                continue
-        elif call := later.pop(turn["tool_call_id"], None):
-            split.append(call)
-        split.append(turn)
-    return [*split, *later.values()]
+        if turn["role"] == "tool":
+            own = waiting[turn["tool_call_id"]]
+            split += [own.popleft(), turn] if own else [turn]
+            continue
+        calls = turn.get("tool_calls", [])
+        split += chain(*waiting.values(), [] if calls else [turn])
+        waiting.clear()
+        for index, call in enumerate(calls):
+            carrier = {"role": "assistant", "content": ""} if index else turn
+            waiting[call["id"]].append(carrier | {"tool_calls": [call]})
+    return [*split, *chain(*waiting.values())]
 
 
 def with_text_as_reasoning(turns: list[Turn]) -> list[Turn]:

@@ -104,7 +104,6 @@ STOP, CALLS = FinishReason.STOP, FinishReason.TOOL_CALLS
         ("ours", YES_OR_NO, f"<tool_call>{PING}</tool_call>", CALLS),
         ("ours", ANSWERING, "<b>1</b>", STOP),
         ("ours", {}, "The tag is <tool_call>, you see.", STOP),
-        ("ours", {"tool_choice": ToolChoice.NONE}, "<tool_", None),
         ("ours", ANSWERING, " It is <b>", STOP),
         ("ours", ANSWERING, f"<tool_call>{PING}</tool_call>", CALLS),
         ("ours", ANSWERING, f"More: <tool_call>{PING}</tool_call>", CALLS),
@@ -160,6 +159,13 @@ def test_sampled_calls_fit_their_tools_and_resume_after_a_crash(model_of, templa
                 jsonschema.validate(json.loads(arguments), SCHEMAS[name])
                 seen.add(name)
     assert len(seen) > 1
+
+
+def test_with_no_call_allowed_an_answer_does_not_open_with_part_of_a_tag(tmp_path_factory):
+    model, pretrained = chat_model(tmp_path_factory.getbasetemp(), "ours", False)
+    walk = walker(model, chat(tools=TOOLS, tool_choice=ToolChoice.NONE))
+    assert walk(pretrained.encode("<tool_")) is None
+    assert walk(pretrained.encode("1 <b>")).text == "1 <b>"
 
 
 def test_a_call_cut_short_ends_with_length_and_leaks_no_markup(model_of):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rigs.engine import completion
 from torchberry.api.errors import RequestError, overloaded
-from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.events import Accepted, CallPart, Ended, FinishReason, Sampled, Started, Token
 from torchberry.gateway.generation import Generation, Status
 
 pytestmark = pytest.mark.anyio
@@ -42,3 +42,25 @@ async def test_text_written_before_a_failure_is_delivered_first():
     assert (await anext(updates)).delta == "a"
     with pytest.raises(RequestError):
         await anext(updates)
+
+
+async def test_reasoning_and_calls_are_sent_once_at_offsets_that_javascript_can_use():
+    generation, token = Generation("model", completion("a")), Token(1, b"")
+    generation.apply(Started(0))
+    updates, reasoning, arguments, sent = aiter(generation), b"", [b"", b""], 0
+    events = [Sampled(0, token, "", reasoning="Hm🍓", is_reasoning=True)] * 2000
+    for index in (0, 1):
+        parts = [CallPart(index, "f", ""), *(CallPart(index, None, text) for text in '"🍓"')]
+        events += [Sampled(0, token, "", calls=[part]) for part in parts]
+    for event in events:
+        generation.apply(event)
+        update = await anext(updates)
+        kept = reasoning[: 2 * update.reasoning_offset]
+        reasoning = kept + update.reasoning_delta.encode("utf-16-le")
+        sent += len(update.reasoning_delta)
+        for call in update.tool_call_deltas:
+            kept = arguments[call.index][: 2 * call.offset]
+            arguments[call.index] = kept + call.delta.encode("utf-16-le")
+    assert (reasoning.decode("utf-16-le"), sent) == ("Hm🍓" * 2000, 6000)
+    assert [each.decode("utf-16-le") for each in arguments] == ['"🍓"'] * 2
+    assert generation.usage.reasoning_tokens == 2000

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs.chat import TEMPLATES, WEATHER
-from tests.rigs.models import byte_tokenizer
+from tests.rigs.models import SMOL, byte_tokenizer, reference_of, tokenizer_of
 from tests.rigs.server import ErrorResponse, serve
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +26,49 @@ def test_the_example_loop_calls_its_tool_and_answers_from_the_result(server):
     assert "<" not in answer
 
 
+def test_a_final_message_is_continued_as_transformers_continues_it(server):
+    turns = [("user", "List three fruits."), ("assistant", "1. Mango\n2.")]
+    conversation = [{"role": role, "content": text} for role, text in turns]
+    tokenizer = tokenizer_of(SMOL)
+    inputs = tokenizer.apply_chat_template(
+        conversation, continue_final_message=True, return_tensors="pt"
+    )
+    output = reference_of(SMOL).generate(**inputs, do_sample=False, max_new_tokens=5)
+    right = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
+    messages = [turn | {"role": turn["role"].upper()} for turn in conversation]
+    input = {"messages": messages, "continueFinalMessage": True}
+    chat = server.query("chat", input | {"temperature": 0, "maxTokens": 5})
+    assert chat["choices"][0]["text"] == right == " Banana\n3. Orange"
+    counted = server.query("tokenCount", input, "totalTokens")
+    assert counted["totalTokens"] == inputs["input_ids"].shape[1]
+
+
+def test_an_agent_that_has_sent_its_email_goes_on_in_words_with_no_tag(server):
+    tools = [{"name": "send_email", "description": "Send an email."}]
+    call = {"callId": "1", "name": "send_email", "arguments": "{}"}
+    loop = [
+        {"role": "USER", "content": "Email Bob that I will be late."},
+        {"role": "ASSISTANT", "toolCalls": [call]},
+        {"role": "TOOL", "toolCallId": "1", "content": '{"status":"sent"}'},
+    ]
+    for messages in (loop, [{"role": "USER", "content": "Hi, how are you?"}]):
+        input = {"messages": messages, "tools": tools, "temperature": 0, "maxTokens": 16}
+        (choice,) = server.query("chat", input, f"choices {{ {CALLS} }}")["choices"]
+        assert (choice["toolCalls"], "<" in choice["text"]) == ([], False)
+        assert choice["text"]
+
+
+def test_a_chunk_s_object_only_grows(server):
+    schema = WEATHER | {"required": ["city", "days"]}
+    input = {"messages": QUESTION, "responseFormat": {"jsonSchema": schema}, "temperature": 0}
+    chunks = list(server.subscribe("chat", input | {"logits": True}, "text object"))
+    whole = json.loads(chunks[-1]["text"])
+    cities = [chunk["object"].get("city", "") for chunk in chunks if chunk["object"] is not None]
+    assert chunks[-1]["object"] == whole
+    assert len(set(cities)) > 1
+    assert all(whole["city"].startswith(city) for city in cities)
+
+
 def test_the_example_of_the_manual_runs(server):
     (example,) = re.findall(r"```graphql\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.S)
     assert json.loads(server.ask(example)["choices"][0]["text"]) == {"blue": True}
@@ -34,12 +77,18 @@ def test_the_example_of_the_manual_runs(server):
 def test_a_call_streams_as_it_is_written_and_keeps_its_id(server):
     # With logits, a chunk holds one token however slowly it is read.
     input = {"messages": QUESTION, "tools": TOOLS, "toolName": "get_weather", "logits": True}
-    chunks = list(server.subscribe("chat", input | {"temperature": 0}, CALLS))
+    selection = CALLS + " toolCallDeltas { index callId name offset delta }"
+    chunks = list(server.subscribe("chat", input | {"temperature": 0}, selection))
     calls = [call for chunk in chunks for call in chunk["toolCalls"]]
     assert len({(call["callId"], call["name"]) for call in calls}) == 1
     assert len({call["arguments"] for call in calls}) > 3
     assert all(calls[-1]["arguments"].startswith(call["arguments"]) for call in calls)
     assert json.loads(calls[-1]["arguments"])["city"] == "Paris"
+    arguments = ""
+    for delta in (delta for chunk in chunks for delta in chunk["toolCallDeltas"]):
+        assert (delta["callId"], delta["offset"]) == (calls[0]["callId"], len(arguments))
+        arguments += delta["delta"]
+    assert arguments == calls[-1]["arguments"]
     assert (chunks[-1]["text"], chunks[-1]["finishReason"]) == ("", "TOOL_CALLS")
 
 
@@ -84,10 +133,16 @@ def test_schemas_that_would_hang_or_crash_the_compiler_harm_no_stream(server):
 def test_a_template_from_a_file_gives_a_model_chat_tools_and_reasoning(tmp_path, tiny_folder):
     file = tmp_path / "template.jinja"
     file.write_text(TEMPLATES["thinks"], "utf-8-sig", newline="\r\n")  # as Notepad saves it
-    reply = 'Hm.\n</think>\n\nOk<tool_call>{"name": "get_weather", "arguments": {}}</tool_call>'
+    reply = "Hm.\n</think>\n\nOk<tool_call>get_weather</tool_call>"
     input = {"messages": QUESTION, "forcedOutputTokens": byte_tokenizer().encode(reply)}
     input["tools"] = [{"name": "get_weather"}]
-    with serve(tmp_path, tiny_folder, "--chat-template", file) as server:
+    with serve(tmp_path, tiny_folder, "--chat-template", file, "--tool-format", "glm") as server:
+        assert server.ask("{ models { toolFormat } }") == [{"toolFormat": "glm"}]
+        assert "tool format: glm" in server.output.read_text()
+        usage = server.query("chat", input, "usage { reasoningTokens }")["usage"]
+        assert usage == {"reasoningTokens": len("Hm.\n</think>")}
+        deltas = server.subscribe("chat", input | {"logits": True}, "reasoningDelta")
+        assert [chunk["reasoningDelta"] for chunk in deltas][:4] == ["H", "m", ".", ""]
         (choice,) = server.query("chat", input, f"choices {{ {CALLS} }}")["choices"]
         last = list(server.subscribe("chat", input, CALLS))[-1]
         counted = server.query(

@@ -50,6 +50,9 @@ def _texts_of(format: ChatFormat) -> list[str]:
 
 
 _SPELLED = " ".join(text for format in FORMATS.values() for text in _texts_of(format))
+_SPELLED += (
+    " <tool_response></tool_response>"  # a model may know them, though its template does not
+)
 
 
 def is_marker(added_token: str) -> bool:

@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tests.rigs.chat import chat
+from tests.rigs.chat import WEATHER, chat
 from tests.rigs.engine import Rig
 from tests.rigs.schemas import BOMB, CHAIN, SCHEMAS
 from tests.rigs.templates import END, model_with, source_of, walker
@@ -119,12 +119,14 @@ def test_a_tool_that_is_not_strict_keeps_all_that_can_be_enforced(model, odd, va
 @pytest.mark.parametrize("costly", [BOMB, CHAIN], ids=["slow", "deep"])
 def test_a_tool_past_the_compiler_s_limits_keeps_its_names_and_types(model, costly):
     schema = beside({"$ref": costly["$ref"]}) | {"$defs": costly["$defs"]}
-    values = list(sampled_arguments(model, [Tool("a", None, json.dumps(schema))], 3))
-    assert values
-    assert all(value.keys() == {"n", "odd"} and type(value["n"]) is int for value in values)
+    tools, format = [Tool("a", None, json.dumps(schema))], model.chat_template.format
+    grammar = model.grammars.calls(tools, format, several=False)
+    for arguments, is_valid in (({"n": 1, "odd": {}}, True), ({"n": "x", "odd": {}}, False)):
+        written = model.tokenizer.marker(spell_calls(format, [("a", arguments)]))
+        assert grammar.start().consume_tokens(model.grammars.vocabulary.ids_of(written)) == is_valid
 
 
 def test_the_most_tools_of_a_usual_size_compile_whole(model):
-    schema = json.dumps(SCHEMAS["zod4 person"])
+    schema = json.dumps(WEATHER)
     tools = [Tool(f"tool_{i}", None, schema, strict=True) for i in range(128)]
     assert model.grammars.calls(tools, model.chat_template.format, several=True).start()

@@ -14,6 +14,7 @@ from torchberry.api.controls import Beams
 from torchberry.api.events import FinishReason
 from torchberry.api.formats import ResponseFormat
 from torchberry.engine.grammars.grammar import Grammar
+from torchberry.engine.grammars.strings import ZOD_CLOCK
 from torchberry.engine.grammars.trial import write_out
 
 
@@ -46,6 +47,28 @@ def test_every_answer_that_stops_is_valid(tiny, name):
         judge.validate(json.loads(text))
         if name in MODELS:
             MODELS[name].model_validate_json(text)
+
+
+ENDS = {
+    "type": "string",
+    "format": "ends_with",
+    "allOf": [{"pattern": "^a.*"}, {"pattern": ".*z$"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (ENDS, "abcz", "abc"),
+        (SCHEMAS["zod4.1 strings"]["properties"]["email"], "a.b@c.org", "a..b@c.org"),
+        ({"type": "string", "format": "time", "pattern": ZOD_CLOCK + "$"}, "09:30", "24:30"),
+    ],
+)
+def test_zod_s_checks_of_a_string_are_enforced(tiny, schema, valid, invalid):
+    grammar = tiny.grammars.format(ResponseFormat(json_schema=json.dumps(schema)))
+    for text in (valid, invalid):
+        tokens = tiny.grammars.vocabulary.ids_of(json.dumps(text).encode())
+        assert grammar.start().consume_tokens(tokens) == (text == valid)
 
 
 def test_tokens_of_many_bytes_keep_to_a_schema(tmp_path_factory):
