@@ -97,7 +97,7 @@ def _through_transformers(name: str, show: bool) -> list[set[str]]:
         if cached:  # most of a prompt is its tools
             shared = next(i for i, (a, b) in enumerate(zip(ids, cached, strict=False)) if a != b)
             cache.crop(shared - cache.get_seq_length())
-        options = {"do_sample": False, "max_new_tokens": MAX_TOKENS, "past_key_values": cache}
+        options = {"do_sample": False, "max_new_tokens": MAX_TOKENS, "cache": cache}
         output, cached = model.generate(torch.tensor([ids]), **options), ids
         text = tokenizer.decode(output[0, len(ids) :])
         if show:

@@ -17,7 +17,6 @@ from torchberry.engine.grammars.strings import whole_patterns
 from torchberry.engine.text.json_types import BRACKETS, SCALARS, argument_types
 
 BARE_KEY = r"[A-Za-z0-9_.$@-]+"
-ANYTHING = "/(?s:.*)/"
 COMMA = '"," " "?'
 
 
@@ -33,6 +32,8 @@ class Style:
     closer_start: str = ""
     """Of what ends a text that has no escapes: the characters before any token."""
     closer_rest: str = ""
+    closer_text: str = ""
+    """Not Lark: the characters that all of its spellings begin with."""
     padding: str = ""
     sorts_keys: bool = False
 
@@ -61,7 +62,7 @@ class _Writer:
             return f"{style.opener} {self._object(schema, style.after_key, True)} {style.closer}"
         members = []
         for key, value, required in self._properties(schema):
-            name = f"/{BARE_KEY}/" if key is None else _literal(key)
+            name = f"/{BARE_KEY}/" if key is None else literal(key)
             written = self._between_tags(value, argument_types(self._root, key))
             members.append(
                 (key, f"{style.before_key} {name} {style.after_key} {written}", required)
@@ -93,28 +94,28 @@ class _Writer:
         return _any_of(options + [f"{each} {self._closing()}" for each in others])
 
     def _text(self, schema: Schema, types: frozenset[str] = frozenset()) -> str:
-        """With no escapes. It must not read as a value of any other of the types."""
+        """With no escapes. It holds no closer, and reads as no value of the other types."""
         rules = [_repeated("(?s:.)", schema), *map(_regex, whole_patterns(schema))]
+        if not self._style.closer_rest:
+            rules.append(_without(self._style.closer_text))
         if "const" in schema:
-            rules.append(_literal(schema["const"]))
+            rules.append(literal(schema["const"]))
         if brackets := "".join(f"\\{BRACKETS[each]}" for each in sorted(types & BRACKETS.keys())):
             rules.append(f"/([^{brackets}](?s:.*))?/")
         rules += [f"~/{SCALARS[each]}/" for each in sorted(types & SCALARS.keys())]
-        return ANYTHING if rules == [_repeated("(?s:.)", {})] else f"({' & '.join(rules)})"
+        return f"({' & '.join(rules)})"
 
     def _closed(self, text: str) -> str:
         """The closer's first characters join the text's terminal, which would swallow them."""
         style = self._style
         # A text that is valid anyway may go without its padding.
-        padding = _literal(style.padding) if style.padding and text != ANYTHING else ""
-        if not style.closer_rest:
-            text = f"({text} & ~({ANYTHING} {style.closer_start} {ANYTHING}))"
+        padding = literal(style.padding) if style.padding and text != self._text({}) else ""
         terminal = self._rule(f"{text} {padding} {style.closer_start}", is_terminal=True)
         return f"{terminal} {style.closer_rest}"
 
     def _closing(self) -> str:
         style = self._style
-        padding = f"{_literal(style.padding)}?" if style.padding else ""
+        padding = f"{literal(style.padding)}?" if style.padding else ""
         return f"{padding} {style.closer_start} {style.closer_rest}"
 
     def _value(self, schema: Any) -> str:
@@ -152,7 +153,7 @@ class _Writer:
             return None
         if "const" in schema:
             spelled = {json.dumps(schema["const"]), repr(schema["const"])}
-            return _any_of([*map(_literal, sorted(spelled))])
+            return _any_of([*map(literal, sorted(spelled))])
         return f"/{SCALARS[schema['type']]}/"
 
     def _items(self, schema: Schema) -> str:
@@ -177,7 +178,7 @@ class _Writer:
             if bare_keys and key is None:
                 return f"/{BARE_KEY}/"
             if bare_keys and re.fullmatch(BARE_KEY, key or ""):
-                return _literal(key or "")
+                return literal(key or "")
             text = {} if key is None else {"const": key}
             return self._rule(" | ".join(_quoted(text, q) for q in "\"'"), is_terminal=True)
 
@@ -239,12 +240,25 @@ def _quoted(schema: Schema, quote: str) -> str:
     if "const" in schema:
         text = json.dumps(schema["const"], ensure_ascii=False)[1:-1]
         text = text if quote == '"' else text.replace('\\"', '"').replace("'", "\\'")
-        return _literal(quote + text + quote)
+        return literal(quote + text + quote)
     character = rf"[^{quote}\\]"
     if not (patterns := whole_patterns(schema)):
         character = rf"""({character}|\\["'\\bfnrt])"""
     rules = " & ".join([_repeated(character, schema), *map(_regex, patterns)])
-    return f"({_literal(quote)} ({rules}) {_literal(quote)})"
+    return f"({literal(quote)} ({rules}) {literal(quote)})"
+
+
+def _without(closer: str) -> str:
+    """Any text that does not hold it. Its first character comes only once in it.
+
+    As a negation beside a long `maxLength`, this would use up all the fuel of a mask.
+    """
+    first, *rest = (f"\\x{{{ord(character):x}}}" for character in closer)
+    unlike = ""
+    for character in reversed(rest):
+        further = f"|{character}{unlike}" if unlike else ""
+        unlike = f"([^{first}{character}][^{first}]*{further})?"
+    return f"/[^{first}]*({first}{unlike})*/"
 
 
 def _repeated(character: str, schema: Schema) -> str:
@@ -261,5 +275,5 @@ def _regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern or '()', 'dw')}/"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

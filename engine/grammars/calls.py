@@ -1,9 +1,10 @@
 """Writes the grammar of a chat format's calls, in llguidance's Lark."""
 
-import json
+from os.path import commonprefix
 from typing import Any
 
 from torchberry.api.tools import Tool
+from torchberry.engine.grammars.arguments import literal
 from torchberry.engine.grammars.schemas import Schema
 from torchberry.engine.text.conversation import read_parameters
 from torchberry.engine.text.syntax import (
@@ -61,10 +62,6 @@ def to_lark(tokenizer: Tokenizer, form: Form, name: str = "") -> str:
     return " ".join(filter(None, (to_lark(tokenizer, each, name) for each in form)))
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _lines(part: str | int) -> list[str | int]:
     return [part] if isinstance(part, int) else [*part.splitlines(keepends=True)]
 
@@ -83,7 +80,8 @@ def _style(tokenizer: Tokenizer, format: ChatFormat) -> dict[str, Any] | None:
         firsts = (tokenizer.split_markers(text)[0] for text in texts)
         starts = [first if isinstance(first, str) else "" for first in firsts]
         parts = {"closer_start": starts, "closer_rest": [*map(str.removeprefix, texts, starts)]}
-        return {k: to_lark(tokenizer, Either(*v)) if any(v) else "" for k, v in parts.items()}
+        larks = {k: to_lark(tokenizer, Either(*v)) if any(v) else "" for k, v in parts.items()}
+        return larks | {"closer_text": commonprefix(starts)}  # noqa: RUF071 (no paths)
 
     match style := format.arguments:
         case JsonArguments():

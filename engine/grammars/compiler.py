@@ -15,7 +15,8 @@ from torchberry.api.errors import RequestError, bad_input
 from torchberry.api.formats import FIELD, ResponseFormat
 from torchberry.api.tools import Tool
 from torchberry.engine.grammars import trial
-from torchberry.engine.grammars.calls import Part, call_grammar, literal, to_lark
+from torchberry.engine.grammars.arguments import literal
+from torchberry.engine.grammars.calls import Part, call_grammar, to_lark
 from torchberry.engine.grammars.grammar import Grammar, refusal, unspellable
 from torchberry.engine.grammars.relaxing import outline
 from torchberry.engine.grammars.schemas import Schema

@@ -1,7 +1,7 @@
 """Writes out a grammar and tries it, in a process of its own.
 
 A short schema can keep llguidance busy for minutes or overflow its stack, and a thread can be
-neither stopped nor survived. This process imports little, so it starts in some 30 ms.
+neither stopped nor survived. This process imports little, so it starts quickly.
 """
 
 import json
@@ -29,7 +29,7 @@ OPENING += "WHITE: / |\\n\\n?/\nCALL_ID: /[A-Za-z0-9]{9}/\n"
 
 
 class Refused(Exception):
-    pass
+    """A strict tool's schema cannot be enforced whole."""
 
 
 def write_out(parts: str, tries_each: bool = False) -> str:

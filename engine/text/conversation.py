@@ -18,16 +18,16 @@ from torchberry.engine.text.syntax import ChatFormat, Thinking
 Turn = dict[str, Any]
 
 # Small models follow these words closely, so run benchmarks/tools.py on any change to them.
-INSTRUCTIONS = """You are a helpful assistant. You answer most messages yourself, in plain words, \
-from what you know.
+PERSONA = "You are a helpful assistant."
+INSTRUCTIONS = """You answer questions of general knowledge, arithmetic and small talk yourself, \
+in plain words, with no tool.
 
-You also have these tools:
+You can also take actions and look up real-time and personal data, with these tools:
 %s
 
-Only if the user asks for exactly what a tool does, call it like this:
+When the user needs one of them, do not apologise or refuse. Call it like this:
 %s
-For anything else, such as general knowledge, arithmetic, advice or small talk, never call a tool: \
-just answer."""
+When you already know the answer, never call a tool: just answer."""
 RESULT = "Your call to %s is done. Its result was: %s"
 AFTER_RESULTS = "Now tell me the outcome in a sentence, unless another step is needed."
 
@@ -194,7 +194,7 @@ def with_tools_as_text(turns: list[Turn], tools: list[Turn], format: ChatFormat)
     lines = "\n".join(to_json(tool["function"]) for tool in tools)
     text = INSTRUCTIONS % (lines, spell_calls(format, [("tool_name", {"argument": "value"})]))
     if turns[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *turns]
+        return [{"role": "system", "content": f"{PERSONA} {text}"}, *turns]
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
 
 

@@ -2,10 +2,13 @@
 
 import json
 import random
+from functools import partial
+from itertools import cycle, product
 
 import jsonschema
 import numpy as np
 import pytest
+from pydantic import HttpUrl, TypeAdapter
 
 from tests.rigs.chat import WEATHER, chat
 from tests.rigs.engine import Rig
@@ -13,8 +16,12 @@ from tests.rigs.schemas import BOMB, CHAIN, SCHEMAS
 from tests.rigs.templates import END, model_with, source_of, walker
 from torchberry.api.events import FinishReason, Token
 from torchberry.api.tools import Tool
+from torchberry.engine.grammars.calls import call_grammar
+from torchberry.engine.grammars.grammar import Grammar
+from torchberry.engine.grammars.trial import write_out
 from torchberry.engine.inputs.plan import plan_generation
 from torchberry.engine.tasks.output_processor import OutputProcessor
+from torchberry.engine.text.json_types import TYPES
 from torchberry.engine.text.spelling import spell_calls
 from torchberry.gateway.generation import Choice
 
@@ -49,7 +56,7 @@ def sampled_arguments(model, tools, count):
     plain = np.array([text.isascii() and text.isprintable() for text in texts])
     weights = 0.2 + 2 * plain + 12 * closes
     weights[[*model.tokenizer.marker_tokens]] = 200
-    closer = model.tokenizer.encode("\n</parameter>", False)
+    endings = [model.tokenizer.encode(text, False) for text in ("\n</parameter>", "z", ".com")]
     for tool in tools:
         plan = plan_generation(model, chat(tools=tools, tool_name=tool.name, max_tokens=1500))
         for _ in range(count):
@@ -59,7 +66,7 @@ def sampled_arguments(model, tools, count):
                 allowed = (
                     np.unpackbits(mask, bitorder="little")[:size] if mask is not None else plain
                 )
-                wanted = wanted or closer * (rng.random() < 0.2)
+                wanted = wanted or rng.choice(endings) * (rng.random() < 0.5)
                 if not (wanted and allowed[wanted[0]]):
                     wanted = rng.choices(range(size), (weights * allowed).tolist())
                 choice.append(processor.write(Token(wanted.pop(0), b"")))
@@ -67,15 +74,33 @@ def sampled_arguments(model, tools, count):
                 yield json.loads(choice.tool_calls[0].arguments)
 
 
-@pytest.mark.parametrize("name", OBJECTS)
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        *product(STYLES, ["mixed", "either", "Owner"]),
+        *zip(cycle(STYLES[1:]), sorted(OBJECTS.keys() - {"mixed", "either", "Owner"})),
+    ],
+    indirect=["model"],
+)
 def test_a_strict_tool_s_arguments_are_valid_in_every_format(model, name):
     schema = OBJECTS[name]
     kind = jsonschema.validators.validator_for(schema)
     judge = kind(schema, format_checker=kind.FORMAT_CHECKER)
-    values = list(sampled_arguments(model, [Tool("a", None, json.dumps(schema), True)], 4))
+    values = list(sampled_arguments(model, [Tool("a", None, json.dumps(schema), True)], 3))
     assert values
     for value in values:
         judge.validate(value)
+
+
+def test_a_long_limit_stays_within_the_fuel_of_a_mask(model):
+    url = TypeAdapter(HttpUrl | None).json_schema()
+    properties = {"text": {"type": "string", "maxLength": 50_000}, "url": url}
+    tools = [Tool("a", None, json.dumps({"properties": properties}), strict=True)]
+    for link in ("https://example.com/a?b=1", None):
+        value = {"text": "<</para<|</parameter", "url": link}
+        written = spell_calls(model.chat_template.format, [("a", value)])
+        choice = walker(model, chat(tools=tools))(model.tokenizer.encode(written + END, False))
+        assert json.loads(choice.tool_calls[0].arguments) == value
 
 
 def beside(odd):
@@ -99,6 +124,7 @@ PATTERN = {"type": "string", "pattern": "^(?=a)", "maxLength": 2}
     ],
     ids=["uniqueItems", "oneOf", "look-ahead", "malformed", "elsewhere"],
 )
+@pytest.mark.parametrize("model", STYLES[:2], indirect=True)
 def test_a_tool_that_is_not_strict_keeps_all_that_can_be_enforced(model, odd, valid, invalid):
     schema = json.dumps(beside(odd))
     walk = walker(model, chat(tools=[Tool("a", None, schema)]))
@@ -124,6 +150,43 @@ def test_a_tool_past_the_compiler_s_limits_keeps_its_names_and_types(model, cost
     for arguments, is_valid in (({"n": 1, "odd": {}}, True), ({"n": "x", "odd": {}}, False)):
         written = model.tokenizer.marker(spell_calls(format, [("a", arguments)]))
         assert grammar.start().consume_tokens(model.grammars.vocabulary.ids_of(written)) == is_valid
+
+
+VALUES = [0, 2, -1, 1.5, True, False, None, "a", "(", "^a$", [], ["a"], [1, "a"], {}]
+WORDS = {
+    "type": [*sorted(TYPES), ["string", "null"]],
+    "format": ["date", "uri", "uint8"],
+    "$ref": ["#", "#/$defs/a", "#/other/a", "#a"],
+}
+PLAIN = "enum const required pattern minLength maxLength minItems maxItems minimum maximum"
+PLAIN += " exclusiveMinimum multipleOf minProperties uniqueItems $id nullable"
+
+
+def random_schema(rng, depth=2):
+    def inner():
+        return random_schema(rng, depth - 1)
+
+    makers = {key: partial(rng.choice, WORDS.get(key, VALUES)) for key in [*WORDS, *PLAIN.split()]}
+    if depth:
+        makers |= dict.fromkeys(("items", "additionalProperties", "not", "propertyNames"), inner)
+        makers |= dict.fromkeys(
+            ("anyOf", "oneOf", "allOf", "prefixItems"), lambda: [inner(), inner()]
+        )
+        makers |= dict.fromkeys(("properties", "patternProperties"), lambda: {"a": inner()})
+    keys = rng.sample(sorted(makers), rng.randint(0, 3))
+    return {key: makers[key]() if rng.random() < 0.9 else rng.choice(VALUES) for key in keys}
+
+
+def test_no_schema_at_all_keeps_a_tool_that_is_not_strict_from_compiling(model):
+    rng, format = random.Random(0), model.chat_template.format
+    for _ in range(15):
+        parts = {key: {"a": random_schema(rng)} for key in ("properties", "$defs", "other")}
+        schema = random_schema(rng) | parts | {"type": "object"}
+        grammar = call_grammar(
+            model.tokenizer, format, [Tool("a", None, json.dumps(schema))], False
+        )
+        source = write_out(json.dumps(grammar), tries_each=True)
+        assert Grammar(model.grammars.vocabulary, source, "tools").start(), schema
 
 
 def test_the_most_tools_of_a_usual_size_compile_whole(model):

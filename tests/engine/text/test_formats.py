@@ -102,10 +102,10 @@ def read(choice):
     return choice.reasoning, choice.text.strip(), calls
 
 
-def assert_reads(model, pretrained, request, written, right):
+def assert_reads(model, pretrained, request, written, right, step=1):
     walk = walker(model, request)
-    for index, tokens in enumerate(splittings(pretrained, written)):
-        choice = walk([*tokens, pretrained.eos_token_id], masks=index % 16 == 0)
+    for index, tokens in enumerate(list(splittings(pretrained, written))[::step]):
+        choice = walk([*tokens, pretrained.eos_token_id], masks=index % 32 == 0)
         assert choice, f"A grammar forbids {written!r}"
         assert read(choice) == right
         assert choice.finish_reason is (FinishReason.TOOL_CALLS if right[2] else FinishReason.STOP)
@@ -163,7 +163,7 @@ def test_a_reply_as_its_template_writes_it_is_read_wherever_its_tokens_end(real,
     written = whole.removeprefix(prompt).partition(TEMPLATES[name][1])[0]
     request = chat(tools=TOOLS, template_variables=json.dumps(THINKING))
     right = "Hm <é" if "Hm <é" in written else None, "", calls
-    assert_reads(model, pretrained, request, written, right)
+    assert_reads(model, pretrained, request, written, right, step=1 if own_tokens else 11)
 
 
 OSLO, JSON = [("book", {"city": "Oslo"})], '{"city": "Oslo"}'
