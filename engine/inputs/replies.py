@@ -32,7 +32,8 @@ def reply_form(model: LoadedModel, request: Generate, prompt: Prompt) -> ReplyFo
         },
         gap=len(template.gap.encode()),
         answer_tags=tuple(map(tokenizer.marker, tags)),
-        has_headers=bool(template.format.answer_headers),
+        opens_with_markup=bool(template.format.answer_headers)
+        or (request.must_call and _is_bound(request)),
         calls=CallPatterns(template.format, tokenizer, schemas),
         plain=tokenizer.unmarked,
         forced=bool(request.controls.forced_output_tokens),

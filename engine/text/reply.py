@@ -37,8 +37,8 @@ class ReplyForm:
     gap: int
     answer_tags: tuple[bytes, ...]
     """A pair that is dropped from an answer that follows reasoning."""
-    has_headers: bool
-    """Nothing before the text is any part of it."""
+    opens_with_markup: bool
+    """A header or a call comes first, so what is cut short there is no text."""
     calls: CallPatterns
     plain: Callable[[bytes], bytes]
     forced: bool
@@ -66,7 +66,7 @@ class ReplyParser:
 
     @property
     def in_text(self) -> bool:
-        at_opening = self.phase in (Phase.START, Phase.OPENING) and not self._form.has_headers
+        at_opening = self.phase in (Phase.START, Phase.OPENING) and not self._form.opens_with_markup
         return at_opening or self.phase is Phase.TEXT
 
     @property

@@ -15,6 +15,7 @@ from torchberry.api.events import FinishReason
 from torchberry.api.formats import ResponseFormat
 from torchberry.api.requests import Message, Role
 from torchberry.api.tools import Tool, ToolCall, ToolChoice
+from torchberry.engine.inputs.plan import plan_generation
 
 CITY = '{"city": "Zü}\\"{🍓", "days": 2}'
 BOTH = [("get_weather", CITY), ("ping", "{}")]
@@ -93,7 +94,9 @@ STOP, CALLS = FinishReason.STOP, FinishReason.TOOL_CALLS
         ("ours", {}, "<tool_call>.", None),
         ("ours", {}, UNKNOWN, None),
         ("ours", {}, '<tool_call>{"name": "get", "arguments": {"on": 1}}</tool_call>', None),
-        ("ours", {}, f"<tool_call>{PING}", None),
+        ("hermes", {}, f"<tool_call>{PING}", None),
+        ("ours", {}, PING, CALLS),
+        ("ours", {}, '{"name": "Ann", "arguments": 1}', STOP),
         ("ours", {}, f"<tool_call>{PING}</tool_call>Done", None),
         ("ours", {"tool_choice": ToolChoice.NONE}, f"<tool_call>{PING}</tool_call>", None),
         ("ours", REQUIRED, "Hello", None),
@@ -161,6 +164,15 @@ def test_sampled_calls_fit_their_tools_and_resume_after_a_crash(model_of, templa
     assert len(seen) > 1
 
 
+def test_an_answer_to_a_result_is_as_free_as_any_and_has_no_tag_of_ours_to_copy(model_of):
+    model, pretrained = model_of("ours")
+    call = Message(Role.ASSISTANT, tool_calls=[ToolCall("a", "ping", "{}")])
+    request = chat([Message(Role.USER, "Hi"), call, *ANSWERING["messages"]], tools=TOOLS)
+    plan = plan_generation(model, request)
+    assert plan.first_mask is None
+    assert "tool_response" not in pretrained.decode(plan.prompt.ids)
+
+
 def test_with_no_call_allowed_an_answer_does_not_open_with_part_of_a_tag(tmp_path_factory):
     model, pretrained = chat_model(tmp_path_factory.getbasetemp(), "ours", False)
     walk = walker(model, chat(tools=TOOLS, tool_choice=ToolChoice.NONE))
@@ -173,7 +185,7 @@ def test_a_call_cut_short_ends_with_length_and_leaks_no_markup(model_of):
     fields = {"tools": TOOLS, "tool_name": "get_weather", "stop": ['"', "tool"]}
     (whole,) = rig.run(chat(**fields))
     assert whole.choices[0].finish_reason is CALLS
-    for length in range(8, len(ids(whole))):
+    for length in range(1, len(ids(whole))):
         (choice,) = rig.run(chat(max_tokens=length, **fields))[0].choices
         assert (choice.finish_reason, choice.text) == (FinishReason.LENGTH, "")
         assert all(calls_of(whole.choices[0])[0][1].startswith(a) for _, a in calls_of(choice))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.tool_tasks import OFFICE
 from tests.rigs.chat import TEMPLATES, WEATHER
 from tests.rigs.models import SMOL, byte_tokenizer, reference_of, tokenizer_of
 from tests.rigs.server import ErrorResponse, serve
@@ -33,29 +34,22 @@ def test_a_final_message_is_continued_as_transformers_continues_it(server):
     inputs = tokenizer.apply_chat_template(
         conversation, continue_final_message=True, return_tensors="pt"
     )
-    output = reference_of(SMOL).generate(**inputs, do_sample=False, max_new_tokens=5)
+    output = reference_of(SMOL).generate(**inputs, do_sample=False, max_new_tokens=6)
     right = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
     messages = [turn | {"role": turn["role"].upper()} for turn in conversation]
     input = {"messages": messages, "continueFinalMessage": True}
-    chat = server.query("chat", input | {"temperature": 0, "maxTokens": 5})
+    chat = server.query("chat", input | {"temperature": 0, "maxTokens": 6})
     assert chat["choices"][0]["text"] == right == " Banana\n3. Orange"
     counted = server.query("tokenCount", input, "totalTokens")
     assert counted["totalTokens"] == inputs["input_ids"].shape[1]
 
 
-def test_an_agent_that_has_sent_its_email_goes_on_in_words_with_no_tag(server):
-    tools = [{"name": "send_email", "description": "Send an email."}]
-    call = {"callId": "1", "name": "send_email", "arguments": "{}"}
-    loop = [
-        {"role": "USER", "content": "Email Bob that I will be late."},
-        {"role": "ASSISTANT", "toolCalls": [call]},
-        {"role": "TOOL", "toolCallId": "1", "content": '{"status":"sent"}'},
-    ]
-    for messages in (loop, [{"role": "USER", "content": "Hi, how are you?"}]):
-        input = {"messages": messages, "tools": tools, "temperature": 0, "maxTokens": 16}
-        (choice,) = server.query("chat", input, f"choices {{ {CALLS} }}")["choices"]
-        assert (choice["toolCalls"], "<" in choice["text"]) == ([], False)
-        assert choice["text"]
+@pytest.mark.parametrize("said", ["Hi, how are you?", "What is 12 plus 30?"])
+def test_a_message_that_needs_none_of_four_tools_gets_plain_words(server, said):
+    input = {"messages": [{"role": "USER", "content": said}], "tools": OFFICE, "maxTokens": 12}
+    chat = server.query("chat", input | {"temperature": 0}, f"choices {{ {CALLS} }}")
+    assert chat["choices"][0]["toolCalls"] == []
+    assert re.fullmatch(r"\w[^<{]+", chat["choices"][0]["text"])
 
 
 def test_a_chunk_s_object_only_grows(server):

@@ -8,8 +8,10 @@ FORMAT = ChatFormat(
     openers=("<tool_call>",),
     # A text that only mentions the tag stays a text.
     late_openers=("<tool_call>{", "<tool_call>\n{"),
-    head=("<tool_call>", Either("", SPACE), "{", json_head()),
-    tail=("}", Either("", SPACE), "</tool_call>"),
+    # Small models sometimes leave the tags out.
+    head=(Either(("<tool_call>", Either("", SPACE)), ""), "{", json_head()),
+    tail=("}", Either((Either("", SPACE), "</tool_call>"), "")),
+    bare=True,
     between=LINE,
     end=LINE,
 )
