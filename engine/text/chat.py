@@ -103,7 +103,8 @@ class ChatTemplate:
         else:
             text = self._render_somehow(turns, tools, options | {"add_generation_prompt": True})
             phase = self._phase_after(text.rstrip())
-            never_thinks = request.reasoning_effort is ReasoningEffort.NONE
+            asked_to_think = options.get("enable_thinking") or options.get("thinking")
+            never_thinks = request.reasoning_effort is ReasoningEffort.NONE and not asked_to_think
             if self.thinking and phase is Phase.THINKING and never_thinks:  # it has no switch
                 text, phase = text + self.thinking.closer + self.gap, Phase.OPENING
         return ChatPrompt(self._controls.encode(text), phase)

@@ -334,6 +334,8 @@ def test_no_effort_closes_the_thought_that_a_template_always_opens(real):
     model, pretrained = real("qwen3_thinking_2507")
     none = {"reasoning_effort": ReasoningEffort.NONE}
     assert pretrained.decode(ids_of(model, [HI], **none)).endswith("<think>\n</think>\n\n")
+    overruled = ids_of(model, [HI], **none, template_variables='{"enable_thinking": true}')
+    assert overruled == ids_of(model, [HI])
     assert_reads(model, pretrained, chat(**none), "Yes.", (None, "Yes.", []))
 
 
