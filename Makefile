@@ -16,8 +16,9 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Itorchberry/api/stubs=proto \
 serve: $(VENV)/.installed
 	exec $(BIN)/torchberry serve $(ARGS)
 
+# The two processes share the cores, so torch's idle threads must not spin.
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

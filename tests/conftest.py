@@ -10,6 +10,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process runs all that starts servers, in order, and another runs the rest."""
+    for item in items:
+        is_served = item.nodeid.startswith(("tests/cli", "tests/compat", "tests/graphql_server"))
+        group = "servers" if is_served or "server" in item.fixturenames else "rest"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_sessionfinish():
     gc.unfreeze()  # the handler freezes all objects, and Triton would list its own as leaked
 

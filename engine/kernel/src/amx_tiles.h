@@ -22,7 +22,8 @@ class Tiles<Coded> {
  public:
   static constexpr int ROWS = 2 * AMX_ROWS;
 
-  static INLINE int height(int rows, int) { return std::min(rows, ROWS); }
+  static INLINE int count(int rows) { return (rows + ROWS - 1) / ROWS; }
+  static INLINE int height(int rows, int, bool) { return std::min(rows, ROWS); }
 
   INLINE void add(int height, bool leads, const Turn<Coded>& turn, Ahead ahead, Sums* sums) {
     registers_.hold();
@@ -67,7 +68,8 @@ class Tiles<Bytes> {
  public:
   static constexpr int ROWS = AMX_ROWS, FEW_ROWS = 4;
 
-  static INLINE int height(int rows, int) { return std::min(rows, ROWS); }
+  static INLINE int count(int rows) { return (rows + ROWS - 1) / ROWS; }
+  static INLINE int height(int rows, int, bool) { return std::min(rows, ROWS); }
 
   INLINE void add(int height, bool, const Turn<Bytes>& turn, Ahead ahead, Sums* sums) {
     if (height <= FEW_ROWS) return with_rows<FEW_ROWS>(height, [&](auto R) { add_tile<Bytes, R, false>(turn, ahead, sums); });

@@ -16,18 +16,15 @@ struct Codes {
 
 // The first tile widens a turn's weights, and all multiply them as floats.
 template <int BITS>
-class Tiles<Codes<BITS>> {
+class Tiles<Codes<BITS>> : public Tiles<Plain<float>> {
  public:
   using F = Codes<BITS>;
-  static constexpr int ROWS = Tiles<Plain<float>>::ROWS;
-
-  static INLINE int height(int rows, int tiles) { return rows / tiles; }
 
   INLINE void add(int height, bool leads, const Turn<F>& turn, Ahead, Sums* sums) {
     for (int g = 0; leads && g < turn.count; ++g) decode(turn, g, widened_[g]);
     Plain<float>::Reader reader{reinterpret_cast<const char*>(widened_) - turn.first * sizeof *widened_};
     const Turn<Plain<float>> floats{turn.x, turn.rows, reader, turn.first, turn.count};
-    Tiles<Plain<float>>().add(height, false, floats, {reinterpret_cast<const char*>(widened_), 0}, sums);
+    Tiles<Plain<float>>::add(height, false, floats, {reinterpret_cast<const char*>(widened_), 0}, sums);
   }
 
  private:

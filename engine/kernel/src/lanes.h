@@ -120,7 +120,8 @@ INLINE Integers dot_bytes(Words inputs, Words weights, Integers sums) {
 using ShortSums = Integers;
 
 INLINE ShortSums dot_shorts(Words a, Words b, ShortSums sums) {
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  Words product;  // Written out, since GCC would start more products at once than it has registers for.
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(product) : "x"(a), "x"(b));
   return sums;
 }
 
@@ -207,7 +208,8 @@ INLINE int32_t small_offset(int first, int second) { return uint16_t(first) | ui
 
 // It may wrap round on the way. That leaves one multiplication where `dot_bytes` has two.
 INLINE Integers dot_small(Words inputs, Words weights, Integers sums) {
-  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(multiply_bytes(weights, inputs)));
+  Words product;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(product) : "x"(weights), "x"(inputs));
   return sums;
 }
 
@@ -257,7 +259,11 @@ INLINE Lanes clamp(Lanes x, float most) { return -larger(splat(-most), -larger(s
 
 INLINE Lanes widen(const float* from) { return load(from); }
 INLINE Lanes widen(const Half* from) { return from_halves(load<Shorts>(from)); }
+#ifdef KERNEL_AVX2
+INLINE Lanes widen(const BFloat* from) { return (Lanes)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16); }
+#else
 INLINE Lanes widen(const BFloat* from) { return (Lanes)(__builtin_convertvector(load<Shorts>(from), Words) << 16); }
+#endif
 
 INLINE void narrow(Lanes x, Half* to) { store(to, to_halves(x)); }
 INLINE void narrow(Lanes x, float* to) { store(to, x); }

@@ -80,9 +80,9 @@ INLINE void finish(Into into, const Lanes* values, int column, float* out) {
 // `count` of the `rows` rows, from `x` on, times the panel that starts at output `column`.
 template <class F>
 void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x, int rows, int count, Into into, Rows out) {
-  constexpr int TILE_ROWS = Tiles<F>::ROWS, STORED = sizeof(typename F::Group);
+  constexpr int STORED = sizeof(typename F::Group);
   const char* panel = matrix.panels + column / PANEL * panel_bytes<F>(matrix.inputs);
-  const int groups = groups_of(matrix.inputs), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
+  const int groups = groups_of(matrix.inputs), tiles = Tiles<F>::count(count);
   typename F::Reader reader{panel};
   constexpr int LINES = sizeof(reader.group(0)) / 64;
   const int turns = (groups + F::TURN_GROUPS - 1) / F::TURN_GROUPS;
@@ -95,7 +95,7 @@ void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x
     taken = (groups - g) / (turns - turn);
     Ahead ahead{panel + size_t(g) * STORED + lead, pace};
     for (int t = 0, first = 0, height; t < tiles; ++t, first += height, ahead.next += pace * LINES * taken) {
-      height = tiler.height(count - first, tiles - t);
+      height = tiler.height(count - first, tiles - t, t == 0);
       tiler.add(height, t == 0, {x + first, size_t(rows), reader, g, taken, &matrix, column, count}, ahead, sums + first);
     }
   }

@@ -45,8 +45,10 @@ class Tiles {
  public:
   static constexpr int ROWS = F::TILE_SUMS / 2;
 
+  static INLINE int count(int rows) { return (rows + ROWS - 1) / ROWS; }
+
   // Of the next tile, with so many rows and tiles to go.
-  static INLINE int height(int rows, int tiles) { return rows / tiles; }
+  static INLINE int height(int rows, int tiles, bool /* leads */) { return rows / tiles; }
 
   INLINE void add(int height, bool leads, const Turn<F>& turn, Ahead ahead, Sums* sums) {
     with_rows<ROWS>(height, [&](auto R) { (leads ? add_tile<F, R, IS_CODED<F>> : add_tile<F, R, false>)(turn, ahead, sums); });
