@@ -32,7 +32,7 @@ OPENVINO_KINDS = {None: ("F16",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q8_0")}
 FEW_REQUESTS = 30
 """To warm up those that have no JVM."""
 IDLE_SECONDS = 5
-FAR_BEHIND = 2.5
+FAR_BEHIND = 1.3
 """A peer so many times slower than the fastest in the first round runs no more of them."""
 
 

@@ -26,20 +26,22 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     quantize: Literal["int8"] | None = None,
     rounds: int = 3,
+    crowds: bool = True,
 ) -> None:
     needs = Arithmetic(fetch(Source(model)).folder)
     with start_torchberry(model, *(["--quantize", quantize] if quantize else [])) as server:
-        asyncio.run(
-            _measure(server, model, needs, needs.parameters * (1 if quantize else 2), rounds)
-        )
+        weight_bytes = needs.parameters * (1 if quantize else 2)
+        asyncio.run(_measure(server, model, needs, weight_bytes, rounds, crowds))
 
 
 async def _measure(
-    server: Torchberry, model: str, needs: Arithmetic, weight_bytes: int, rounds: int
+    server: Torchberry, model: str, needs: Arithmetic, weight_bytes: int, rounds: int, crowds: bool
 ) -> None:
-    await warm_up(server)
+    await warm_up(server, 300 if crowds else 30)
     print(f"| | Seconds | Time grows | Arithmetic grows | Peak MB | Bound, MB |\n|{'---|' * 6}")
     for name, (small, large) in PAIRS.items():
+        if small.clients > 1 and not crowds:
+            break
         times = [
             [
                 await _seconds(server, model, each, f"{name} {each} {number}")
