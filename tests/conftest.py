@@ -3,6 +3,7 @@ import gc
 import pytest
 from hypothesis import settings
 
+import tests.rigs.interpreter  # noqa: F401
 from tests.rigs.models import GPT2, SMOL, T5, save_tiny_model
 from tests.rigs.server import serve
 

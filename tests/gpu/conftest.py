@@ -3,14 +3,9 @@
 They need no network, no Java and nothing of tests/conftest.py.
 """
 
-import os
-
 import pytest
-import torch
 
-if not torch.cuda.is_available():
-    # Triton reads this when it is first imported.
-    os.environ["TRITON_INTERPRET"] = "1"
+import tests.rigs.interpreter  # noqa: F401
 
 
 @pytest.fixture
