@@ -15,7 +15,7 @@ from benchmarks.processes import ServerProcess
 from torchberry.api.machine import usable_cores
 from torchberry.cli.ports import LOOPBACK, free_ports
 
-CACHE_TOKENS, SLOT_TOKENS = 16384, 1024
+SLOT_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,11 @@ class LlamaCpp:
 
 @contextlib.contextmanager
 def start_llama_cpp(
-    name: str, gguf_file: Path, context: int, draft: Path | None = None
+    name: str, gguf_file: Path, slots: int, context: int, draft: Path | None = None
 ) -> Iterator[LlamaCpp]:
-    """It has 16 slots, or fewer if each must hold a longer `context`."""
     [port] = free_ports(1)
     flags = {"model": gguf_file, "host": LOOPBACK, "port": port, "threads": usable_cores()}
-    flags |= {"parallel": CACHE_TOKENS // max(context, SLOT_TOKENS), "ctx-size": CACHE_TOKENS}
+    flags |= {"parallel": slots, "ctx-size": slots * max(context, SLOT_TOKENS)}
     if draft:
         flags |= {"spec-type": "draft-simple", "model-draft": draft}
     command = [str(part) for name, value in flags.items() for part in (f"--{name}", value)]

@@ -51,8 +51,7 @@ def main(
 ) -> None:
     workloads = {name: (WORKLOADS | LONG_WORKLOADS)[name] for name in workload or WORKLOADS}
     context = max(each.prompt_tokens + 2 * each.output_tokens for each in workloads.values())
-    if "LONG" in workloads and any(each.clients > 1 for each in workloads.values()):
-        raise typer.BadParameter("LONG leaves llama.cpp too few slots for a crowd. Run it apart.")
+    slots = max(each.clients for each in workloads.values())
     flags = ["--draft", draft] if draft else ["--no-speculation"]
     flags += ["--quantize", quantize] if quantize else []
     draft_folder = fetch(Source(draft)).folder if draft else None
@@ -71,7 +70,7 @@ def main(
             name, file, _ = starts[0]
             starts.append((f"{name} with the draft", file, gguf_of(draft_folder, "Q8_0")))
         llamas = [
-            stack.enter_context(start_llama_cpp(name, file, context, its_draft))
+            stack.enter_context(start_llama_cpp(name, file, slots, context, its_draft))
             for name, file, its_draft in starts
         ]
         peers: list[TextContender] = [*llamas]
