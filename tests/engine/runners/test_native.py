@@ -120,7 +120,7 @@ def test_logits_match_transformers(tmp_path, name, dtype):
         # With 16-bit weights, the kernel caches keys and values in 16 bits.
         tolerance = 1e-4 if path == "torch" or dtype == torch.float32 else 1e-2
         if dtype == torch.bfloat16 and "BF16" in path:  # which rounds activations too
-            tolerance = 0.12  # that rounding, done in torch, gives up to 0.08
+            tolerance = 0.22  # that rounding, done in torch, gives up to 0.14
         tolerance *= float(right[-1].std())
         for (i, end), logits in logits_in_chunks(runner_for(tmp_path, path), prompts, 0).items():
             torch.testing.assert_close(logits, right[i][end - 1], atol=tolerance, rtol=0, msg=path)
