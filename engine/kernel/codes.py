@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from torchberry.engine.kernel.binding import CCodebook, CMatrix, WeightFormat
-from torchberry.engine.kernel.packing import FORMATS, GROUP, PANEL, in_panels
+from torchberry.engine.kernel.packing import FORMATS, GROUP, PANEL, in_panels, padded
 
 MIN_RUN = 4
 """Inputs that share a scale must be a multiple of so many, unless they are a whole row."""
@@ -55,7 +55,7 @@ def pack_codes(
     panels, kept = by_panel(codes.contiguous().view(torch.int16)), [by_panel(scales)]
     book = CCodebook(kept[0].data_ptr(), None, FORMATS[scales.dtype], run, *how)
     if run >= inputs:
-        book.run = inputs + -inputs % GROUP
+        book.run = padded(inputs, GROUP)
     if isinstance(zeros, int):
         book.zero += zeros
     else:

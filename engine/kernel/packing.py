@@ -1,6 +1,8 @@
 """Has the kernel pack a matrix into panels, multiply by it, and read its rows back."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from torchberry.engine.kernel.binding import CMatrix, CStoredMatrix, WeightFormat, Workspace
 
@@ -11,6 +13,16 @@ FORMATS = {
     torch.float16: WeightFormat.FLOAT16,
     torch.bfloat16: WeightFormat.BFLOAT16,
 }
+
+
+def padded(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """They start on a cache line, and take no memory until written. numpy asks for huge pages."""
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
 
 
 def pack(
@@ -51,6 +63,6 @@ def unpack(workspace: Workspace, matrix: CMatrix, rows: torch.Tensor) -> torch.T
     rows = rows.long().contiguous()
     if ((rows < 0) | (rows >= matrix.outputs)).any():
         raise IndexError(f"a row is outside a matrix of {matrix.outputs}")
-    out = torch.empty((*rows.shape, matrix.inputs + -matrix.inputs % GROUP))
+    out = torch.empty((*rows.shape, padded(matrix.inputs, GROUP)))
     workspace.unpack(matrix, rows.data_ptr(), rows.numel(), out.data_ptr())
     return out[..., : matrix.inputs].contiguous()

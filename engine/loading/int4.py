@@ -8,14 +8,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
 from torchberry.api.model_files import CONFIG
 from torchberry.engine.kernel.binding import CMatrix, WeightFormat, Workspace
-from torchberry.engine.kernel.packing import GROUP, PANEL, pack
+from torchberry.engine.kernel.packing import GROUP, PANEL, aligned_bytes, pack, padded
 from torchberry.engine.loading import calibration
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.network.program import Program
@@ -42,8 +41,7 @@ def int4_matrices(
     """They lie end to end in one block, each as its input scales and then its panels."""
     linears = [each for each in program.linears if takes_int4(program, each)]
     sizes = [size for each in linears for size in _sizes(each)]
-    block = torch.from_numpy(np.empty(sum(sizes) + 64, np.uint8))  # numpy asks for huge pages
-    block = block[-block.data_ptr() % 64 :][: sum(sizes)]
+    block = torch.from_numpy(aligned_bytes(sum(sizes)))
     parts = block.split(sizes)
     rooms = dict(zip(linears, zip(parts[::2], parts[1::2], strict=True), strict=True))
 
@@ -63,17 +61,14 @@ def int4_matrices(
 
     matrices = {}
     for linear, (scales, panels) in rooms.items():
-        outputs = linear.outputs + -linear.outputs % PANEL
+        outputs = padded(linear.outputs, PANEL)
         matrices[linear] = CMatrix(format=WeightFormat.INT4, outputs=outputs, inputs=linear.inputs)
         matrices[linear].point(input_scales=scales, panels=panels)
     return matrices
 
 
 def _sizes(linear: Linear) -> tuple[int, int]:
-    inputs, outputs = (
-        linear.inputs + -linear.inputs % GROUP,
-        linear.outputs + -linear.outputs % PANEL,
-    )
+    inputs, outputs = padded(linear.inputs, GROUP), padded(linear.outputs, PANEL)
     return 4 * inputs, int(inputs * outputs * INT4_BITS) // 8
 
 

@@ -11,7 +11,7 @@ from torchberry.engine.cache.spec import Capacity, KvFormat, Pool
 from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.binding import CMatrix, WeightFormat
 from torchberry.engine.kernel.codes import pack_codes
-from torchberry.engine.kernel.packing import FORMATS, in_panels, pack
+from torchberry.engine.kernel.packing import FORMATS, aligned_bytes, in_panels, pack
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import DeltaRuleOp
@@ -95,10 +95,8 @@ class CpuRunner:
         sizes, self._pools = self.info.cache.block_bytes, []
         warm = min(WARM_BYTES, self.info.weight_bytes) // max(1, sum(map(bool, sizes)))
         for pool, count, size in zip(Pool, capacity, sizes, strict=True):
-            # Blocks start on a cache line, and take no memory until they are written.
-            memory = np.empty(count * size + 64, np.uint8)
+            memory = aligned_bytes(count * size)
             memory[: warm : mmap.PAGESIZE] = 0
-            memory = memory[-memory.ctypes.data % 64 :][: count * size]
             self._pools.append(memory.reshape(count, size))
             self._program.struct.pools[pool] = binding.CBlocks(memory.ctypes.data, size)
 

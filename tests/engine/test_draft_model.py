@@ -33,21 +33,13 @@ def rig_of(model, draft_seconds):
     return rig
 
 
-def run(rig, *requests):
-    results, steps = [rig.start(request) for request in requests], 0
-    while rig.batcher.step():
-        steps += 1
-    rig.finish()
-    return [[choice.tokens for choice in result.choices] for result in results], steps
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_a_draft_model_saves_steps_and_changes_no_token_or_logprob(model, seed):
     rng = random.Random(seed)
     requests = [random_request(rng, model, valid=True) for _ in range(seed)]
     requests.append(completion(list(range(90)), temperature=seed / 20, logprobs=True, **LONG))
-    drafted, fewer_steps = run(rig_of(model, 0.05), *requests)
-    plain, steps = run(Rig(replace(model, speculates=False)), *requests)
+    drafted, fewer_steps = rig_of(model, 0.05).tokens_and_steps(*requests)
+    plain, steps = Rig(replace(model, speculates=False)).tokens_and_steps(*requests)
     assert drafted == plain
     assert fewer_steps < 0.8 * steps
 
@@ -69,9 +61,9 @@ def test_drafts_survive_preemption_and_cancellation(model):
 
 def test_it_does_not_run_in_a_crowd_or_when_it_costs_too_much_or_is_wrong(model):
     crowd, costly, wrong = (rig_of(model, seconds) for seconds in (0.05, 0.9, 0.3))
-    run(crowd, *(completion([n], min_tokens=9, max_tokens=9) for n in range(12)))
-    run(costly, completion([1], **LONG))
-    run(wrong, completion([1], temperature=2, **LONG))
+    crowd.run(*(completion([n], min_tokens=9, max_tokens=9) for n in range(12)))
+    costly.run(completion([1], **LONG))
+    wrong.run(completion([1], temperature=2, **LONG))
     assert (crowd.draft_steps, costly.draft_steps) == ([], [])
     assert 0 < len(wrong.draft_steps) < 15
 

@@ -15,13 +15,7 @@ SENTENCE = "The committee met on Tuesday to discuss the harbour, its cranes and 
 
 
 def run(model, *requests):
-    """The results, and how many steps they took."""
-    rig, steps = Rig(model), 0
-    results = [rig.start(request) for request in requests]
-    while rig.batcher.step():
-        steps += 1
-    rig.finish()
-    return [[choice.tokens for choice in result.choices] for result in results], steps
+    return Rig(model).tokens_and_steps(*requests)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -56,6 +56,14 @@ class Rig:
         self.finish()
         return results
 
+    def tokens_and_steps(self, *requests):
+        """Of each request's choices, and how many steps they took together."""
+        results, steps = [self.start(request) for request in requests], 0
+        while self.batcher.step():
+            steps += 1
+        self.finish()
+        return [[choice.tokens for choice in result.choices] for result in results], steps
+
     def finish(self):
         for _ in range(100_000):
             if self.batcher.idle:
