@@ -12,7 +12,7 @@ from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
 from torchberry.api.events import Event
 from torchberry.api.requests import Request
 
-VERSION = 3
+VERSION = 4
 """Of the messages, the requests and the events. Raise it when any of them changes."""
 INPUT_KEY = "data"
 CALL_BYTES = 4 << 20
@@ -74,6 +74,8 @@ class ModelFacts(msgspec.Struct, frozen=True):
     """What it recommends."""
     tool_format: str | None = None
     """The name of its chat format. None with no chat template."""
+    has_spare_cores: bool = False
+    """Calls take no time from its steps, so they may come as often as tokens do."""
 
 
 class Load(msgspec.Struct, frozen=True):

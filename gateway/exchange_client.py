@@ -27,6 +27,8 @@ PACE_SECONDS = 0.04
 """A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
 EAGER_SECONDS = 0.002
 """The pace while a first token is awaited. It slackens to a quarter of the wait so far."""
+STREAM_SECONDS = 0.00005
+"""For each stream, between calls to a worker with cores to spare. Calls still hold its GIL."""
 ENDING_SECONDS = exchange.REPLY_WAIT_SECONDS / 2
 """So long before a worker expects to finish, a call goes to wait there for the end."""
 RETRY_SECONDS = 0.1
@@ -184,7 +186,7 @@ class ExchangeClient:
             last = self._last_sent
             waits = (last - item.added for item in reversed(self.items.values()) if item.awaited)
             eager = max(EAGER_SECONDS, next(waits, float("inf")) / 4)
-            gap = min(PACE_SECONDS / self.worker_count, eager, self._ending - last)
+            gap = min(self._pace() / self.worker_count, eager, self._ending - last)
         return max(0.0, self._last_sent + gap - now, self._not_before - now)
 
     def open_call(self, now: float) -> Call:
@@ -242,6 +244,11 @@ class ExchangeClient:
         for item in list(self.items.values()):
             if now - max(item.added, self.last_answered) > PATIENCE_SECONDS:
                 self._fail(item, NO_WORKER)
+
+    def _pace(self) -> float:
+        if self.facts and self.facts.has_spare_cores:
+            return min(PACE_SECONDS, EAGER_SECONDS + STREAM_SECONDS * len(self.items))
+        return PACE_SECONDS
 
     def _new_work(self) -> list[Submit]:
         new: list[Submit] = []

@@ -20,6 +20,8 @@ class Layout:
     """So many first tokens are an encoder's input. Filler follows, to the end of their page."""
     caller: str = ""
     """Only its own sequences may find these tokens in the prefix cache."""
+    public_length: int = 0
+    """So many first tokens are the server's own. Any caller may find their full pages."""
 
     @property
     def decoder_start(self) -> int:
@@ -131,10 +133,12 @@ class Sequence:
 
     def _root(self) -> bytes:
         # An encoder reads both ways, so all of its input decides even the first page.
-        return self._hash(self.layout.caller.encode(), 0, self.layout.source_length)
+        return self._hash(b"", 0, self.layout.source_length)
 
     def _hash(self, before: bytes, start: int, end: int) -> bytes:
-        positions = list(self.layout.positions_of(start, end))
-        inputs = before, self.tokens[start:end], positions, self.layout.embeddings_of(start, end)
+        layout = self.layout
+        owner = layout.caller if end > layout.public_length else None
+        positions = list(layout.positions_of(start, end))
+        inputs = before, owner, self.tokens[start:end], positions, layout.embeddings_of(start, end)
         # Version 2 writes equal values alike, whether or not they are the same object.
         return blake2b(marshal.dumps(inputs, 2), digest_size=16).digest()

@@ -11,6 +11,7 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import Failure, as_failure
 from torchberry.api.events import Ended, Event
 from torchberry.api.exchange import Load, ModelFacts
+from torchberry.api.machine import usable_cores
 from torchberry.api.requests import Generate, Request
 from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.batcher import Batcher, prepare
@@ -19,6 +20,8 @@ from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.tasks.task import Outlet, Task
 
 STALL_SECONDS = 120
+SPARE_CORES = 2
+"""For the gateway and the JVM."""
 MAX_LOOKUPS = 256
 """Token counts and detokenizations that may wait."""
 
@@ -55,6 +58,7 @@ class Engine:
             eos_tokens=[model.tokenizer.decode([id]) for id in model.defaults.chat_eos_tokens],
             sampling=model.defaults.sampling,
             tool_format=model.chat_template.format.name if model.chat_template else None,
+            has_spare_cores=usable_cores() >= _busy_cores(model, settings) + SPARE_CORES,
         )
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""
@@ -150,3 +154,9 @@ class Engine:
         # It rises slowly, since one step may have read a prompt or lost its core.
         self._step_seconds = min(time.perf_counter() - began, 1.2 * self._step_seconds)
         self.news.set()
+
+
+def _busy_cores(model: LoadedModel, settings: EngineSettings) -> int:
+    if model.runner.info.device.type == "cuda":
+        return settings.tensor_parallel
+    return settings.threads or usable_cores()

@@ -1,14 +1,13 @@
 """Temperature, top-k, top-p and min-p, and the draw itself."""
 
-import hashlib
 import itertools
 import math
-import struct
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torchberry.engine.sampling.clocks import exponential_clocks
 from torchberry.engine.sampling.params import SamplingParams
 from torchberry.engine.sampling.probs import BLOCK, Probs, Scores, probs_of
 
@@ -52,7 +51,7 @@ def choose(scores: Scores, controls: SamplingParams, seed: int, position: int) -
         probs.keep_from(controls.min_p)
     # Top-p with no sort: if the token drawn is outside, draw again among those ahead of it.
     for attempt in itertools.count():
-        id = _draw(probs, struct.pack("<3Q", seed, position, attempt))
+        id = _draw(probs, seed, position, attempt)
         if nucleus is None:
             break
         probs.keep_ahead(scores[id], id)
@@ -117,13 +116,12 @@ def _top_k_probs(scores: Scores, best: float, controls: SamplingParams) -> Probs
     return probs
 
 
-def _draw(probs: Probs, key: bytes) -> int:
+def _draw(probs: Probs, seed: int, position: int, attempt: int) -> int:
     """A race of exponential clocks among blocks of ids, then inside the winning block.
 
     Walking the cumulative sum would be as exact, but rounding in any earlier token would move the
     result. A race changes only at a near tie, and two rounds need few random numbers.
     """
-    bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (BLOCK + len(probs.sums))), "<u4")
-    clocks = -np.log((bits + 0.5) / 2**32)
+    clocks = exponential_clocks(seed, position, attempt, BLOCK + len(probs.sums))
     block = int((probs.sums / clocks[BLOCK:]).argmax())
     return block * BLOCK + int((probs.blocks[block] / clocks[:BLOCK]).argmax())
