@@ -86,13 +86,14 @@ class Gateway:
         loop = asyncio.get_running_loop()
         arrived = loop.time()
         request = replace(request, caller=caller)
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             kind = "chat" if isinstance(request, Chat) else "completion"
             record = stack.enter_context(self._request_log.record(kind, caller))
             link = await self._admit(record, request)
-            request = self._completed(request, link)
+            request = self._quotas.bounded(self._completed(request, link))
             generation = Generation(link.name, request)
-            stack.enter_context(self._quotas.generating(caller, generation))
+            facts = link.exchange_client.facts
+            await stack.enter_async_context(self._quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
             record.generation = generation
 
@@ -173,10 +174,12 @@ class Gateway:
     async def _looking_up(
         self, kind: str, request: Request, caller: str
     ) -> AsyncIterator[tuple[Lookup, InFlight]]:
-        with self._request_log.record(kind, caller) as record, self._quotas.looking_up(caller):
+        request = replace(request, caller=caller)
+        with self._request_log.record(kind, caller) as record:
             link, lookup = await self._admit(record, request), Lookup()
-            with self._running(record, link, request, lookup) as item:
-                yield lookup, item
+            async with self._quotas.looking_up(request):
+                with self._running(record, link, request, lookup) as item:
+                    yield lookup, item
 
     @contextlib.contextmanager
     def _running(

@@ -6,7 +6,7 @@ import enum
 import itertools
 import secrets
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -199,8 +199,11 @@ class Generation:
         self.status = Status.QUEUED
         self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None
+        self.accepted = False
+        """A worker has counted its prompt, and queued it."""
+        self.on_milestone: Callable[[], None] = lambda: None
+        """Called when it is accepted, before any token, and when it is over."""
         self._prompt_tokens = self._cached_tokens = 0
-        self._accepted = False
         # A search starts again on another worker, so its results count only once all have come.
         self._searched: list[Sampled] | None = [] if controls.beams else None
         # A row of logits is some hundred kilobytes, and clients limit a message's size.
@@ -217,7 +220,11 @@ class Generation:
     @property
     def refused(self) -> bool:
         """It failed before any worker had taken it."""
-        return self.error is not None and not self._accepted
+        return self.error is not None and not self.accepted
+
+    @property
+    def is_over(self) -> bool:
+        return self._over.is_set()
 
     def resume(self) -> list[list[int]]:
         if self._searched:
@@ -233,7 +240,8 @@ class Generation:
             case Sampled():
                 self.choices[event.index].append(event)
             case Accepted():
-                self._prompt_tokens, self._accepted = event.prompt_tokens, True
+                self._prompt_tokens, self.accepted = event.prompt_tokens, True
+                self.on_milestone()
             case Started() if self.status is Status.QUEUED:
                 self.status, self._cached_tokens = Status.RUNNING, event.cached_tokens
             case Ended():
@@ -243,9 +251,11 @@ class Generation:
                 self.choices = [choice for choice in self.choices if choice.finish_reason]
                 self.status = Status.DONE
                 self._over.set()
+                self.on_milestone()
             case Failure():
                 self.status, self.error = Status.FAILED, event
                 self._over.set()
+                self.on_milestone()
         self._changed.set()
 
     def stop(self, reason: FinishReason) -> None:

@@ -2,16 +2,19 @@
 
 import contextlib
 import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
-from torchberry.api.errors import ErrorCode, RequestError, error
+from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
+from torchberry.api.exchange import ModelFacts
+from torchberry.api.requests import Generate, Request
+from torchberry.gateway.accounts import Accounts, MemoryAccounts
 from torchberry.gateway.auth import ANYONE, TOKEN_SUBJECT
-from torchberry.gateway.generation import Generation, Status
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.prices import Price, price_of, text_price, within_allowance
 
-BROWSER_GENERATIONS = 8
-"""So that, with no limit set, one visitor cannot fill the queue."""
 CALLER_LOOKUPS = 64
 
 
@@ -21,77 +24,126 @@ class Limits:
     max_generations: int | None = None
 
 
+BROWSER_LIMITS = Limits(tokens_per_minute=300_000, max_generations=8)
+"""For the holder of a JWT, who may be any visitor, where the operator has set none."""
+
+
 @dataclass
-class _Account:
-    settled: float
-    spent: float = 0
-    """Tokens that time has not yet paid back."""
-    charged: dict[Generation, int] = field(default_factory=dict)
-    lookups: int = 0
+class Bill:
+    paid: int = 0
+    """What a generation has taken from its caller's balance, less what it has given back."""
 
 
 class Quotas:
-    """A generation is charged when its caller next asks, or when it ends: never for each token."""
+    """A generation pays all that it can cost before it runs, and gets back what it did not use."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, limits: Limits, accounts: Accounts | None = None) -> None:
         self._limits = limits
-        self._clock = clock
-        self._accounts: dict[str, _Account] = {}
-        self._swept = clock()
+        self._accounts = accounts or MemoryAccounts()
+        self._lookups: Counter[str] = Counter()
 
-    @contextlib.contextmanager
-    def generating(self, caller: str, generation: Generation) -> Iterator[None]:
-        account = self._account(caller)
-        most = self._limits.max_generations
-        most = most or (BROWSER_GENERATIONS if caller.startswith(TOKEN_SUBJECT) else None)
-        if allowed := self._limits.tokens_per_minute:
-            self._settle(account, list(account.charged))
-            if account.spent >= allowed:
-                seconds = math.floor((account.spent - allowed) * 60 / allowed) + 1
-                raise _limited(f"You have used your {allowed:,} tokens a minute.", seconds)
-        if most and sum(map(_is_running, account.charged)) >= most:
-            raise _limited(f"You are at your limit of {most} generations at once.", 1)
-        account.charged[generation] = 0
+    def limits_of(self, caller: str) -> Limits:
+        defaults = BROWSER_LIMITS if caller.startswith(TOKEN_SUBJECT) else Limits()
+        return Limits(
+            self._limits.tokens_per_minute or defaults.tokens_per_minute,
+            self._limits.max_generations or defaults.max_generations,
+        )
+
+    def bounded(self, request: Generate) -> Generate:
+        """With a length that can be paid for. It depends on the limit, never on the balance."""
+        per_minute = self.limits_of(request.caller).tokens_per_minute
+        return within_allowance(request, per_minute) if per_minute else request
+
+    @contextlib.asynccontextmanager
+    async def generating(
+        self,
+        request: Generate,
+        generation: Generation,
+        facts: ModelFacts | None = None,
+        paid: int | None = None,
+    ) -> AsyncIterator[Bill]:
+        """`request` is `bounded`. One that has `paid` on another gateway is never refused."""
+        caller, id, bill = request.caller, secrets.token_hex(8), Bill(paid or 0)
+        limits = self.limits_of(caller)
+        per_minute, most = limits.tokens_per_minute, limits.max_generations
+        price = (
+            price_of(request, facts.context_length if facts else math.inf) if per_minute else None
+        )
+
+        def settle(is_over: bool) -> None:
+            if is_over and most:
+                self._accounts.end(caller, id)
+            if price and per_minute:
+                due = _due(price, generation, per_minute, is_over)
+                self._accounts.refund(caller, bill.paid - due, per_minute)
+                bill.paid = due
+
+        def on_milestone() -> None:
+            cost = price.at_most(generation.usage.prompt_tokens) if price else 0
+            if per_minute and cost > per_minute and not generation.is_over:
+                generation.apply(_unaffordable(cost, per_minute).failure)
+            else:
+                settle(generation.is_over)
+
         try:
+            if most and not await self._accounts.start(caller, id, most) and paid is None:
+                raise limited(f"You are at your limit of {most} generations at once.")
+            if price and per_minute and paid is None:
+                held = min(price.highest, per_minute)
+                await self._charge(caller, price.at_most(price.text), per_minute, held)
+                bill.paid = held
+        except BaseException:
+            self._accounts.end(caller, id)
+            raise
+        generation.on_milestone = on_milestone
+        try:
+            yield bill
+        finally:
+            generation.on_milestone = lambda: None
+            if not generation.is_over:
+                settle(is_over=True)
+
+    @contextlib.asynccontextmanager
+    async def looking_up(self, request: Request) -> AsyncIterator[None]:
+        caller = request.caller
+        if caller != ANYONE and self._lookups[caller] >= CALLER_LOOKUPS:
+            raise limited(f"You are at your limit of {CALLER_LOOKUPS} token look-ups at once.")
+        self._lookups[caller] += 1
+        try:
+            if per_minute := self.limits_of(caller).tokens_per_minute:
+                cost = max(1, text_price(request))
+                await self._charge(caller, cost, per_minute, cost)
             yield
         finally:
-            self._settle(account, [generation])
-            del account.charged[generation]
+            self._lookups[caller] -= 1
+            if not self._lookups[caller]:
+                del self._lookups[caller]
 
-    @contextlib.contextmanager
-    def looking_up(self, caller: str) -> Iterator[None]:
-        account = self._account(caller)
-        if caller != ANYONE and account.lookups >= CALLER_LOOKUPS:
-            raise _limited(f"You are at your limit of {CALLER_LOOKUPS} token look-ups at once.", 1)
-        account.lookups += 1
-        try:
-            yield
-        finally:
-            account.lookups -= 1
-
-    def _account(self, caller: str) -> _Account:
-        if (now := self._clock()) - self._swept > 60:
-            self._swept = now
-            for name, account in list(self._accounts.items()):
-                self._settle(account, [])
-                if not (account.spent or account.charged or account.lookups):
-                    del self._accounts[name]
-        return self._accounts.setdefault(caller, _Account(now))
-
-    def _settle(self, account: _Account, generations: list[Generation]) -> None:
-        if allowed := self._limits.tokens_per_minute:
-            now = self._clock()
-            account.spent = max(0, account.spent - (now - account.settled) * allowed / 60)
-            account.settled = now
-            for generation in generations:
-                used = generation.usage.total_tokens
-                account.spent += used - account.charged[generation]
-                account.charged[generation] = used
+    async def _charge(self, caller: str, cost: int, per_minute: int, held: int) -> None:
+        """`cost` is the likely one, and `held` what is taken until the true one is known."""
+        if cost > per_minute:
+            raise _unaffordable(cost, per_minute)
+        if (left := await self._accounts.charge(caller, held, per_minute)) < 0:
+            raise limited(
+                f"This request needs {held:,} of your {per_minute:,} tokens a minute, and"
+                f" {max(0, math.floor(held + left)):,} are left.",
+                math.floor(-left * 60 / per_minute) + 1,
+            )
 
 
-def _is_running(generation: Generation) -> bool:
-    return generation.status in (Status.QUEUED, Status.RUNNING)
+def _due(price: Price, generation: Generation, per_minute: int, is_over: bool) -> int:
+    cost = price.so_far(generation) if is_over else price.at_most(generation.usage.prompt_tokens)
+    return min(cost, per_minute)
 
 
-def _limited(message: str, seconds: int) -> RequestError:
+def _unaffordable(cost: int, per_minute: int) -> RequestError:
+    """No wait would help, so it is not `RATE_LIMITED`, which clients try again."""
+    return bad_input(
+        None,
+        f"This request can cost {cost:,} tokens, and you have {per_minute:,} a minute."
+        " Send less text, or ask for fewer or shorter answers.",
+    )
+
+
+def limited(message: str, seconds: int = 1) -> RequestError:
     return error(ErrorCode.RATE_LIMITED, message, retry_after_seconds=seconds)

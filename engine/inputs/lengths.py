@@ -24,7 +24,9 @@ def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tu
         min_field, least = "forced_output_tokens", forced
     if most and least > most:
         raise bad_input(min_field, f"`{min_field}` asks for more than `{max_field}` allows.")
-    if most and most > room and controls.clamp_max_tokens:
+    affordable = _affordable(model, controls)
+    searchable = _searchable(model, prompt, controls.beams.width) if controls.beams else room
+    if most and controls.clamp_max_tokens and most > min(room, affordable, searchable):
         most = None
 
     field, asked = (max_field, most) if most else (min_field, least)
@@ -32,7 +34,6 @@ def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tu
         raise _too_long(model, prompt, field, f"`{field}` can ask for {room} new tokens at most.")
     if forced:
         field, asked, room = min_field, forced, forced
-    affordable = _affordable(model, controls)
     if max(1, asked) > affordable:
         raise bad_input(
             field,
@@ -40,7 +41,6 @@ def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tu
             f" alternatives and logits, that is {affordable} tokens for each choice.",
         )
     if controls.beams:
-        searchable = _searchable(model, prompt, controls.beams.width)
         if max(1, asked) > searchable:
             message = f"The KV cache holds {max(0, searchable)} tokens for each of so many beams."
             raise bad_input("beams.width", message)

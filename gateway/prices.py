@@ -1,0 +1,113 @@
+"""What a request can cost of its caller's allowance, and what it did cost, in tokens."""
+
+import math
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from torchberry.api import exchange
+from torchberry.api.controls import Controls
+from torchberry.api.errors import ErrorCode
+from torchberry.api.requests import Chat, Completion, CountTokens, Generate, Request
+from torchberry.gateway.generation import Generation, Status
+
+BYTES_PER_TOKEN = 4
+"""The price of text that the model never reads: counted, refused, or compiled to a grammar."""
+SPECIAL_TOKENS, TEMPLATE_TOKENS = 4, 256
+"""Held for what a tokenizer or a chat template adds, until a worker has counted the prompt."""
+OPEN_ENDED_TOKENS = 4096
+CALLERS_FAULTS = ErrorCode.BAD_USER_INPUT, ErrorCode.CONTEXT_LENGTH_EXCEEDED
+
+
+@dataclass(frozen=True)
+class Price:
+    """Of a generation."""
+
+    text: int
+    """Its prompt, if the model never reads it."""
+    max_prompt: int
+    grammar: int
+    sequences: int
+    max_length: int
+    max_total: float
+    """Of the prompt and one sequence together."""
+    is_search: bool
+
+    def at_most(self, prompt_tokens: int) -> int:
+        length = max(0, min(self.max_length, self.max_total - prompt_tokens))
+        return prompt_tokens + self.grammar + self.sequences * int(length)
+
+    @property
+    def highest(self) -> int:
+        """Whatever the prompt's length proves to be."""
+        return max(self.at_most(0), self.at_most(self.max_prompt))
+
+    def so_far(self, generation: Generation) -> int:
+        usage, error = generation.usage, generation.error
+        if not generation.accepted:
+            return 0 if error and error.code not in CALLERS_FAULTS else self.text + self.grammar
+        # Only the worker knows how far a search has run: its results may be far shorter.
+        if self.is_search and generation.status is not Status.FAILED:
+            return self.at_most(usage.prompt_tokens)
+        return usage.total_tokens + self.grammar
+
+
+def text_price(request: Request) -> int:
+    ids, size = _prompt_size(request)
+    return ids + size // BYTES_PER_TOKEN
+
+
+def max_prompt_tokens(request: Request) -> int:
+    """No token is shorter than a byte."""
+    added = TEMPLATE_TOKENS if isinstance(request, Chat) else SPECIAL_TOKENS
+    return sum(_prompt_size(request)) + added
+
+
+def price_of(request: Generate, context_length: float = math.inf) -> Price:
+    """Of a request that `within_allowance` has given a length."""
+    controls = request.controls
+    rules = [controls.response_format, controls.bad_words]
+    return Price(
+        text=text_price(request),
+        max_prompt=int(min(max_prompt_tokens(request), context_length)),
+        grammar=len(exchange.encode(rules)) // BYTES_PER_TOKEN,
+        sequences=_sequences(controls),
+        max_length=int(min(_length(controls), context_length)),
+        max_total=controls.max_total_tokens or math.inf,
+        is_search=controls.beams is not None,
+    )
+
+
+def within_allowance(request: Generate, per_minute: int) -> Generate:
+    """Gives a length to a request that leaves it open, and shortens one that may be shortened."""
+    controls = request.controls
+    length, sequences = _length(controls), _sequences(controls)
+    may_shrink = controls.clamp_max_tokens and length == controls.max_tokens
+    if length and not (may_shrink and length * sequences > per_minute // 2):
+        return request
+    # It is held until the answer ends, so it leaves room for the caller's other requests.
+    tokens = per_minute // 2 if length else min(per_minute // 2, OPEN_ENDED_TOKENS)
+    share = max(tokens, per_minute // 10) // sequences
+    most = max(share, controls.min_tokens, controls.min_total_tokens, 1)
+    bounded = replace(controls, max_tokens=most, clamp_max_tokens=True)
+    return request if 0 < length <= most else replace(request, controls=bounded)
+
+
+def _length(controls: Controls) -> int:
+    """Of one sequence at most, or 0 if it is open."""
+    stated = controls.max_tokens or controls.max_total_tokens or 0
+    return len(controls.forced_output_tokens) or stated
+
+
+def _sequences(controls: Controls) -> int:
+    return controls.beams.width if controls.beams else controls.n
+
+
+def _prompt_size(request: Request) -> tuple[int, int]:
+    """Its token ids, and its bytes of text."""
+    if isinstance(request, Completion):
+        return len(request.tokens or ()), len((request.prompt or "").encode())
+    if isinstance(request, Chat | CountTokens):
+        texts = request.messages or getattr(request, "prompts", None)
+        return 0, len(exchange.encode([texts, request.tools, request.template_variables]))
+    return len(request.token_ids), 0
