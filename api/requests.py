@@ -87,6 +87,11 @@ class Chat(Templated, frozen=True, kw_only=True):
     tool_choice: ToolChoice = ToolChoice.AUTO
     tool_name: str | None = None
     parallel_tool_calls: bool = True
+    public_characters: int = 0
+    """So many first characters of the messages, end to end, are an app's own and no caller's.
+
+    All callers share them in the prefix cache, so no API lets a client set this.
+    """
     controls: Controls = msgspec.field(default_factory=Controls)
 
     @property

@@ -1,5 +1,6 @@
-"""Who is calling: the holder of an API key, or the subject of a JWT."""
+"""Who is calling, the holder of an API key or the subject of a JWT, and what they may use."""
 
+import enum
 import hashlib
 import time
 from dataclasses import dataclass, field
@@ -22,6 +23,34 @@ CHECKED_HERE = {f"verify_{claim}": False for claim in ("exp", "nbf", "sub", "iat
 """Or of no use here. PyJWT's leeway would lengthen a token's life too."""
 
 
+class Access(enum.Flag):
+    APP = enum.auto()
+    READ = enum.auto()
+    """Its own generations, by key."""
+    MODELS = enum.auto()
+    METRICS = enum.auto()
+
+
+EVERYTHING = ~Access(0)
+SCOPES = {
+    "torchberry:app": Access.APP,
+    "torchberry:read": Access.READ,
+    "torchberry:models": EVERYTHING,
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    caller: str
+    access: Access = EVERYTHING
+    claims: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def require(self, needed: Access) -> None:
+        if needed not in self.access:
+            scope = next(name for name, granted in SCOPES.items() if needed in granted)
+            raise error(ErrorCode.FORBIDDEN, f'This needs a token whose "scope" holds {scope}.')
+
+
 @dataclass(frozen=True)
 class Credentials:
     api_keys: list[str] = field(default_factory=list, repr=False)
@@ -30,6 +59,8 @@ class Credentials:
     jwt_audience: str | None = None
     """With none, a token that names any audience is another service's."""
     jwt_issuer: str | None = None
+    serves_app: bool = False
+    """Then a token that has none of our scopes is a visitor's."""
 
     @property
     def takes_jwts(self) -> bool:
@@ -47,21 +78,22 @@ class Authenticator:
         self._digests = {_digest(key) for key in credentials.api_keys}
         self._key_set = KeySet(credentials.jwks_url) if credentials.jwks_url else None
 
-    async def identify(self, authorization: str | None) -> str:
+    async def identify(self, authorization: str | None) -> Identity:
         if not self._credentials.required:
-            return ANYONE
+            return Identity(ANYONE)
         scheme, _, token = (authorization or "").strip().partition(" ")
         token = token.strip()
         if scheme.lower() != "bearer" or not token:
             raise _refusal('Send an API key or a token, as "Authorization: Bearer ...".')
         if token.isascii() and len(token) <= TOKEN_CHARACTERS:
             if (digest := _digest(token)) in self._digests:
-                return KEY_HOLDER + digest[:16]
+                return Identity(KEY_HOLDER + digest[:16])
             if self._credentials.takes_jwts and token.count(".") == 2:
-                return TOKEN_SUBJECT + await self._subject_of(token)
+                claims = await self._claims_of(token)
+                return Identity(TOKEN_SUBJECT + claims["sub"], self._access_of(claims), claims)
         raise _refusal("That is not an API key or a token of this server.")
 
-    async def _subject_of(self, token: str) -> str:
+    async def _claims_of(self, token: str) -> dict[str, Any]:
         try:
             key, algorithm = await self._key_for(jwt.get_unverified_header(token))
             claims = jwt.decode(
@@ -84,7 +116,19 @@ class Authenticator:
             raise _refusal('The token\'s "sub" must be a string. Put a numeric id in quotes.')
         if not (0 < len(subject) <= SUBJECT_CHARACTERS and subject.isprintable()):
             raise _refusal(f'The token\'s "sub" must be 1 to {SUBJECT_CHARACTERS} characters.')
-        return subject
+        return claims
+
+    def _access_of(self, claims: dict[str, Any]) -> Access:
+        access = Access(0)
+        for claim in ("scope", "scp"):  # Okta and Entra ID write the second
+            given = claims.get(claim) or []
+            texts = given if isinstance(given, list) else [given]
+            if not all(isinstance(text, str) for text in texts):
+                raise _refusal(f'The token\'s "{claim}" must be a string, or a list of strings.')
+            for name in " ".join(texts).replace(",", " ").lower().split():
+                access |= SCOPES.get(name, Access(0))
+        # Any visitor may hold a token with no scope, so it never opens the metrics.
+        return access or (Access.APP if self._credentials.serves_app else ~Access.METRICS)
 
     async def _key_for(self, header: dict[str, Any]) -> tuple[Any, str]:
         """A public key is only ever used with its own algorithm, and so never as a secret."""

@@ -13,7 +13,7 @@ from torchberry.api.errors import ErrorCode, Failure, RequestError
 from torchberry.api.events import Counted, Decoded, FinishReason, Token
 from torchberry.api.exchange import Load
 from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
-from torchberry.gateway.auth import Authenticator, Credentials
+from torchberry.gateway.auth import Access, Authenticator, Credentials, Identity
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.exchange_client import InFlight, Listener
 from torchberry.gateway.generation import Generation
@@ -69,11 +69,18 @@ class Gateway:
         self.resumable = ResumableGenerations(self.generate)
 
     async def authenticate(self, authorization: str | None) -> str:
-        """The caller behind an `Authorization` value. APIs ask once for each operation."""
+        """The caller, for an API that gives the free use of the models."""
+        return (await self.identify(authorization, Access.MODELS)).caller
+
+    async def identify(self, authorization: str | None, needed: Access) -> Identity:
+        """Who is behind an `Authorization` value. APIs ask once for each operation."""
+        identity = None
         try:
-            return await self._authenticator.identify(authorization)
+            identity = await self._authenticator.identify(authorization)
+            identity.require(needed)
+            return identity
         except RequestError:
-            with self._request_log.record("authenticate", None):
+            with self._request_log.record("authenticate", identity.caller if identity else None):
                 raise
 
     def note_refusal(self, problem: RequestError, caller: str | None) -> None:

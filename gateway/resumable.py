@@ -75,7 +75,7 @@ class ResumableGenerations:
         """Starts it, or attaches to it. With no key, leaving the block cancels it."""
         if key is None:
             return self._start(request, caller)
-        _check_key(key)
+        check_key(key)
         fingerprint = blake2b(repr(request).encode(), digest_size=16).digest()
         entry = self._entries.get((caller, key))
         if entry is None or entry.fingerprint is None:
@@ -106,7 +106,7 @@ class ResumableGenerations:
         return None
 
     async def cancel(self, key: str, caller: str) -> Generation | None:
-        _check_key(key)
+        check_key(key)
         if entry := self._entries.get((caller, key)):
             entry.stop(FinishReason.CANCELLED)
         else:
@@ -182,7 +182,7 @@ class ResumableGenerations:
                 del self._shelves[entry.caller]
 
 
-def _check_key(key: str) -> None:
+def check_key(key: str) -> None:
     if len(key) not in KEY_CHARACTERS:
         least, most = KEY_CHARACTERS[0], KEY_CHARACTERS[-1]
         message = f"`key` takes {least} to {most} characters, not {len(key)}. Use a random UUID."

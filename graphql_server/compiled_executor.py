@@ -74,7 +74,7 @@ class CompiledExecutor(Executor[Any]):
         if parent_type in _READERS:
             with contextlib.suppress(GraphQLError):
                 return self.writer(parent_type, details)(source)
-        if parent_type is not SUBSCRIPTION:
+        if parent_type is not self.schema.subscription_type:
             return super().execute_field(parent_type, source, details, path, position)
         # The long way would coerce the arguments again for each event.
         field = parent_type.fields[details[0].node.name.value]

@@ -10,6 +10,7 @@ from graphql import (
     FieldNode,
     FragmentSpreadNode,
     GraphQLError,
+    GraphQLSchema,
     OperationDefinitionNode,
     SelectionSetNode,
     ValidationRule,
@@ -19,7 +20,6 @@ from graphql import (
 )
 
 from torchberry.graphql_server.errors import Refused
-from torchberry.graphql_server.schema import executable
 
 MAX_LEXICAL_TOKENS = 10_000
 MAX_ALIASES = 15
@@ -66,11 +66,11 @@ class _Limits(ValidationRule):
         return of_selections(root)
 
 
-def _check(query: str) -> DocumentNode:
+def _check(schema: GraphQLSchema, query: str) -> DocumentNode:
     try:
         document = parse(query, max_tokens=MAX_LEXICAL_TOKENS)
-        errors = validate(executable, document, specified_rules, max_errors=10)
-        errors = errors or validate(executable, document, [_Limits], max_errors=10)
+        errors = validate(schema, document, specified_rules, max_errors=10)
+        errors = errors or validate(schema, document, [_Limits], max_errors=10)
     except GraphQLError as error:
         errors = [error]
     except RecursionError:
@@ -80,14 +80,15 @@ def _check(query: str) -> DocumentNode:
     return document
 
 
-_remembered: dict[str, DocumentNode] = {}
+_remembered: dict[tuple[GraphQLSchema, str], DocumentNode] = {}
 
 
-async def checked_document(query: str) -> DocumentNode:
+async def checked_document(schema: GraphQLSchema, query: str) -> DocumentNode:
+    key = schema, query
     # On a thread, since a document can take a second, in which other clients' streams must flow.
-    document = _remembered.pop(query, None) or await asyncio.to_thread(_check, query)
+    document = _remembered.pop(key, None) or await asyncio.to_thread(_check, *key)
     if len(query) <= REMEMBERED_CHARACTERS:
-        _remembered[query] = document
+        _remembered[key] = document
     if len(_remembered) > MAX_REMEMBERED:
         del _remembered[next(iter(_remembered))]
     return document

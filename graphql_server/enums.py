@@ -73,6 +73,8 @@ _publish(
     GENERATION_NOT_FOUND="The key is unknown, or its generation is no longer kept.",
     KEY_CONFLICT="The key belongs to another input.",
     UNAUTHENTICATED="The API key or token is missing, wrong or expired.",
+    FORBIDDEN="The token's `scope` does not allow this.",
+    INCOMPLETE_ANSWER="The answer to a query of an app's own schema was cut short.",
     RATE_LIMITED="The caller is over a limit. With `extensions.retryAfterSeconds`.",
     OVERLOADED="The server is full. With `extensions.retryAfterSeconds`.",
     UNAVAILABLE="No worker answers, or the server is stopping.",

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
@@ -26,11 +26,12 @@ from strawberry.execution import optimized_is_awaitable
 from strawberry.utils.await_maybe import await_maybe
 
 from torchberry.api.errors import TooLarge, bad_input
+from torchberry.gateway.auth import Access
 from torchberry.graphql_server.compiled_executor import SUBSCRIPTION, CompiledExecutor
 from torchberry.graphql_server.documents import checked_document
 from torchberry.graphql_server.errors import Refused, format_field_error, format_problem
 from torchberry.graphql_server.number_lists import build_executor
-from torchberry.graphql_server.operations import Context
+from torchberry.graphql_server.operations import READERS_FIELDS, Context
 from torchberry.graphql_server.schema import executable
 
 MAX_JSON_VALUES = 300_000
@@ -69,17 +70,23 @@ def read_operation(data: object) -> Operation:
 
 async def prepare(operation: Operation, context: Context) -> "Run":
     with context.noting_refusals():
-        return Run(await _build(operation, context))
+        run = Run(await _build(operation, context))
+        may_only_read = not context.app_schema and Access.MODELS not in context.identity.access
+        if may_only_read and not run.root_names() <= READERS_FIELDS:
+            context.identity.require(Access.MODELS)
+        return run
 
 
 async def _build(operation: Operation, context: Context) -> CompiledExecutor:
     values = _count_values(operation.variables)
     if values > MAX_JSON_VALUES:
         raise TooLarge(f"The variables hold over {MAX_JSON_VALUES:,} JSON values.")
-    document, name = await checked_document(operation.query), operation.operation_name or None
+    schema = context.app_schema() if context.app_schema else executable
+    document = await checked_document(schema, operation.query)
+    name = operation.operation_name or None
     plain = functools.partial(
         CompiledExecutor.build,
-        executable,
+        schema,
         document,
         context_value=context,
         raw_variable_values=operation.variables,
@@ -87,9 +94,11 @@ async def _build(operation: Operation, context: Context) -> CompiledExecutor:
         max_coercion_errors=10,
         is_awaitable=optimized_is_awaitable,  # type: ignore[arg-type]
     )
-    build = functools.partial(
+    build: Callable[[], Any] = functools.partial(
         build_executor, plain, get_operation_ast(document, name), operation.variables or {}
     )
+    if schema is not executable:  # an app takes no soft prompts
+        build = plain
     if values <= INLINE_JSON_VALUES:
         built = build()
     else:
@@ -103,6 +112,13 @@ class Run:
     def __init__(self, executor: CompiledExecutor) -> None:
         self.kind = executor.operation.operation
         self._executor = executor
+        self._root: Any = executor.schema.get_root_type(self.kind)
+
+    def root_names(self) -> set[str]:
+        try:
+            return {details[0].node.name.value for details in self._root_fields.values()}
+        except GraphQLError as error:
+            raise Refused([error]) from None
 
     async def result(self) -> Result:
         """Of a query or a mutation."""
@@ -129,16 +145,18 @@ class Run:
     def _root_fields(self) -> Any:
         # graphql-core would collect them anew for each event, and keep every copy to the end.
         own = self._executor
-        arguments = own.fragments, own.variable_values, SUBSCRIPTION, own.operation
-        return collect_fields(executable, *arguments, own.hide_suggestions).grouped_field_set
+        arguments = own.fragments, own.variable_values, self._root, own.operation
+        return collect_fields(own.schema, *arguments, own.hide_suggestions).grouped_field_set
 
     async def _result_of(self, event: object) -> Any:
+        root, writer = self._root, self._executor.writer
         with contextlib.suppress(GraphQLError):
-            fields, writer = self._root_fields.items(), self._executor.writer
-            return ExecutionResult({key: writer(SUBSCRIPTION, own)(event) for key, own in fields})
+            if root is SUBSCRIPTION:
+                fields = self._root_fields.items()
+                return ExecutionResult({key: writer(root, own)(event) for key, own in fields})
         executor = self._executor.build_per_event_executor(event)
         try:
-            data: Any = executor.execute_fields(SUBSCRIPTION, event, None, self._root_fields, None)
+            data: Any = executor.execute_fields(root, event, None, self._root_fields, None)
             return executor.build_response(data if isinstance(data, dict) else await data)
         except GraphQLError as error:
             return ExecutionResult(None, [error])

@@ -30,6 +30,7 @@ JSON, GRAPHQL_JSON = "application/json", "application/graphql-response+json"
 UNCACHED = {"Cache-Control": "no-store, no-transform", "X-Content-Type-Options": "nosniff"}
 STATUSES = {
     ErrorCode.UNAUTHENTICATED: 401,
+    ErrorCode.FORBIDDEN: 403,
     ErrorCode.RATE_LIMITED: 429,
     ErrorCode.INTERNAL: 500,
     ErrorCode.OVERLOADED: 503,
@@ -90,6 +91,7 @@ class OverHTTP:
         # The command prints this address, so people open it.
         if (
             request.method == "GET"
+            and not self._context.app_schema
             and not request.query_params
             and "text/html" in _accepted(request)
         ):

@@ -111,7 +111,7 @@ class _Connection:
         except RequestError as problem:
             code, message = problem.failure.code, problem.failure.message
             # 1013 is "try again later".
-            number = 4403 if code is ErrorCode.UNAUTHENTICATED else 1013
+            number = 4403 if code in (ErrorCode.UNAUTHENTICATED, ErrorCode.FORBIDDEN) else 1013
             raise _Close(number, f"{code.value}: {message}") from None
         self._acknowledged = True
         await self._send({"type": "connection_ack"})

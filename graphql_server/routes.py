@@ -1,18 +1,23 @@
-"""`/graphql` on every transport, and the playground."""
+"""`/graphql` and `/app/graphql` on every transport, and the playground."""
 
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from torchberry.gateway.gateway import Gateway
-from torchberry.graphql_server.operations import Context
+from torchberry.graphql_server.operations import Context, CurrentSchema
 from torchberry.graphql_server.over_http import OverHTTP
 from torchberry.graphql_server.over_websocket import OverWebSocket
 from torchberry.graphql_server.pages import playground_routes
 
 
-def graphql_routes(gateway: Gateway) -> list[BaseRoute]:
-    context = Context(gateway)
+def graphql_routes(gateway: Gateway, app_schema: CurrentSchema | None = None) -> list[BaseRoute]:
+    routes = _transports("/graphql", Context(gateway))
+    if app_schema:
+        routes += _transports("/app/graphql", Context(gateway, app_schema=app_schema))
+    return [*routes, *playground_routes()]
+
+
+def _transports(path: str, context: Context) -> list[BaseRoute]:
     return [
-        Route("/graphql", OverHTTP(context), methods=["GET", "POST"]),
-        WebSocketRoute("/graphql", OverWebSocket(context)),
-        *playground_routes(),
+        Route(path, OverHTTP(context), methods=["GET", "POST"]),
+        WebSocketRoute(path, OverWebSocket(context)),
     ]

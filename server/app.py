@@ -15,17 +15,23 @@ from starlette.types import ASGIApp
 
 from torchberry.api.errors import ErrorCode, Failure, RequestError, TooLarge
 from torchberry.compat.routes import v1_routes
-from torchberry.gateway.auth import TOKEN_SUBJECT
+from torchberry.gateway.auth import Access
 from torchberry.gateway.gateway import Gateway
 from torchberry.graphql_server.errors import format_failure
+from torchberry.graphql_server.operations import CurrentSchema
 from torchberry.graphql_server.over_http import refusal
 from torchberry.graphql_server.routes import graphql_routes
 from torchberry.server.guard import Guard
 
 
-def create_app(gateway: Gateway, host: str | None, allowed_origins: Sequence[str]) -> ASGIApp:
+def create_app(
+    gateway: Gateway,
+    host: str | None,
+    allowed_origins: Sequence[str],
+    app_schema: CurrentSchema | None = None,
+) -> ASGIApp:
     routes = [
-        *graphql_routes(gateway),
+        *graphql_routes(gateway, app_schema),
         *v1_routes(gateway),
         Route("/health", partial(_health, gateway)),
         Route("/metrics", partial(_metrics, gateway)),
@@ -54,11 +60,11 @@ async def _health(gateway: Gateway, _request: Request) -> Response:
 
 async def _metrics(gateway: Gateway, request: Request) -> Response:
     try:
-        caller = await gateway.authenticate(request.headers.get("authorization"))
+        await gateway.identify(request.headers.get("authorization"), Access.METRICS)
     except RequestError as problem:
+        if problem.failure.code is ErrorCode.FORBIDDEN:
+            return PlainTextResponse("Metrics need an API key, or torchberry:models.\n", 403)
         return PlainTextResponse(f"{problem}\n", 401, {"WWW-Authenticate": "Bearer"})
-    if caller.startswith(TOKEN_SUBJECT):  # any visitor may hold one
-        return PlainTextResponse("Metrics need an API key.\n", 403)
     return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -15,6 +15,7 @@ from torchberry.cli.ports import bracketed, is_loopback, listen
 from torchberry.cli.terminal import CommandError
 from torchberry.compat.grpc_server import grpc_server
 from torchberry.gateway.gateway import Gateway
+from torchberry.graphql_server.operations import CurrentSchema
 from torchberry.server.app import create_app
 
 GRACE_SECONDS = 2
@@ -28,6 +29,7 @@ class Listeners:
     grpc_port: int | None
     """0 takes a free one, and None opens none."""
     allowed_origins: list[str]
+    app_schema: CurrentSchema | None = None
 
 
 @contextlib.asynccontextmanager
@@ -36,7 +38,7 @@ async def open_listeners(gateway: Gateway, listeners: Listeners) -> AsyncIterato
     own_name = listeners.host if is_loopback(listeners.host) else None
     server = _HttpServer(
         uvicorn.Config(
-            create_app(gateway, own_name, listeners.allowed_origins),
+            create_app(gateway, own_name, listeners.allowed_origins, listeners.app_schema),
             # httptools drops the body of a request that offers `Upgrade: h2c`, as Java's do.
             http="h11",
             h11_max_incomplete_event_size=HEADER_BYTES,
@@ -57,7 +59,8 @@ async def open_listeners(gateway: Gateway, listeners: Listeners) -> AsyncIterato
     serving = asyncio.create_task(server.serve([listeners.http]))
     try:
         http_address = _address(listeners.host, listeners.http.getsockname()[1])
-        yield [f"gRPC: {grpc_address}", f"Ready: http://{http_address}/graphql"]
+        app = [f"App: http://{http_address}/app/graphql"] if listeners.app_schema else []
+        yield [f"gRPC: {grpc_address}", *app, f"Ready: http://{http_address}/graphql"]
     finally:
         server.should_exit = True
         await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))

@@ -20,16 +20,14 @@ def issuer():
 
 async def outcome(authenticator, bearer, scheme="Bearer "):
     try:
-        return await authenticator.identify(scheme + bearer)
+        return (await authenticator.identify(scheme + bearer)).caller
     except RequestError as problem:
         return problem.failure.code.value
 
 
 async def test_with_no_credentials_everyone_is_one_caller():
     authenticator = Authenticator(Credentials())
-    assert (
-        await authenticator.identify(None) == await authenticator.identify("Bearer anything") == ""
-    )
+    assert (await authenticator.identify(None)).caller == await outcome(authenticator, "any") == ""
 
 
 async def test_each_key_is_a_caller_on_every_gateway_and_its_name_does_not_give_it_away():

@@ -13,6 +13,7 @@ from websockets.asyncio.client import connect
 from torchberry.api.errors import ErrorCode, error
 from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
 from torchberry.api.limits import BODY_BYTES
+from torchberry.gateway.auth import Identity
 from torchberry.gateway.gateway import Health
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import ResumableGenerations
@@ -25,6 +26,9 @@ class ScriptedGateway:
         """By their `Authorization`."""
         self.started, self.running, self.refusals = [], [], []
         self.resumable = ResumableGenerations(lambda *given: self.generate(*given))
+
+    async def identify(self, authorization, needed):
+        return Identity(await self.authenticate(authorization))
 
     async def authenticate(self, authorization):
         if authorization not in self.callers:
@@ -105,9 +109,9 @@ async def subscribe(connection, query, id="1", **variables):
 
 
 @contextlib.asynccontextmanager
-async def scripted_site(host="127.0.0.1", origins=()):
-    gateway = ScriptedGateway()
-    app = create_app(gateway, host, origins)
+async def scripted_site(host="127.0.0.1", origins=(), gateway=None, app_schema=None):
+    gateway = gateway or ScriptedGateway()
+    app = create_app(gateway, host, origins, app_schema)
     config = uvicorn.Config(
         app, lifespan="off", log_config=None, ws_max_size=BODY_BYTES, timeout_graceful_shutdown=1
     )
