@@ -1,4 +1,4 @@
-"""The stated limits of a request. docs/graphql.md lists them for users."""
+"""The stated limits of a request. docs/limits.md lists them for users."""
 
 BODY_BYTES = 4 << 20
 TEXT_CHARACTERS = 1_000_000
@@ -27,3 +27,11 @@ VARIABLES_CHARACTERS = 200_000
 OUTPUT_BYTES = 64 << 20
 """All choices of one generation together: TOKEN_BYTES for a token or an alternative, and logits."""
 TOKEN_BYTES = 128
+REPLY_BYTES = 96 << 20
+"""One GraphQL result as JSON. It has room for the largest output once, in base64."""
+
+HEADER_SECONDS = 15
+SILENCE_SECONDS = 30
+"""For a client that sends no more of its body, reads nothing, or acknowledges nothing."""
+IDLE_SECONDS = 75
+"""Between requests. Clients and proxies close an idle connection sooner."""

@@ -1,6 +1,7 @@
 """A generation as the JSON that both Friendli's and OpenAI's clients read, whole or streamed."""
 
 import abc
+import itertools
 import secrets
 import time
 from array import array
@@ -8,14 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from torchberry.api.events import Token
 from torchberry.compat.token_stream import StreamedToken, reason_name
 from torchberry.compat.writing import Json, encode, event
 from torchberry.gateway.generation import Choice, Generation
+from torchberry.gateway.pieces import json_parts, lazily
 
 DONE = b"data: [DONE]\n\n"
+TOKENS_PER_RUN, RICH_TOKENS_PER_RUN = 2048, 32
+"""So many are written at once; a rich one has its alternatives."""
 
 
 class ResponseWriter(abc.ABC):
@@ -31,18 +33,18 @@ class ResponseWriter(abc.ABC):
             "model": generation.model,
         }
 
-    def whole(self) -> bytes:
-        choices = [self._choice(choice) for choice in self._generation.choices]
+    def whole(self) -> Iterator[bytes]:
+        choices = lazily(self._choice, self._generation.choices, 1)
         body = {**self._head, "object": self.WHOLE, "choices": choices, "usage": self._usage()}
         if ids := self._generation.soft_prompt_ids:
             body["soft_prompt_ids"] = ids
-        return encode(body)
+        return json_parts(body, encode)
 
     @abc.abstractmethod
     def events(self, streamed: StreamedToken) -> Iterator[bytes]: ...
 
-    def closing(self, with_usage: bool) -> bytes:
-        return (self._chunk([], usage=self._usage()) if with_usage else b"") + DONE
+    def closing(self, with_usage: bool) -> Iterator[bytes]:
+        yield (self._chunk([], usage=self._usage()) if with_usage else b"") + DONE
 
     @abc.abstractmethod
     def _choice(self, choice: Choice) -> Json: ...
@@ -80,10 +82,10 @@ class CompletionWriter(ResponseWriter):
         self._offsets[index] += _characters(streamed.token)
         yield self._chunk([choice], event="token_sampled", **news)
 
-    def closing(self, with_usage: bool) -> bytes:
+    def closing(self, with_usage: bool) -> Iterator[bytes]:
         # Friendli's client needs the whole result here, and reads a comment. OpenAI's would
         # repeat its text, but skips a comment.
-        return b": " + self.whole() + b"\n\n" + super().closing(with_usage)
+        return itertools.chain([b": "], self.whole(), [b"\n\n"], super().closing(with_usage))
 
     def _choice(self, choice: Choice) -> Json:
         return {
@@ -151,40 +153,40 @@ def _call(id: str, name: str, arguments: str) -> Json:
 
 
 def _scores(tokens: list[Token], offset: int) -> Json:
-    # Row by row, so that the thread that writes a large reply lets go of the GIL.
-    rows = [msgspec.Raw(encode(array("f", each.logits).tolist())) for each in tokens if each.logits]
+    rows = lazily(_logits, tokens, 1) if tokens[0].logits else None
     return {"logprobs": _completion_logprobs(tokens, offset), **_filled(logits=rows)}
+
+
+def _logits(token: Token) -> list[float]:
+    return array("f", token.logits or b"").tolist()
 
 
 def _completion_logprobs(tokens: list[Token], offset: int) -> Json | None:
     if tokens[0].logprob is None:
         return None
-    offsets = [offset]
-    for token in tokens[:-1]:
-        offsets.append(offsets[-1] + _characters(token))
+    offsets = itertools.accumulate(map(_characters, tokens), initial=offset)
     return {
-        "tokens": [_spelled(token) for token in tokens],
-        "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [
-            {_spelled(other): other.logprob for other in token.alternatives or []}
-            for token in tokens
-        ],
-        "text_offset": offsets,
+        "tokens": lazily(_spelled, tokens, TOKENS_PER_RUN),
+        "token_logprobs": lazily(lambda token: token.logprob, tokens, TOKENS_PER_RUN),
+        "top_logprobs": lazily(_top_logprobs, tokens, RICH_TOKENS_PER_RUN),
+        "text_offset": lazily(lambda _: next(offsets), tokens, TOKENS_PER_RUN),
     }
+
+
+def _top_logprobs(token: Token) -> Json:
+    return {_spelled(other): other.logprob for other in token.alternatives or []}
 
 
 def _chat_logprobs(tokens: list[Token]) -> Json | None:
     def entry(token: Token) -> Json:
         return {"token": _spelled(token), "logprob": token.logprob, "bytes": list(token.data)}
 
+    def rich_entry(token: Token) -> Json:
+        return {**entry(token), "top_logprobs": [*map(entry, token.alternatives or [])]}
+
     if tokens[0].logprob is None:
         return None
-    return {
-        "content": [
-            {**entry(token), "top_logprobs": [entry(other) for other in token.alternatives or []]}
-            for token in tokens
-        ]
-    }
+    return {"content": lazily(rich_entry, tokens, RICH_TOKENS_PER_RUN)}
 
 
 def _spelled(token: Token) -> str:

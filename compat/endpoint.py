@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,9 +18,10 @@ from torchberry.compat.controls import Body
 from torchberry.compat.reading import convert, fields_of, parse_json, parse_message
 from torchberry.compat.refusals import TIMEOUT, Refusal, Spelling, refusal_of
 from torchberry.compat.writing import Json, encode
-from torchberry.gateway.asgi import body_type, while_connected
+from torchberry.gateway.asgi import body_type, read_body, send_body, while_connected
 from torchberry.gateway.gateway import Gateway
 from torchberry.gateway.generation import Generation
+from torchberry.gateway.pieces import PIECE_BYTES, in_pieces
 
 T = TypeVar("T", bound=Body)
 JSON, PROTOBUF = "application/json", "application/protobuf"
@@ -50,6 +51,7 @@ class Call:
         self.dialect = dialect
         self.request = request
         self.caller = ""
+        self.body = b""
         self.spelling: Spelling = {}
         self._send = send
         self._streaming = False
@@ -63,13 +65,14 @@ class Call:
         self.caller = await self.gateway.authenticate(authorization)
 
     async def read(self, kind: type[T], message: Any = None) -> T:
+        await self.gateway.shares.of(self.caller).turn()
         # No HTML form can send either type, and a script must first pass CORS.
         given = body_type(self.request)
         if given == PROTOBUF and message:
-            return convert(fields_of(parse_message(message, await self.request.body())), kind)
+            return convert(fields_of(parse_message(message, self.body)), kind)
         if given != JSON:
             raise bad_input(None, f"The Content-Type must be {JSON}.")
-        return convert(parse_json(await self.request.body()), kind)
+        return convert(parse_json(self.body), kind)
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Generate, streams: bool) -> AsyncIterator[Generation]:
@@ -90,16 +93,24 @@ class Call:
     async def stream(self, data: bytes) -> None:
         """The headers wait for the first data, so that a refusal has its own status."""
         async with self._sending:
-            if not self._streaming:
-                start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-                await self._send(start)
-                self._streaming = True
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            await self._begin(STREAM_HEADERS)
+            await send_body(self._send, data)
             self._last_sent = time.monotonic()
+
+    async def end_in_pieces(self, parts: Iterable[bytes]) -> None:
+        """Each is made only when the client has taken those before it."""
+        share = self.gateway.shares.of(self.caller)
+        for piece in in_pieces(parts):
+            if len(piece) < PIECE_BYTES:
+                await self.end(piece)
+            else:
+                await self._begin([(b"content-type", JSON.encode())])
+                await send_body(self._send, piece)
+                await share.turn()
 
     async def end(self, data: bytes, status: int = 200, **headers: str) -> None:
         if self._streaming:
-            return await self._send({"type": "http.response.body", "body": data})
+            return await send_body(self._send, data, more=False)
         response = Response(data, status, headers, JSON)
         return await response(self.request.scope, self.request.receive, self._send)
 
@@ -113,6 +124,11 @@ class Call:
         if refusal.http_status == 401:
             headers["www-authenticate"] = "Bearer"
         return await self.end(encode(self.dialect.error(refusal)), refusal.http_status, **headers)
+
+    async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
+        if not self._streaming:
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._streaming = True
 
     async def _keep_alive(self) -> None:
         while True:
@@ -128,7 +144,7 @@ class Endpoint:
     gateway: Gateway
     dialect: Dialect
     method: str
-    answer: Callable[[Call], Awaitable[bytes]]
+    answer: Callable[[Call], Awaitable[bytes | Iterable[bytes]]]
     """Gives the body, or what is left of a stream."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -139,12 +155,16 @@ class Endpoint:
             return await call.refuse(refusal, allow=self.method)
         try:
             await call.authenticate()
-            await call.request.body()
-            last = await while_connected(receive, self.answer(call))
+            with self.gateway.shares.operation(call.caller) as hold:
+                call.body = await read_body(call.request, hold)
+                return await while_connected(receive, self._answer(call))
         except ClientDisconnect:
             return None
         except Exception as problem:
             if isinstance(problem, RequestError):
                 self.gateway.note_refusal(problem, call.caller or None)
             return await call.refuse(refusal_of(problem, call.spelling))
-        return await call.end(last)
+
+    async def _answer(self, call: Call) -> None:
+        last = await self.answer(call)
+        await call.end_in_pieces([last] if isinstance(last, bytes) else last)

@@ -9,8 +9,8 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from torchberry.api import limits
 from torchberry.api.errors import RequestError
-from torchberry.api.limits import BODY_BYTES
 from torchberry.api.stubs import orca_pb2, verbaflow_pb2, vertex_pb2
 from torchberry.compat import orca, verbaflow, vertex
 from torchberry.compat.reading import parse_message
@@ -37,9 +37,18 @@ WATCH_SECONDS = 1.0
 
 def grpc_server(gateway: Gateway) -> grpc.aio.Server:
     """It has no port yet."""
-    # By default two servers would share a port in silence, and each get some of the calls.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", BODY_BYTES)]
-    server = grpc.aio.server(options=options)
+    options = {
+        # By default two servers would share a port in silence, and each get some of the calls.
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": limits.BODY_BYTES,
+        "grpc.server_handshake_timeout_ms": 1000 * limits.HEADER_SECONDS,
+        "grpc.max_connection_idle_ms": 1000 * limits.IDLE_SECONDS,
+        "grpc.keepalive_time_ms": 1000 * limits.SILENCE_SECONDS // 3,
+        "grpc.keepalive_timeout_ms": 2000 * limits.SILENCE_SECONDS // 3,
+        "grpc.http2.ping_timeout_ms": 2000 * limits.SILENCE_SECONDS // 3,
+        "grpc.http2.max_pings_without_data": 0,
+    }
+    server = grpc.aio.server(options=list(options.items()))
     for service in SERVICES:
         methods = {method.name: _handler(gateway, method) for method in service.methods}
         handler = grpc.method_handlers_generic_handler(service.full_name, methods)
@@ -59,7 +68,13 @@ def _handler(gateway: Gateway, method: Any) -> Any:
         rpc = Rpc(gateway, metadata.get("model"), context.write)
         try:
             rpc.caller = await gateway.authenticate(metadata.get("authorization"))
-            return await answer(rpc, parse_message(request_kind, data))
+            with gateway.shares.operation(rpc.caller) as hold:
+                hold.keep_body(len(data))
+                await hold.share.turn()
+                response = await answer(rpc, parse_message(request_kind, data))
+                if response is not None:
+                    await context.write(response)
+            return None
         except Exception as problem:
             if isinstance(problem, RequestError):
                 gateway.note_refusal(problem, rpc.caller or None)
@@ -68,9 +83,9 @@ def _handler(gateway: Gateway, method: Any) -> Any:
         trailers = () if seconds is None else (("retry-after", str(seconds)),)
         return await context.abort(refusal.grpc_status, refusal.message, trailers)
 
-    streams = method.server_streaming
-    kind = grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
-    return kind(handle, response_serializer=GetMessageClass(method.output_type).SerializeToString)
+    # A stream of one is the same on the wire, and lets an unread answer count against its caller.
+    serialize = GetMessageClass(method.output_type).SerializeToString
+    return grpc.unary_stream_rpc_method_handler(handle, response_serializer=serialize)
 
 
 class _Health:

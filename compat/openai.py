@@ -1,7 +1,7 @@
 """Completions, chat completions, tokens and models, for Friendli's and OpenAI's clients alike."""
 
-import asyncio
 import time
+from collections.abc import Iterator
 from functools import partial
 
 from starlette.routing import Route
@@ -61,19 +61,19 @@ def openai_routes(gateway: Gateway) -> list[Route]:
     ]
 
 
-async def _completions(call: Call) -> bytes:
+async def _completions(call: Call) -> Iterator[bytes]:
     body = await call.read(CompletionBody, orca_pb2.V1CompletionsRequest)
     return await _generate(call, body, CompletionWriter)
 
 
-async def _chat(call: Call) -> bytes:
+async def _chat(call: Call) -> Iterator[bytes]:
     body = await call.read(ChatBody, orca_pb2.V1ChatCompletionsRequest)
     return await _generate(call, body, ChatWriter)
 
 
 async def _generate(
     call: Call, body: CompletionBody | ChatBody, kind: type[ResponseWriter]
-) -> bytes:
+) -> Iterator[bytes]:
     call.spelling = body.spelling
     async with call.generate(body.to_request(), bool(body.stream)) as generation:
         reply = kind(generation)
@@ -83,10 +83,7 @@ async def _generate(
                     await call.stream(events)
         else:
             await finish(generation)
-    # With logits or many alternatives it takes seconds, in which other streams must flow.
-    if body.stream:
-        return await asyncio.to_thread(reply.closing, body.streams_usage)
-    return await asyncio.to_thread(reply.whole)
+    return reply.closing(body.streams_usage) if body.stream else reply.whole()
 
 
 async def _tokenize(call: Call) -> bytes:

@@ -5,13 +5,30 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive
+from starlette.types import Receive, Send
+
+from torchberry.gateway.shares import Hold
 
 T = TypeVar("T")
+FRAGMENT, SIGNED_IN = "torchberry.fragment", "torchberry.signed_in"
+"""Our keys in a `websocket.send`: some text with whether it is the last, and a known caller."""
 
 
 def body_type(request: Request) -> str:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def read_body(request: Request, hold: Hold) -> bytes:
+    """It counts against the caller as it comes."""
+    chunks = []
+    async for chunk in request.stream():
+        hold.keep_body(len(chunk))
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+async def send_body(send: Send, data: bytes, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": more})
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from torchberry.api import limits
 from torchberry.api.errors import ErrorCode, Failure, RequestError
-from torchberry.api.events import Counted, Decoded, FinishReason, Token
+from torchberry.api.events import Counted, FinishReason, Token
 from torchberry.api.exchange import Load
 from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
 from torchberry.gateway.auth import Access, Authenticator, Credentials, Identity
@@ -20,12 +20,13 @@ from torchberry.gateway.generation import Generation
 from torchberry.gateway.health import HealthChecker
 from torchberry.gateway.health import ServedModel as ServedModel
 from torchberry.gateway.link import Link
-from torchberry.gateway.lookup import Lookup
+from torchberry.gateway.lookup import Lookup, max_bytes
 from torchberry.gateway.metrics import Metrics
 from torchberry.gateway.quotas import Limits, Quotas
 from torchberry.gateway.request_log import RequestLog, RequestRecord
 from torchberry.gateway.resumable import ResumableGenerations
 from torchberry.gateway.router import Router
+from torchberry.gateway.shares import Shares
 from torchberry.gateway.soft_prompts import SoftPrompts
 
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
@@ -66,6 +67,7 @@ class Gateway:
         self._metrics = Metrics()
         self._request_log = RequestLog(self._metrics)
         self._closing = False
+        self.shares = Shares()
         self.resumable = ResumableGenerations(self.generate)
 
     async def authenticate(self, authorization: str | None) -> str:
@@ -99,6 +101,7 @@ class Gateway:
             link = await self._admit(record, request)
             request = self._quotas.bounded(self._completed(request, link))
             generation = Generation(link.name, request)
+            stack.enter_context(self.shares.holding(caller)).pin(generation)
             facts = link.exchange_client.facts
             await stack.enter_async_context(self._quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
@@ -126,7 +129,8 @@ class Gateway:
 
     async def detokenize(self, request: Detokenize, caller: str) -> str:
         async with self._looking_up("detokenize", request, caller) as (lookup, _):
-            return "".join([event.text async for event in lookup if isinstance(event, Decoded)])
+            with self.shares.holding(caller) as hold:
+                return await lookup.text(hold)
 
     async def models(self) -> list[ServedModel]:
         await self._router.refresh(every_version=True)
@@ -182,8 +186,9 @@ class Gateway:
         self, kind: str, request: Request, caller: str
     ) -> AsyncIterator[tuple[Lookup, InFlight]]:
         request = replace(request, caller=caller)
-        with self._request_log.record(kind, caller) as record:
+        with self._request_log.record(kind, caller) as record, self.shares.holding(caller) as hold:
             link, lookup = await self._admit(record, request), Lookup()
+            hold.keep(max_bytes(request))
             async with self._quotas.looking_up(request):
                 with self._running(record, link, request, lookup) as item:
                     yield lookup, item

@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchberry.api import limits
+from torchberry.api.controls import Controls
 from torchberry.api.errors import Failure, RequestError
 from torchberry.api.events import (
     Accepted,
@@ -26,6 +28,10 @@ from torchberry.api.requests import Completion, Generate
 from torchberry.api.tools import ToolCall
 
 QUEUED_NOTICE_SECONDS = 0.25
+USUAL_TOKENS = 1024
+"""Taken for the length of an answer that has no limit, in counting its memory."""
+LOGITS_BYTES = 1 << 20
+"""Of one token, with the largest vocabularies."""
 
 
 class Status(enum.Enum):
@@ -199,6 +205,7 @@ class Generation:
         self.status = Status.QUEUED
         self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None
+        self.max_bytes = _max_bytes(controls)
         self.accepted = False
         """A worker has counted its prompt, and queued it."""
         self.on_milestone: Callable[[], None] = lambda: None
@@ -327,6 +334,19 @@ class Generation:
         cursor.offset += _utf16_length(delta)
         cursor.reasoning_offset += _utf16_length(update.reasoning_delta)
         return update
+
+
+def _max_bytes(controls: Controls) -> int:
+    token_bytes = limits.TOKEN_BYTES * (1 + controls.top_logprobs) + LOGITS_BYTES * controls.logits
+    return min(
+        limits.OUTPUT_BYTES, controls.n * (max_length(controls) or USUAL_TOKENS) * token_bytes
+    )
+
+
+def max_length(controls: Controls) -> int:
+    """Of one sequence, or 0 if it is open."""
+    stated = controls.max_tokens or controls.max_total_tokens or 0
+    return len(controls.forced_output_tokens) or stated
 
 
 def _utf16_length(text: str) -> int:

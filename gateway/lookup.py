@@ -4,13 +4,26 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from torchberry.api.errors import Failure, RequestError
-from torchberry.api.events import Ended, Event
+from torchberry.api.events import Counted, Decoded, Ended, Event, Token
+from torchberry.api.requests import Request
+from torchberry.gateway.prices import max_prompt_tokens
+from torchberry.gateway.shares import Hold
+
+COUNTED_TOKEN_BYTES = 16
+"""A token that comes again is only referred to."""
+CHARACTER_BYTES = 4
+
+
+def max_bytes(request: Request) -> int:
+    """Of its tokens."""
+    return COUNTED_TOKEN_BYTES * max_prompt_tokens(request)
 
 
 class Lookup:
     def __init__(self) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._passed = self._repeats = 0
+        self._tokens: dict[int, Token] = {}
 
     def resume(self) -> list[list[int]]:
         """A new attempt starts over, and gives the same events again."""
@@ -22,7 +35,17 @@ class Lookup:
             self._repeats -= 1
         else:
             self._passed += 1
+            if isinstance(event, Counted):
+                event.tokens[:] = [self._tokens.setdefault(each.id, each) for each in event.tokens]
             self._events.put_nowait(event)
+
+    async def text(self, hold: Hold) -> str:
+        parts = []
+        async for event in self:
+            assert isinstance(event, Decoded)
+            hold.keep(CHARACTER_BYTES * len(event.text))
+            parts.append(event.text)
+        return "".join(parts)
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         while not isinstance(event := await self._events.get(), Ended):

@@ -9,7 +9,7 @@ from torchberry.api import exchange
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode
 from torchberry.api.requests import Chat, Completion, CountTokens, Generate, Request
-from torchberry.gateway.generation import Generation, Status
+from torchberry.gateway.generation import Generation, Status, max_length
 
 BYTES_PER_TOKEN = 4
 """The price of text that the model never reads: counted, refused, or compiled to a grammar."""
@@ -72,7 +72,7 @@ def price_of(request: Generate, context_length: float = math.inf) -> Price:
         max_prompt=int(min(max_prompt_tokens(request), context_length)),
         grammar=len(exchange.encode(rules)) // BYTES_PER_TOKEN,
         sequences=_sequences(controls),
-        max_length=int(min(_length(controls), context_length)),
+        max_length=int(min(max_length(controls), context_length)),
         max_total=controls.max_total_tokens or math.inf,
         is_search=controls.beams is not None,
     )
@@ -81,7 +81,7 @@ def price_of(request: Generate, context_length: float = math.inf) -> Price:
 def within_allowance(request: Generate, per_minute: int) -> Generate:
     """Gives a length to a request that leaves it open, and shortens one that may be shortened."""
     controls = request.controls
-    length, sequences = _length(controls), _sequences(controls)
+    length, sequences = max_length(controls), _sequences(controls)
     may_shrink = controls.clamp_max_tokens and length == controls.max_tokens
     if length and not (may_shrink and length * sequences > per_minute // 2):
         return request
@@ -91,12 +91,6 @@ def within_allowance(request: Generate, per_minute: int) -> Generate:
     most = max(share, controls.min_tokens, controls.min_total_tokens, 1)
     bounded = replace(controls, max_tokens=most, clamp_max_tokens=True)
     return request if 0 < length <= most else replace(request, controls=bounded)
-
-
-def _length(controls: Controls) -> int:
-    """Of one sequence at most, or 0 if it is open."""
-    stated = controls.max_tokens or controls.max_total_tokens or 0
-    return len(controls.forced_output_tokens) or stated
 
 
 def _sequences(controls: Controls) -> int:

@@ -1,14 +1,14 @@
 """Writes a selection straight from the gateway's objects, several times as fast as graphql-core.
 
 Below the roots, every resolver takes nothing but its source, so a selection is a tree of plain
-functions. A value that its type refuses, or that has to be awaited, is left to the long way.
+functions. A value that its type refuses is left to the long way. Once a result has grown past
+`RUN_BYTES`, the rest of its lists are left to be made in runs, as the reply is encoded.
 """
 
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
-from types import AsyncGeneratorType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphql import (
@@ -23,10 +23,45 @@ from graphql import (
 from graphql.execution import Executor
 from graphql.pyutils import Path
 
+from torchberry.gateway.pieces import LazyList
 from torchberry.graphql_server.schema import definition_of, executable
 
 FieldWriter = Callable[[Any], Any]
 SUBSCRIPTION: Any = executable.subscription_type
+RUN_BYTES = 32 << 10
+VALUE_BYTES = 8
+"""About what a number, or the punctuation of a field, takes."""
+
+
+class _Run:
+    """How much more may be written at once."""
+
+    def __init__(self) -> None:
+        self.room = RUN_BYTES
+
+    def write_list(self, item: FieldWriter, values: list[Any]) -> list[Any] | LazyList:
+        written = self._some(item, values, 0)
+        if len(written) == len(values):
+            return written
+        return LazyList(self._runs(item, values[:], written))  # a running answer's lists grow
+
+    def _some(self, item: FieldWriter, values: list[Any], start: int) -> list[Any]:
+        written = []
+        for index in range(start, len(values)):
+            if self.room < 0:
+                break
+            self.room -= VALUE_BYTES
+            written.append(item(values[index]))
+        return written
+
+    def _runs(self, item: FieldWriter, values: list[Any], run: list[Any]) -> Iterator[list[Any]]:
+        if done := len(run):
+            yield run
+        while done < len(values):
+            self.room = RUN_BYTES
+            run = self._some(item, values, done)
+            done += len(run)
+            yield run
 
 
 def _reader(field: GraphQLField) -> FieldWriter:
@@ -38,12 +73,6 @@ def _reader(field: GraphQLField) -> FieldWriter:
 
 def _constant(value: str) -> FieldWriter:
     return lambda _: value
-
-
-def _write_list(item: FieldWriter, values: Any) -> list[Any]:
-    if isinstance(values, AsyncGeneratorType):
-        raise GraphQLError("The long way awaits it.")
-    return [*map(item, values)]
 
 
 _READERS: dict[GraphQLObjectType, dict[str, FieldWriter]] = {
@@ -61,6 +90,10 @@ class CompiledExecutor(Executor[Any]):
         super().__init__(*arguments, **options)
         self._writers: dict[int, tuple[FieldWriter, object]] = {}
         """By the id of a field's details, which are kept so that no others get it."""
+        self._run = _Run()
+
+    def begin_result(self) -> None:
+        self._run.room = RUN_BYTES
 
     def writer(self, parent_type: GraphQLObjectType, details: Any) -> FieldWriter:
         """Of one field, from its parent's value."""
@@ -91,19 +124,23 @@ class CompiledExecutor(Executor[Any]):
     def _value_writer(self, type_: Any, details: Any) -> FieldWriter:
         required, type_ = is_non_null_type(type_), get_nullable_type(type_)
         write: FieldWriter
+        run, size = self._run, 0
         if isinstance(type_, GraphQLList):
             item = self._value_writer(type_.of_type, details)
-            write = functools.partial(_write_list, item)
+            write = functools.partial(run.write_list, item)
         elif isinstance(type_, GraphQLObjectType):
             fields = self.collect_subfields(type_, details).grouped_field_set
             parts = [(key, self.writer(type_, each)) for key, each in fields.items()]
             write = lambda value: {key: part(value) for key, part in parts}  # noqa: E731
+            size = sum(len(key) + VALUE_BYTES for key in fields)
         else:
             write = type_.coerce_output_value
 
         def checked(value: Any) -> Any:
             if value is not None:
-                return write(value)
+                written = write(value)
+                run.room -= len(written) if type(written) is str else size
+                return written
             if required:
                 raise GraphQLError("The long way reports a null.")
             return None

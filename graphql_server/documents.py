@@ -1,6 +1,5 @@
 """Parses and validates a document within stated limits, and remembers the short ones."""
 
-import asyncio
 import functools
 from collections import Counter
 from typing import Any
@@ -19,10 +18,13 @@ from graphql import (
     validate,
 )
 
+from torchberry.gateway.shares import Share
 from torchberry.graphql_server.errors import Refused
 
 MAX_LEXICAL_TOKENS = 10_000
 MAX_ALIASES = 15
+ALIAS_CHARACTERS = 256
+"""An alias is written again for each item of a list."""
 MAX_DEPTH = 20
 """The usual introspection query has 15 levels."""
 MAX_USES_OF_A_VARIABLE = 16
@@ -44,6 +46,10 @@ class _Limits(ValidationRule):
             if count > most:
                 message = f"The operation has {count} {what}, and the limit is {most}."
                 self.report_error(GraphQLError(message, node))
+
+    def enter_field(self, node: FieldNode, *_: Any) -> None:
+        if node.alias and len(node.alias.value) > ALIAS_CHARACTERS:
+            self.report_error(GraphQLError(f"An alias has {ALIAS_CHARACTERS} characters at most."))
 
     def _measure(self, root: SelectionSetNode) -> tuple[int, int]:
         @functools.cache  # fragments that spread one another twice would take exponential time
@@ -83,10 +89,12 @@ def _check(schema: GraphQLSchema, query: str) -> DocumentNode:
 _remembered: dict[tuple[GraphQLSchema, str], DocumentNode] = {}
 
 
-async def checked_document(schema: GraphQLSchema, query: str) -> DocumentNode:
+async def checked_document(schema: GraphQLSchema, query: str, share: Share) -> DocumentNode:
     key = schema, query
     # On a thread, since a document can take a second, in which other clients' streams must flow.
-    document = _remembered.pop(key, None) or await asyncio.to_thread(_check, *key)
+    document = _remembered.pop(key, None) or await share.on_thread(
+        lambda: _remembered.get(key) or _check(*key)
+    )
     if len(query) <= REMEMBERED_CHARACTERS:
         _remembered[key] = document
     if len(_remembered) > MAX_REMEMBERED:

@@ -10,7 +10,6 @@ import functools
 import json
 import time
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 import msgspec
@@ -32,17 +31,13 @@ from torchberry.graphql_server.documents import checked_document
 from torchberry.graphql_server.errors import Refused, format_field_error, format_problem
 from torchberry.graphql_server.number_lists import build_executor
 from torchberry.graphql_server.operations import READERS_FIELDS, Context
+from torchberry.graphql_server.replies import Result
 from torchberry.graphql_server.schema import executable
 
 MAX_JSON_VALUES = 300_000
 INLINE_JSON_VALUES = 1000
 """More take over ten milliseconds to coerce, so they go to a thread."""
 CROWDED_SECONDS = 0.1
-
-Result = dict[str, Any]
-
-encode_json = json.JSONEncoder(separators=(",", ":")).encode
-_coercion = ThreadPoolExecutor(1, "coercion")
 
 
 class Operation(msgspec.Struct, rename="camel"):
@@ -78,11 +73,11 @@ async def prepare(operation: Operation, context: Context) -> "Run":
 
 
 async def _build(operation: Operation, context: Context) -> CompiledExecutor:
-    values = _count_values(operation.variables)
+    values = _count_values(operation.variables) + _count_values(operation.extensions)
     if values > MAX_JSON_VALUES:
         raise TooLarge(f"The variables hold over {MAX_JSON_VALUES:,} JSON values.")
     schema = context.app_schema() if context.app_schema else executable
-    document = await checked_document(schema, operation.query)
+    document = await checked_document(schema, operation.query, context.share)
     name = operation.operation_name or None
     plain = functools.partial(
         CompiledExecutor.build,
@@ -99,10 +94,7 @@ async def _build(operation: Operation, context: Context) -> CompiledExecutor:
     )
     if schema is not executable:  # an app takes no soft prompts
         build = plain
-    if values <= INLINE_JSON_VALUES:
-        built = build()
-    else:
-        built = await asyncio.get_running_loop().run_in_executor(_coercion, build)
+    built = build() if values <= INLINE_JSON_VALUES else await context.share.on_thread(build)
     if isinstance(built, list):
         raise Refused(built)
     return cast(CompiledExecutor, built)
@@ -150,6 +142,7 @@ class Run:
 
     async def _result_of(self, event: object) -> Any:
         root, writer = self._root, self._executor.writer
+        self._executor.begin_result()
         with contextlib.suppress(GraphQLError):
             if root is SUBSCRIPTION:
                 fields = self._root_fields.items()

@@ -13,6 +13,7 @@ from torchberry.api.requests import Detokenize, Generate
 from torchberry.gateway.auth import Access, Identity
 from torchberry.gateway.gateway import Gateway
 from torchberry.gateway.generation import Generation
+from torchberry.gateway.shares import Share
 from torchberry.graphql_server import results
 from torchberry.graphql_server.errors import Refused
 from torchberry.graphql_server.inputs import MODEL, ChatInput, CompletionInput, TokenCountInput
@@ -37,6 +38,10 @@ class Context:
     @property
     def caller(self) -> str:
         return self.identity.caller
+
+    @property
+    def share(self) -> Share:
+        return self.gateway.shares.of(self.caller)
 
     async def signed_in(self, authorization: str | None) -> "Context":
         needed = Access.APP if self.app_schema else Access.READ
@@ -84,10 +89,15 @@ async def _whole(info: Info, input: CompletionInput | ChatInput) -> Generation:
         return await generation.result()
 
 
-async def _chunks(block: AbstractAsyncContextManager[Generation]) -> AsyncGenerator[Any, None]:
+async def _chunks(
+    info: Info, block: AbstractAsyncContextManager[Generation]
+) -> AsyncGenerator[Any, None]:
     async with block as generation:
-        async for update in generation:
-            yield update
+        # One that was started earlier stays in memory for as long as this reader takes.
+        with info.context.gateway.shares.holding(info.context.caller) as hold:
+            hold.pin(generation)
+            async for update in generation:
+                yield update
 
 
 @strawberry.type(description="Answers that come whole.")
@@ -169,11 +179,11 @@ def _stream_of_chunks(description: str) -> Any:
 class Subscription:
     @_stream_of_chunks("Stream a prompt's continuation.")
     def completion(self, info: Info, input: CompletionInput) -> AsyncGenerator[Any, None]:
-        return _chunks(_generate(info, input))
+        return _chunks(info, _generate(info, input))
 
     @_stream_of_chunks("Stream the assistant's reply.")
     def chat(self, info: Info, input: ChatInput) -> AsyncGenerator[Any, None]:
-        return _chunks(_generate(info, input))
+        return _chunks(info, _generate(info, input))
 
     @strawberry.subscription(
         graphql_type=results.TokenCountChunk,
@@ -190,4 +200,6 @@ class Subscription:
     )
     def generation(self, info: Info, key: Key) -> AsyncGenerator[Any, None]:
         with info.context.noting_refusals():
-            return _chunks(info.context.gateway.resumable.attach(_own(key), info.context.caller))
+            return _chunks(
+                info, info.context.gateway.resumable.attach(_own(key), info.context.caller)
+            )

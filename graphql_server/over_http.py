@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,18 +11,12 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from torchberry.api.errors import ErrorCode, Failure, RequestError, TooLarge, bad_input
-from torchberry.gateway.asgi import body_type, while_connected
+from torchberry.gateway.asgi import body_type, read_body, send_body, while_connected
+from torchberry.gateway.shares import Hold
 from torchberry.graphql_server.errors import Refused, format_failure, format_problem
-from torchberry.graphql_server.execution import (
-    Operation,
-    Result,
-    Run,
-    decode_json,
-    encode_json,
-    prepare,
-    read_operation,
-)
+from torchberry.graphql_server.execution import Operation, Run, decode_json, prepare, read_operation
 from torchberry.graphql_server.operations import Context
+from torchberry.graphql_server.replies import deliver, encode_json
 
 HEARTBEAT_SECONDS = 5.0
 JSON, GRAPHQL_JSON = "application/json", "application/graphql-response+json"
@@ -41,31 +34,32 @@ STATUSES = {
 @dataclass(frozen=True)
 class _Framing:
     content_type: str
-    opening: str
-    frame: Callable[[Result], str]
-    heartbeat: str
-    closing: str
-
-
-def _part(body: Result) -> str:
-    # A part ends with the next boundary, so that a client can use it without waiting for more.
-    return f"\r\nContent-Type: application/json\r\n\r\n{encode_json(body)}\r\n--graphql"
+    opening: bytes
+    before: bytes
+    after: bytes
+    """These two stand round each result."""
+    heartbeat: bytes
+    closing: bytes
 
 
 # Lines end in LF, since urql reads no event whose lines end in CRLF.
 SSE = _Framing(
     "text/event-stream; charset=utf-8",
-    ":\n\n",
-    lambda result: f"event: next\ndata: {encode_json(result)}\n\n",
-    ":\n\n",
-    "event: complete\ndata:\n\n",
+    opening=b":\n\n",
+    before=b"event: next\ndata: ",
+    after=b"\n\n",
+    heartbeat=b":\n\n",
+    closing=b"event: complete\ndata:\n\n",
 )
+# A part ends with the next boundary, so that a client can use it without waiting for more.
+PART, BOUNDARY = b"\r\nContent-Type: application/json\r\n\r\n", b"\r\n--graphql"
 MULTIPART = _Framing(
     'multipart/mixed; boundary="graphql"; subscriptionSpec="1.0"',
-    f"\r\n--graphql{_part({})}",
-    lambda result: _part({"payload": result}),
-    _part({}),
-    "--\r\n",
+    opening=BOUNDARY + PART + b"{}" + BOUNDARY,
+    before=PART + b'{"payload":',
+    after=b"}" + BOUNDARY,
+    heartbeat=PART + b"{}" + BOUNDARY,
+    closing=b"--\r\n",
 )
 
 
@@ -97,21 +91,22 @@ class OverHTTP:
         ):
             await RedirectResponse("./")(scope, receive, send)
             return
-        try:
-            context = await self._context.signed_in(request.headers.get("authorization"))
-            with context.noting_refusals():
-                operation = await _read(request)
-        except ClientDisconnect:
-            return
-        except RequestError as problem:
-            await _refuse(request, problem)(scope, receive, send)
-            return
-        context = replace(context, by_get=request.method != "POST")
-        with contextlib.suppress(ClientDisconnect):
+        with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as stack:
+            try:
+                context = await self._context.signed_in(request.headers.get("authorization"))
+                with context.noting_refusals():
+                    hold = stack.enter_context(context.gateway.shares.operation(context.caller))
+                    operation = await _read(request, hold)
+            except RequestError as problem:
+                await _refuse(request, problem)(scope, receive, send)
+                return
+            context = replace(context, by_get=request.method != "POST")
             await while_connected(receive, _answer(request, send, operation, context))
 
 
-async def _read(request: Request) -> Operation:
+async def _read(request: Request, hold: Hold) -> Operation:
+    body = await read_body(request, hold)
+    await hold.share.turn()
     if request.method != "POST":
         fields: dict[str, Any] = {name: text for name, text in request.query_params.items() if text}
         for name in fields.keys() & {"variables", "extensions"}:
@@ -120,7 +115,7 @@ async def _read(request: Request) -> Operation:
     # A form or a page of another origin cannot send this type without asking first.
     if body_type(request) != JSON:
         raise bad_input(None, f"The Content-Type of a POST must be {JSON}.")
-    return read_operation(decode_json(await request.body()))
+    return read_operation(decode_json(body))
 
 
 async def _answer(request: Request, send: Send, operation: Operation, context: Context) -> None:
@@ -135,7 +130,7 @@ async def _answer(request: Request, send: Send, operation: Operation, context: C
             response = refusal(405, Failure(ErrorCode.BAD_USER_INPUT, message))
             response.headers["Allow"] = "POST"
         elif framing and (subscribes or not accepted.keys() & {JSON, GRAPHQL_JSON}):
-            return await _stream(send, framing, run)
+            return await _stream(send, framing, run, context)
         elif subscribes:
             raise bad_input(
                 None,
@@ -143,13 +138,12 @@ async def _answer(request: Request, send: Send, operation: Operation, context: C
                 ' or multipart/mixed;subscriptionSpec="1.0".',
             )
         else:
-            response = Response(
-                encode_json(await run.result()), 200, UNCACHED, _json_type(accepted)
-            )
+            return await _whole(send, _json_type(accepted), run, context)
     except Refused as problem:
         result = {"errors": format_problem(problem)}
         if framing and not accepted.keys() & {JSON, GRAPHQL_JSON}:
-            body = framing.opening + framing.frame(result) + framing.closing
+            body = framing.before + encode_json(result).encode() + framing.after
+            body = framing.opening + body + framing.closing
             response = Response(body, 200, UNCACHED, framing.content_type)
         else:
             status = 400 if _json_type(accepted) == GRAPHQL_JSON else 200
@@ -182,24 +176,50 @@ def _framing(accepted: dict[str, str]) -> _Framing | None:
     return SSE if "text/event-stream" in accepted else None
 
 
-async def _stream(send: Send, framing: _Framing, run: Run) -> None:
-    async def write(text: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+async def _whole(send: Send, media_type: str, run: Run, context: Context) -> None:
+    async def write(pieces: list[bytes]) -> None:
+        length = str(sum(map(len, pieces)))
+        await _start(send, {"Content-Type": media_type, "Content-Length": length})
+        await _write(send, pieces, more=False)
+
+    await deliver(await run.result(), context, write)
+
+
+async def _stream(send: Send, framing: _Framing, run: Run, context: Context) -> None:
+    writing = asyncio.Lock()
+
+    async def write(pieces: list[bytes]) -> None:
+        pieces[0] = framing.before + pieces[0]
+        pieces[-1] += framing.after
+        async with writing:
+            await _write(send, pieces)
 
     async def beat() -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            await write(framing.heartbeat)
+            async with writing:
+                await send_body(send, framing.heartbeat)
 
-    headers = UNCACHED | {"Content-Type": framing.content_type, "X-Accel-Buffering": "no"}
-    raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": raw})
-    await write(framing.opening)
+    await _start(send, {"Content-Type": framing.content_type, "X-Accel-Buffering": "no"})
+    await send_body(send, framing.opening)
     beating = asyncio.create_task(beat())
     try:
         async with contextlib.aclosing(run.results()) as results:
             async for result in results:
-                await write(framing.frame(result))
+                if not await deliver(result, context, write):
+                    break
     finally:
         beating.cancel()
-    await write(framing.closing, more=False)
+    await send_body(send, framing.closing, more=False)
+
+
+async def _start(send: Send, headers: dict[str, str]) -> None:
+    raw = [(name.lower().encode(), value.encode()) for name, value in (UNCACHED | headers).items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+
+async def _write(send: Send, pieces: list[bytes], more: bool = True) -> None:
+    for piece in pieces[:-1]:
+        await send_body(send, piece)
+        await asyncio.sleep(0)
+    await send_body(send, pieces[-1], more)

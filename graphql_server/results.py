@@ -1,7 +1,5 @@
 """The schema's output types. They only describe: the values are the gateway's own objects."""
 
-import asyncio
-from collections.abc import AsyncIterator
 from typing import Any
 
 import strawberry
@@ -13,8 +11,6 @@ from torchberry.gateway import gateway
 from torchberry.graphql_server.enums import ErrorCode, FinishReason, Status
 from torchberry.graphql_server.errors import message_of
 from torchberry.graphql_server.scalars import Base64, UInt64
-
-TOKENS_PER_TURN = 256
 
 
 def field(description: str) -> Any:
@@ -41,25 +37,6 @@ class TokenType:
     @staticmethod
     def bytes(root: events.Token) -> Base64:
         return Base64(root.data)
-
-
-def _tokens(root: Any) -> Any:
-    tokens = root.tokens
-    rich = tokens and (tokens[0].alternatives or tokens[0].logits)
-    per_turn = TOKENS_PER_TURN // (16 if rich else 1)
-    return tokens if len(tokens) <= per_turn else _in_turns(list(tokens), per_turn)
-
-
-async def _in_turns(tokens: list[events.Token], per_turn: int) -> AsyncIterator[events.Token]:
-    """Writing out a long list takes seconds, in which other clients' streams must flow."""
-    for count, token in enumerate(tokens, 1):
-        yield token
-        if count % per_turn == 0:
-            await asyncio.sleep(0)
-
-
-def tokens_field(description: str) -> Any:
-    return strawberry.field(resolver=_tokens, graphql_type=list[TokenType], description=description)
 
 
 @strawberry.type(name="Usage", description="What a generation has read and written.")
@@ -96,7 +73,7 @@ class ChoiceType:
     text: str = field("Its text.")
     reasoning: str | None = field("What a reasoning model wrote between its thinking markers.")
     tool_calls: list[ToolCallType] = field("Its calls, in order. They are no part of `text`.")
-    tokens: list[TokenType] = tokens_field("All its tokens, those of a stop text included.")
+    tokens: list[TokenType] = field("All its tokens, those of a stop text included.")
     finish_reason: FinishReason | None = field("Null while it is being written.")
     seed: UInt64 | None = field("The seed that reproduces this choice.")
     score: float | None = field("A beam's final score.")
@@ -132,7 +109,7 @@ class GenerationChunk:
     index: int = field("Which choice.")
     offset: int = field("Where `delta` starts in the choice's text, in UTF-16 code units.")
     delta: str = field("The text since the last chunk.")
-    tokens: list[TokenType] = tokens_field("The tokens since the last chunk.")
+    tokens: list[TokenType] = field("The tokens since the last chunk.")
     text: str = field(
         "The choice's text so far. It is sent whole each time: long answers want `delta`."
     )
@@ -150,7 +127,7 @@ class GenerationChunk:
 
 @strawberry.type(description="The tokens of one prompt.")
 class TokensInfo:
-    tokens: list[TokenType] = tokens_field("In order.")
+    tokens: list[TokenType] = field("In order.")
 
     @strawberry.field(description="How many there are.")
     @staticmethod

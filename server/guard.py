@@ -1,20 +1,21 @@
 """Keeps out what a browser can be tricked into sending to a server on loopback."""
 
+import asyncio
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from torchberry.api.errors import ErrorCode, Failure, TooLarge
-from torchberry.api.limits import BODY_BYTES
+from torchberry.api import limits
+from torchberry.api.errors import ErrorCode, Failure, TooLarge, bad_input
 from torchberry.graphql_server.over_http import refusal
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 class Guard:
-    """Refuses foreign Host headers (DNS rebinding), other origins, and oversized bodies."""
+    """Refuses foreign Host headers (DNS rebinding), other origins, and large or stalled bodies."""
 
     def __init__(self, app: ASGIApp, host: str | None, allowed_origins: Collection[str]) -> None:
         """With no `host`, the server is reached by names that it cannot know."""
@@ -26,7 +27,8 @@ class Guard:
         headers = Headers(scope=scope)
         reason = self._why_refused(headers)
         if reason is None:
-            await self._app(scope, _limited(receive, headers), send)
+            is_http = scope["type"] == "http"
+            await self._app(scope, _limited(receive, headers) if is_http else receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": 1008})  # before accepting, this is a 403
         else:
@@ -63,15 +65,24 @@ def _host_name(host: str) -> str | None:
 
 
 def _limited(receive: Receive, headers: Headers) -> Receive:
-    announced, size = int(headers.get("content-length", 0)), 0
+    announced, size, more = int(headers.get("content-length", 0)), 0, True
 
     async def limited() -> Message:
-        nonlocal size
-        if announced <= BODY_BYTES:
-            message = await receive()
-            size += len(message.get("body", b""))
-            if size <= BODY_BYTES:
+        nonlocal size, more
+        if announced <= limits.BODY_BYTES:
+            message = await (_in_time(receive) if more else receive())
+            size, more = size + len(message.get("body", b"")), message.get("more_body", False)
+            if size <= limits.BODY_BYTES:
                 return message
-        raise TooLarge(f"The request is over {BODY_BYTES >> 20} MiB.")
+        raise TooLarge(f"The request is over {limits.BODY_BYTES >> 20} MiB.")
 
     return limited
+
+
+async def _in_time(receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout(limits.SILENCE_SECONDS):
+            return await receive()
+    except TimeoutError:
+        message = f"No more of the request's body came for {limits.SILENCE_SECONDS} seconds."
+        raise bad_input(None, message) from None

@@ -169,14 +169,14 @@ class _Service:
         settings = self._settings
         gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
         await _announce(gateway)
-        async with open_listeners(gateway, self._listeners) as lines:
+        async with open_listeners(gateway, self._listeners) as opened:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True
-            console.print("\n".join(lines), style="bold green")
+            console.print("\n".join(opened.lines), style="bold green")
             try:
                 await self._drain.wait()
-                await _until_one_ends(gateway.drain(), asyncio.sleep(settings.drain_seconds))
+                await _until_one_ends(opened.drain(), asyncio.sleep(settings.drain_seconds))
             finally:
                 gateway.close()
                 await asyncio.sleep(FLUSH_SECONDS)

@@ -2,24 +2,24 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
-from collections.abc import AsyncIterator, Iterator
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 
 import grpc
-import uvicorn
 
-from torchberry.api.limits import BODY_BYTES
 from torchberry.cli.ports import bracketed, is_loopback, listen
+from torchberry.cli.serve.connections import GRACE_SECONDS, HttpServer
 from torchberry.cli.terminal import CommandError
 from torchberry.compat.grpc_server import grpc_server
 from torchberry.gateway.gateway import Gateway
 from torchberry.graphql_server.operations import CurrentSchema
 from torchberry.server.app import create_app
 
-GRACE_SECONDS = 2
-HEADER_BYTES = 128 << 10
+POLL_SECONDS = 0.05
+SWITCH_SECONDS = 0.001
+"""After each system call, the event loop waits so long for the GIL of a busy thread."""
 
 
 @dataclass(frozen=True)
@@ -32,35 +32,37 @@ class Listeners:
     app_schema: CurrentSchema | None = None
 
 
+@dataclass(frozen=True)
+class OpenListeners:
+    lines: list[str]
+    """They say where it listens."""
+    drain: Callable[[], Coroutine[None, None, None]]
+    """Refuses new requests, and returns when clients have the answers to the others."""
+
+
 @contextlib.asynccontextmanager
-async def open_listeners(gateway: Gateway, listeners: Listeners) -> AsyncIterator[list[str]]:
-    """Gives the lines that say where they are. Close the gateway before leaving the block."""
+async def open_listeners(gateway: Gateway, listeners: Listeners) -> AsyncIterator[OpenListeners]:
+    """Close the gateway before leaving the block."""
+
+    async def drain() -> None:
+        await gateway.drain()
+        while gateway.shares.operations or server.has_unsent_output:
+            await asyncio.sleep(POLL_SECONDS)
+
+    sys.setswitchinterval(SWITCH_SECONDS)
     own_name = listeners.host if is_loopback(listeners.host) else None
-    server = _HttpServer(
-        uvicorn.Config(
-            create_app(gateway, own_name, listeners.allowed_origins, listeners.app_schema),
-            # httptools drops the body of a request that offers `Upgrade: h2c`, as Java's do.
-            http="h11",
-            h11_max_incomplete_event_size=HEADER_BYTES,
-            lifespan="off",
-            log_level=logging.ERROR,
-            access_log=False,  # a GET's address holds its query
-            server_header=False,
-            proxy_headers=False,
-            ws_max_size=BODY_BYTES,
-            ws_per_message_deflate=False,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-            timeout_keep_alive=75,  # so that clients and proxies close an idle connection first
-        )
+    server = HttpServer(
+        create_app(gateway, own_name, listeners.allowed_origins, listeners.app_schema)
     )
     rpcs = grpc_server(gateway)
     grpc_address = _bind(rpcs, listeners)
     await rpcs.start()
-    serving = asyncio.create_task(server.serve([listeners.http]))
+    serving = asyncio.create_task(server.serve_on(listeners.http))
     try:
         http_address = _address(listeners.host, listeners.http.getsockname()[1])
         app = [f"App: http://{http_address}/app/graphql"] if listeners.app_schema else []
-        yield [f"gRPC: {grpc_address}", *app, f"Ready: http://{http_address}/graphql"]
+        lines = [f"gRPC: {grpc_address}", *app, f"Ready: http://{http_address}/graphql"]
+        yield OpenListeners(lines, drain)
     finally:
         server.should_exit = True
         await asyncio.gather(serving, rpcs.stop(GRACE_SECONDS))
@@ -83,9 +85,3 @@ def _bind(rpcs: grpc.aio.Server, listeners: Listeners) -> str:
 
 def _address(host: str, port: int) -> str:
     return f"{bracketed(host)}:{port}"
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the command handles them

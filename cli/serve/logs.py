@@ -1,5 +1,6 @@
 """Where the command's own logs go."""
 
+import contextlib
 import logging
 import sys
 from logging.handlers import RotatingFileHandler
@@ -11,7 +12,7 @@ LOG_BYTES, OLD_LOGS = 10 << 20, 3
 
 
 def open_logs(folder: Path, requests_to_stdout: bool) -> None:
-    events = _rotating(folder / "torchberry.log")
+    events = _LogFile(folder / "torchberry.log")
     events.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger("torchberry").handlers = [events, logging.StreamHandler()]
     logging.getLogger("torchberry").propagate = REQUEST_LOG.propagate = False
@@ -19,8 +20,32 @@ def open_logs(folder: Path, requests_to_stdout: bool) -> None:
     if requests_to_stdout:
         REQUEST_LOG.handlers = [logging.StreamHandler(sys.stdout)]
     else:
-        REQUEST_LOG.handlers = [_rotating(folder / "requests.log")]
+        REQUEST_LOG.handlers = [_LogFile(folder / "requests.log")]
 
 
-def _rotating(file: Path) -> logging.Handler:
-    return RotatingFileHandler(file, maxBytes=LOG_BYTES, backupCount=OLD_LOGS, encoding="utf-8")
+class _LogFile(RotatingFileHandler):
+    """While it cannot be written, as on a full disk, its lines are lost and it says so once."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file, maxBytes=LOG_BYTES, backupCount=OLD_LOGS, encoding="utf-8")
+        self._failing = self._failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._failed = False
+        super().emit(record)
+        self._failing = self._failed
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(problem := sys.exception(), OSError):
+            super().handleError(record)
+            return
+        self._failed = True
+        with contextlib.suppress(OSError):  # standard error may be on the same disk
+            if not self._failing:
+                told = f"Cannot write {self.baseFilename}: {problem.strerror}. Its lines are lost."
+                print(told, file=sys.stderr)
+        # Else its buffer would keep the lines, and fail again when the command ends.
+        stream, self.stream = self.stream, None  # type: ignore[assignment]
+        with contextlib.suppress(OSError):
+            if stream:
+                stream.close()

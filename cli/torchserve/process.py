@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from torchberry.gateway.backend import Address
 PACKAGE = Path(torchberry.__file__).parent
 FORMAT_1_IMPORTS = PACKAGE / "format_1"
 """Archives of format 1 import `handlers.handler`, which workers find there."""
+FULL_DISK_BYTES = 1 << 20
 TEMP_PATH_BYTES = 80
 """Workers' sockets live in the temporary folder, and a socket's whole path has some 100 bytes."""
 # The janitor's pipe closes when the command ends, even by `kill -9`. It then kills the JVM's
@@ -104,6 +106,12 @@ class TorchServe:
         told = [line.strip() for line in lines if "Error" in line or "Exception" in line]
         status = f"status {self._jvm and self._jvm.poll()}"
         return f"TorchServe ended: {told[-1] if told else status}."
+
+    def full_disks(self) -> list[str]:
+        """A sentence for each. With no room for its logs, TorchServe cannot say so itself."""
+        folders = dict.fromkeys([self.state, Path(tempfile.gettempdir())])
+        full = (folder for folder in folders if shutil.disk_usage(folder).free < FULL_DISK_BYTES)
+        return [f"The disk of {folder} is full." for folder in full]
 
     def last_logged(self, mark: str, log_offset: int) -> str | None:
         """The rest of the last line that has the mark."""

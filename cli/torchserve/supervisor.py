@@ -56,7 +56,16 @@ def _clear_away(torchserve: TorchServe) -> Registry:
 
 async def _start(torchserve: TorchServe, backend: Backend, registry: Registry) -> str | None:
     """Says what went wrong, if anything did."""
-    torchserve.start(registry)
+    try:
+        torchserve.start(registry)
+    except OSError as problem:
+        trouble: str | None = f"TorchServe could not be started: {problem}."
+    else:
+        trouble = await _await_start(torchserve, backend)
+    return trouble and " ".join([trouble, *torchserve.full_disks()])
+
+
+async def _await_start(torchserve: TorchServe, backend: Backend) -> str | None:
     deadline = time.monotonic() + START_SECONDS
     while not await backend.ping():
         if not torchserve.running:

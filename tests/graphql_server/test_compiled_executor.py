@@ -1,5 +1,6 @@
 """The compiled executor against graphql-core's own executor, on random selections."""
 
+import json
 import random
 
 import pytest
@@ -13,6 +14,8 @@ from torchberry.api.errors import ErrorCode, Failure
 from torchberry.api.events import Accepted, CallPart, Sampled, Started, Token
 from torchberry.api.requests import Completion
 from torchberry.gateway.generation import Generation
+from torchberry.gateway.pieces import json_parts
+from torchberry.graphql_server import compiled_executor
 from torchberry.graphql_server.compiled_executor import CompiledExecutor
 from torchberry.graphql_server.schema import executable
 
@@ -38,7 +41,7 @@ async def random_chunk(rng):
     generation.apply(Accepted(1))
     generation.apply(Started(0))
     alternatives = rng.choice([None, [], [Token(3, b"\xff", -2.0)]])
-    for count in range(rng.choice([1, 3, 20])):  # 20 with alternatives are written in turns
+    for count in range(rng.choice([1, 3, 20])):
         logprob = rng.choice([None, -0.5] * 10 + [float("nan")])
         token = Token(rng.choice([7] * 20 + [2**40, None]), b"a", logprob, alternatives)
         calls = [CallPart(0, None if count else "f", "{")]
@@ -58,7 +61,11 @@ async def written(kind, document, chunk):
         )
     except Exception as problem:
         return str(problem)
-    return repr(executor.build_response(data).formatted)
+    return b"".join(json_parts(executor.build_response(data).formatted, encode)).decode()
+
+
+def encode(value):
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 @pytest.mark.anyio
@@ -78,7 +85,21 @@ async def test_data_and_errors_are_those_of_the_long_way(monkeypatch):
         assert await written(CompiledExecutor, document, chunk) == right
         if "Cannot return null" in right or "cannot represent" in right:
             failed += 1
-        elif len(chunk.tokens) < 20:
+        else:
             assert not fallbacks
             plain += 1
     assert 10 < failed < 200 < plain
+
+
+@pytest.mark.anyio
+async def test_lists_that_are_written_in_runs_are_those_of_the_long_way(monkeypatch):
+    rng, compared = random.Random(1), 0
+    for _ in range(200):
+        monkeypatch.setattr(compiled_executor, "RUN_BYTES", rng.choice([0, 30, 300]))
+        selection, chunk = random_selection(rng, CHUNK), await random_chunk(rng)
+        document = parse(f"subscription ($yes: Boolean = true) {{ generation {selection} }}")
+        right = await written(Executor, document, chunk)
+        if right.startswith("{") and "errors" not in json.loads(right):
+            assert await written(CompiledExecutor, document, chunk) == right
+            compared += 1
+    assert compared > 100

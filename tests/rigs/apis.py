@@ -21,6 +21,7 @@ from torchberry.compat.grpc_server import grpc_server
 from torchberry.compat.routes import v1_routes
 from torchberry.gateway.gateway import CountedPrompt
 from torchberry.gateway.generation import Generation
+from torchberry.gateway.shares import Shares
 
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
@@ -86,6 +87,7 @@ class ListeningGateway:
     def __init__(self):
         self.requests, self.callers, self.refusal = [], [], None
         self.events, self.noted, self.cached_tokens = [], [], 0
+        self.shares = Shares()
 
     async def authenticate(self, authorization):
         if self.refusal:

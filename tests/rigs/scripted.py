@@ -6,17 +6,17 @@ import json
 import socket
 
 import httpx
-import uvicorn
 from msgspec.structs import replace
 from websockets.asyncio.client import connect
 
 from torchberry.api.errors import ErrorCode, error
 from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
-from torchberry.api.limits import BODY_BYTES
+from torchberry.cli.serve.connections import HttpServer
 from torchberry.gateway.auth import Identity
 from torchberry.gateway.gateway import Health
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import ResumableGenerations
+from torchberry.gateway.shares import Shares
 from torchberry.server.app import create_app
 
 
@@ -25,6 +25,7 @@ class ScriptedGateway:
         self.callers = {None: ""}
         """By their `Authorization`."""
         self.started, self.running, self.refusals = [], [], []
+        self.shares = Shares()
         self.resumable = ResumableGenerations(lambda *given: self.generate(*given))
 
     async def identify(self, authorization, needed):
@@ -43,7 +44,9 @@ class ScriptedGateway:
         self.started.append(generation)
         self.running.append(generation)
         try:
-            yield generation
+            with self.shares.holding(caller) as hold:
+                hold.pin(generation)
+                yield generation
         finally:
             self.running.remove(generation)
 
@@ -112,13 +115,10 @@ async def subscribe(connection, query, id="1", **variables):
 async def scripted_site(host="127.0.0.1", origins=(), gateway=None, app_schema=None):
     gateway = gateway or ScriptedGateway()
     app = create_app(gateway, host, origins, app_schema)
-    config = uvicorn.Config(
-        app, lifespan="off", log_config=None, ws_max_size=BODY_BYTES, timeout_graceful_shutdown=1
-    )
-    server = uvicorn.Server(config)
+    server = HttpServer(app)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(gateway, listener.getsockname()[1])
-        serving = asyncio.create_task(server.serve([listener]))
+        serving = asyncio.create_task(server.serve_on(listener))
         try:
             async with site.http:
                 yield site

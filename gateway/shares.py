@@ -1,0 +1,192 @@
+"""Each caller's share of this gateway's memory and time."""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torchberry.api.errors import bad_input
+from torchberry.api.limits import REPLY_BYTES
+from torchberry.gateway.auth import TOKEN_SUBJECT
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.quotas import limited
+
+T = TypeVar("T")
+BODY_COPIES = 8
+"""A body is held as it came, parsed, and encoded for a worker."""
+MIN_REST_SECONDS = 0.001
+THREADS = 2
+"""Each one that is busy takes the GIL from the event loop."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    operations: float
+    sockets: float
+    kept_bytes: int
+    """Requests, and their results until these have been read."""
+    reply_bytes: int
+    """Replies that are encoded, and not yet read."""
+    takes_turns: bool
+
+
+BROWSER_BOUNDS = Bounds(128, 32, 96 << 20, REPLY_BYTES, takes_turns=True)
+SERVER_BOUNDS = Bounds(math.inf, math.inf, 3 << 30, 1 << 30, takes_turns=False)
+"""The holder of an API key, like the one caller of an open server, may stand for many users."""
+
+_current: contextvars.ContextVar["Hold | None"] = contextvars.ContextVar("hold", default=None)
+_threads = ThreadPoolExecutor(THREADS, "slow work")
+
+
+class _Turns:
+    """One at a time, and each is followed by a rest that is as long as it was."""
+
+    def __init__(self, share: "Share") -> None:
+        self._share = share
+        """So that a caller who hangs up and comes back meets the same turns."""
+        self._lock = asyncio.Lock()
+
+    async def begin(self) -> Callable[..., None]:
+        """Returns the function that ends it."""
+        await self._lock.acquire()
+        began = time.monotonic()
+
+        def end(*_: object) -> None:
+            if (took := time.monotonic() - began) < MIN_REST_SECONDS:
+                self._lock.release()
+            else:
+                asyncio.get_running_loop().call_later(took, self._release)
+
+        return end
+
+    def _release(self) -> None:
+        self._lock.release()
+
+
+class Share:
+    def __init__(self, caller: str) -> None:
+        self.caller = caller
+        self.bounds = BROWSER_BOUNDS if caller.startswith(TOKEN_SUBJECT) else SERVER_BOUNDS
+        self.operations = self.sockets = self.kept_bytes = self.reply_bytes = 0
+        self.pins: Counter[Generation] = Counter()
+        self._on_loop, self._on_thread = _Turns(self), _Turns(self)
+
+    async def turn(self) -> None:
+        """Await it before slow work on the event loop. The turn lasts until the task next waits."""
+        if self.bounds.takes_turns:
+            asyncio.get_running_loop().call_soon(await self._on_loop.begin())
+        else:
+            await asyncio.sleep(0)
+
+    async def on_thread(self, work: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        if not self.bounds.takes_turns:
+            return await loop.run_in_executor(_threads, work)
+        end = await self._on_thread.begin()
+        working = loop.run_in_executor(_threads, work)
+        working.add_done_callback(end)
+        return await asyncio.shield(working)  # a thread works on when its client has left
+
+    @contextlib.contextmanager
+    def socket(self) -> Iterator[None]:
+        if self.sockets >= self.bounds.sockets:
+            raise limited(f"You are at your limit of {self.bounds.sockets} WebSockets.")
+        self.sockets += 1
+        try:
+            yield
+        finally:
+            self.sockets -= 1
+
+
+class Hold:
+    """What one operation keeps of its caller's share, until the last of its users has left."""
+
+    def __init__(self, share: Share) -> None:
+        if share.operations >= share.bounds.operations:
+            raise limited(f"You are at your limit of {share.bounds.operations} requests at once.")
+        share.operations += 1
+        self.share = share
+        self.users = 0
+        self._bytes = 0
+        self._pins: set[Generation] = set()
+
+    def __enter__(self) -> "Hold":
+        self.users += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.users -= 1
+        if self.users:
+            return
+        share = self.share
+        share.operations -= 1
+        share.kept_bytes -= self._bytes
+        while self._pins:
+            share.pins[generation := self._pins.pop()] -= 1
+            if not share.pins[generation]:
+                share.kept_bytes -= generation.max_bytes
+                del share.pins[generation]
+
+    def keep(self, size: int) -> None:
+        self._take(size)
+        self._bytes += size
+
+    def keep_body(self, size: int) -> None:
+        self.keep(BODY_COPIES * size)
+
+    def pin(self, generation: Generation) -> None:
+        """It counts once, however many read it."""
+        if generation not in self.share.pins:
+            self._take(generation.max_bytes)
+        if generation not in self._pins:
+            self._pins.add(generation)
+            self.share.pins[generation] += 1
+
+    def _take(self, size: int) -> None:
+        share, own = self.share, self._bytes + sum(each.max_bytes for each in self._pins)
+        if share.kept_bytes + size <= (most := share.bounds.kept_bytes):
+            share.kept_bytes += size
+        elif own + size > most:
+            message = f"This request needs over {most >> 20} MiB of memory. Ask for less at once."
+            raise bad_input(None, message)
+        else:
+            raise limited(
+                f"Your open requests and unread answers may hold {most >> 20} MiB of memory."
+                " Read or cancel some."
+            )
+
+
+class Shares:
+    def __init__(self) -> None:
+        self._shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
+
+    @property
+    def operations(self) -> int:
+        return sum(share.operations for share in self._shares.values())
+
+    def of(self, caller: str) -> Share:
+        return self._shares.get(caller) or self._shares.setdefault(caller, Share(caller))
+
+    @contextlib.contextmanager
+    def operation(self, caller: str) -> Iterator[Hold]:
+        """For an API, from before it reads a request until its client has read the answer."""
+        with Hold(self.of(caller)) as hold:
+            token = _current.set(hold)
+            try:
+                yield hold
+            finally:
+                _current.reset(token)
+
+    def holding(self, caller: str) -> Hold:
+        """That of the operation which is running, or else a new one. Enter it at once."""
+        hold = _current.get()
+        return (
+            hold if hold and hold.users and hold.share.caller == caller else Hold(self.of(caller))
+        )
