@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from msgspec.structs import replace
+
+from torchberry.api import limits
 from torchberry.api.checks import check_texts
 from torchberry.api.errors import ErrorCode, Failure, RequestError, as_failure, bad_input, error
 from torchberry.api.events import FinishReason
@@ -15,6 +18,8 @@ from torchberry.gateway.generation import Generation
 KEY_CHARACTERS = range(16, 129)
 GRACE_SECONDS = 30.0
 RETENTION_SECONDS = 300.0
+SEEDS = 2**53 - limits.CHOICES
+"""Below 2^53, JavaScript holds every choice's seed exactly."""
 MAX_BYTES = 256 << 20
 ENTRY_BYTES, CHOICE_BYTES, TOKEN_BYTES = 4096, 1024, 256
 
@@ -23,7 +28,7 @@ Start = Callable[[Generate, str], contextlib.AbstractAsyncContextManager[Generat
 
 
 @dataclass(eq=False)
-class _Entry:
+class Entry:
     caller: str
     key: str
     fingerprint: bytes | None = None
@@ -33,13 +38,27 @@ class _Entry:
     outcome: Generation | Failure | None = None
     stop_reason: FinishReason | None = None
     readers: int = 0
+    runs_here: bool = True
+    """False while it is a copy of another gateway's, which alone may stop it."""
     timer: asyncio.TimerHandle | None = None
     """The grace period while it runs, and then the retention."""
 
     def stop(self, reason: FinishReason) -> None:
         self.stop_reason = self.stop_reason or reason
-        if isinstance(self.outcome, Generation):
+        if self.runs_here and isinstance(self.outcome, Generation):
             self.outcome.stop(reason)
+
+    def admit(self, generation: Generation) -> None:
+        generation.key, self.outcome = self.key, generation
+        self.admitted.set()
+        if self.stop_reason:
+            self.stop(self.stop_reason)
+
+    def fail(self, failure: Failure) -> None:
+        if isinstance(self.outcome, Generation):
+            self.outcome.apply(failure)
+        self.outcome = failure
+        self.admitted.set()
 
     def set_timer(self, timer: asyncio.TimerHandle | None) -> None:
         if self.timer:
@@ -51,7 +70,7 @@ class _Entry:
 class _Shelf:
     """One caller's entries that no longer run, with their sizes, oldest first."""
 
-    sizes: dict[_Entry, int] = field(default_factory=dict)
+    sizes: dict[Entry, int] = field(default_factory=dict)
     total: int = 0
 
 
@@ -65,7 +84,7 @@ class ResumableGenerations:
     ) -> None:
         self._start = start
         self._grace_seconds, self._retention_seconds = grace_seconds, retention_seconds
-        self._entries: dict[tuple[str, str], _Entry] = {}
+        self._entries: dict[tuple[str, str], Entry] = {}
         self._shelves: dict[str, _Shelf] = {}
         self._room = max_bytes
 
@@ -75,27 +94,18 @@ class ResumableGenerations:
         """Starts it, or attaches to it. With no key, leaving the block cancels it."""
         if key is None:
             return self._start(request, caller)
-        _check_key(key)
+        check_key(key)
         fingerprint = blake2b(repr(request).encode(), digest_size=16).digest()
-        entry = self._entries.get((caller, key))
-        if entry is None or entry.fingerprint is None:
-            stop_reason = entry.stop_reason if entry else None
-            if entry:
-                self._forget(entry)
-            entry = self._entries[caller, key] = _Entry(caller, key, fingerprint)
-            entry.stop_reason = stop_reason
-            entry.holder = asyncio.create_task(self._hold(entry, request))
-            self._watch(entry)
+        entry = self._bound(key, caller)
+        if entry is None:
+            entry = self._begin(key, caller, fingerprint, _seeded(request, key, caller))
         elif entry.fingerprint != fingerprint:
-            message = "This `key` belongs to another input. Choose a new one for each request."
-            raise error(ErrorCode.KEY_CONFLICT, message, "key")
+            raise conflict()
         return self._reading(entry)
 
     def attach(self, key: str, caller: str) -> contextlib.AbstractAsyncContextManager[Generation]:
-        entry = self._entries.get((caller, key))
-        if entry is None or entry.fingerprint is None:
-            message = "No generation has this `key`. It never began, or is no longer kept."
-            raise error(ErrorCode.GENERATION_NOT_FOUND, message, "key")
+        if not (entry := self._bound(key, caller)):
+            raise not_found()
         return self._reading(entry)
 
     async def find(self, key: str, caller: str) -> Generation | None:
@@ -106,15 +116,35 @@ class ResumableGenerations:
         return None
 
     async def cancel(self, key: str, caller: str) -> Generation | None:
-        _check_key(key)
+        check_key(key)
+        self._cancel_here(key, caller)
+        return await self.find(key, caller)
+
+    async def hand_over(self) -> None:
+        """Leaves what still runs to other gateways. With no store there are none."""
+
+    def _bound(self, key: str, caller: str) -> Entry | None:
+        entry = self._entries.get((caller, key))
+        return entry if entry and entry.fingerprint else None
+
+    def _begin(self, key: str, caller: str, fingerprint: bytes, request: Generate | None) -> Entry:
+        entry = Entry(caller, key, fingerprint)
+        if cancellation := self._entries.get((caller, key)):
+            entry.stop_reason = cancellation.stop_reason
+            self._forget(cancellation)
+        self._entries[caller, key] = entry
+        entry.holder = asyncio.create_task(self._hold(entry, request))
+        self._watch(entry)
+        return entry
+
+    def _cancel_here(self, key: str, caller: str) -> None:
         if entry := self._entries.get((caller, key)):
             entry.stop(FinishReason.CANCELLED)
         else:
             self._remember_cancellation(key, caller)
-        return await self.find(key, caller)
 
     @contextlib.asynccontextmanager
-    async def _reading(self, entry: _Entry) -> AsyncIterator[Generation]:
+    async def _reading(self, entry: Entry) -> AsyncIterator[Generation]:
         entry.readers += 1
         self._watch(entry)
         try:
@@ -127,28 +157,36 @@ class ResumableGenerations:
             entry.readers -= 1
             self._watch(entry)
 
-    def _watch(self, entry: _Entry) -> None:
+    def _watch(self, entry: Entry) -> None:
         if entry.holder and entry.readers:
             entry.set_timer(None)
         elif entry.holder:
             later = asyncio.get_running_loop().call_later
             entry.set_timer(later(self._grace_seconds, entry.stop, FinishReason.ABANDONED))
 
-    async def _hold(self, entry: _Entry, request: Generate) -> None:
+    async def _serve(self, entry: Entry, request: Generate | None) -> bool:
+        """Returns at the generation's end, with whether this gateway is to keep the result."""
+        assert request
+        await self._run(entry, self._start(request, entry.caller))
+        return True
+
+    async def _run(
+        self, entry: Entry, started: contextlib.AbstractAsyncContextManager[Generation]
+    ) -> None:
+        async with started as generation:
+            # If it is stopped already, nothing is awaited, and so the work never reaches a worker.
+            entry.admit(generation)
+            with contextlib.suppress(RequestError):
+                await generation.result()
+
+    async def _hold(self, entry: Entry, request: Generate | None) -> None:
+        is_kept = False
         try:
-            async with self._start(request, entry.caller) as generation:
-                generation.key, entry.outcome = entry.key, generation
-                entry.admitted.set()
-                # Nothing is awaited before the block is left, so such work never reaches a worker.
-                if entry.stop_reason:
-                    generation.stop(entry.stop_reason)
-                with contextlib.suppress(RequestError):
-                    await generation.result()
+            is_kept = await self._serve(entry, request)
         except Exception as problem:
-            entry.outcome = as_failure(problem)
-            entry.admitted.set()
+            entry.fail(as_failure(problem))
         entry.holder = None
-        if isinstance(entry.outcome, Generation) and not entry.outcome.refused:
+        if is_kept and isinstance(entry.outcome, Generation) and not entry.outcome.refused:
             self._keep(entry, _size_of(entry.outcome))
             return
         self._forget(entry)
@@ -156,10 +194,10 @@ class ResumableGenerations:
             self._remember_cancellation(entry.key, entry.caller)
 
     def _remember_cancellation(self, key: str, caller: str) -> None:
-        entry = self._entries[caller, key] = _Entry(caller, key, stop_reason=FinishReason.CANCELLED)
+        entry = self._entries[caller, key] = Entry(caller, key, stop_reason=FinishReason.CANCELLED)
         self._keep(entry, ENTRY_BYTES)
 
-    def _keep(self, entry: _Entry, size: int) -> None:
+    def _keep(self, entry: Entry, size: int) -> None:
         later = asyncio.get_running_loop().call_later
         entry.set_timer(later(self._retention_seconds, self._forget, entry))
         shelf = self._shelves.setdefault(entry.caller, _Shelf())
@@ -171,7 +209,7 @@ class ResumableGenerations:
             fullest = max(self._shelves.values(), key=lambda shelf: shelf.total)
             self._forget(next(iter(fullest.sizes)))
 
-    def _forget(self, entry: _Entry) -> None:
+    def _forget(self, entry: Entry) -> None:
         entry.set_timer(None)
         del self._entries[entry.caller, entry.key]
         if shelf := self._shelves.get(entry.caller):
@@ -182,7 +220,26 @@ class ResumableGenerations:
                 del self._shelves[entry.caller]
 
 
-def _check_key(key: str) -> None:
+def conflict() -> RequestError:
+    message = "This `key` belongs to another input. Choose a new one for each request."
+    return error(ErrorCode.KEY_CONFLICT, message, "key")
+
+
+def not_found() -> RequestError:
+    message = "No generation has this `key`. It never began, or is no longer kept."
+    return error(ErrorCode.GENERATION_NOT_FOUND, message, "key")
+
+
+def _seeded(request: Generate, key: str, caller: str) -> Generate:
+    """The key gives the seed, so a generation that has to start again writes the same text."""
+    if request.controls.seed:
+        return request
+    digest = blake2b(repr((caller, key)).encode(), digest_size=8).digest()
+    seed = int.from_bytes(digest) % SEEDS
+    return replace(request, controls=replace(request.controls, seed=[seed]))
+
+
+def check_key(key: str) -> None:
     if len(key) not in KEY_CHARACTERS:
         least, most = KEY_CHARACTERS[0], KEY_CHARACTERS[-1]
         message = f"`key` takes {least} to {most} characters, not {len(key)}. Use a random UUID."

@@ -14,6 +14,9 @@ class SoftPrompts:
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._store = CallerStore(max_bytes)
 
+    async def share(self, caller: str, model: str, prompts: list[SoftPrompt]) -> None:
+        """Trades them with other gateways, before `resolve`. With no store there are none."""
+
     def resolve(self, caller: str, model: str, prompts: list[SoftPrompt]) -> list[SoftPrompt]:
         """Returns each with both its vectors and its id. `model` names the version too."""
         resolved = [self._resolve(caller, model, prompt) for prompt in prompts]
@@ -21,11 +24,14 @@ class SoftPrompts:
         check_size(sum(len(prompt.embeddings or b"") for prompt in resolved), "soft_prompts")
         return resolved
 
+    def _id(self, model: str, prompt: SoftPrompt) -> int:
+        if prompt.id is not None:
+            return prompt.id
+        data = f"{model}\0".encode() + (prompt.embeddings or b"")
+        return int.from_bytes(blake2b(data, digest_size=8).digest()) or 1
+
     def _resolve(self, caller: str, model: str, prompt: SoftPrompt) -> SoftPrompt:
-        id, vectors = prompt.id, prompt.embeddings
-        if id is None:
-            digest = blake2b(f"{model}\0".encode() + (vectors or b""), digest_size=8).digest()
-            id = int.from_bytes(digest) or 1
+        id, vectors = self._id(model, prompt), prompt.embeddings
         if vectors is not None:
             self._store.add(caller, (model, id), vectors)
         elif (vectors := self._store.get(caller, (model, id))) is None:

@@ -1,0 +1,93 @@
+"""The connection to the store. While the store is down, calls fail at once instead of waiting."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from hashlib import blake2b, sha1
+from typing import Any
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.exceptions import NoScriptError, RedisError
+
+CALL_SECONDS = 1.0
+PROBE_SECONDS = 1.0
+MAX_CONNECTIONS = 16
+CLOCK = """local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+"""
+"""Begins every script. Times are the store's, in milliseconds, as gateways' clocks may differ."""
+# A store that is full, or is a replica, still answers PING.
+PROBE = "return redis.call('SET', KEYS[1], now, 'PX', 1000)"
+
+log = logging.getLogger("torchberry")
+Argument = bytes | str | int | float
+
+
+class StoreDown(Exception):
+    pass
+
+
+def key_for(kind: str, *names: str) -> str:
+    """Callers choose these names, so they are hashed to one length and kept out of listings."""
+    return f"torchberry:1:{kind}:{blake2b(repr(names).encode(), digest_size=16).hexdigest()}"
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        """It raises ValueError for a malformed address, and connects only when it is used."""
+        pool = BlockingConnectionPool.from_url(url, max_connections=MAX_CONNECTIONS, protocol=2)
+        self._redis = Redis.from_pool(pool)
+        self._probing: asyncio.Task[None] | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self._probing is None
+
+    async def check(self) -> None:
+        """So that the log names a store that is down before any request meets it."""
+        with contextlib.suppress(StoreDown):
+            await self.run(PROBE, [key_for("probe")], [])
+
+    async def run(self, script: str, keys: Sequence[str], arguments: Sequence[Argument]) -> Any:
+        """Runs a Lua script. After `StoreDown` it may have run, or not."""
+        if self._probing:
+            raise StoreDown
+        try:
+            return await self._in_time(script, keys, arguments)
+        except (RedisError, OSError) as problem:
+            if not self._probing:
+                log.warning(
+                    "The store is down, so this gateway keeps keys, soft prompts and limits by"
+                    " itself until it is back: %s",
+                    str(problem) or f"No answer in {CALL_SECONDS:g} s.",
+                )
+                self._probing = asyncio.create_task(self._probe())
+            raise StoreDown from None
+
+    async def aclose(self) -> None:
+        if self._probing:
+            self._probing.cancel()
+        await self._redis.aclose()
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            try:
+                await self._in_time(PROBE, [key_for("probe")], [])
+            except (RedisError, OSError):
+                continue
+            log.warning("The store is back.")
+            self._probing = None
+            return
+
+    async def _in_time(self, script: str, keys: Sequence[str], values: Sequence[Argument]) -> Any:
+        async with asyncio.timeout(CALL_SECONDS):
+            return await self._evaluate(CLOCK + script, len(keys), *keys, *values)
+
+    async def _evaluate(self, script: str, *arguments: Any) -> Any:
+        digest = sha1(script.encode(), usedforsecurity=False).hexdigest()
+        try:
+            return await self._redis.evalsha(digest, *arguments)
+        except NoScriptError:
+            return await self._redis.eval(script, *arguments)

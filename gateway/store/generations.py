@@ -1,0 +1,137 @@
+"""Keyed generations that any gateway can read, cancel, or carry on when theirs has gone."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from torchberry.api.errors import ErrorCode, Failure, RequestError
+from torchberry.api.events import FinishReason
+from torchberry.api.requests import Generate
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.resumable import (
+    RETENTION_SECONDS,
+    Entry,
+    ResumableGenerations,
+    check_key,
+    conflict,
+    not_found,
+)
+from torchberry.gateway.store.connection import Store, key_for
+from torchberry.gateway.store.journal import Journal
+from torchberry.gateway.store.lease import Lease
+from torchberry.gateway.store.records import Action, Command, Records
+
+WRITE_SECONDS, READ_SECONDS = 0.1, 0.05
+PARTING_SECONDS = 1.0
+"""WebSockets close sooner, and their clients connect again by themselves. Others then get this:"""
+HANDED_OVER = Failure(
+    ErrorCode.UNAVAILABLE, "The server is shutting down. Ask again with the same `key` to carry on."
+)
+
+Start = Callable[..., contextlib.AbstractAsyncContextManager[Generation]]
+"""`Gateway.generate`, with its journal."""
+
+
+class SharedGenerations(ResumableGenerations):
+    """Tokens reach their readers first and the store afterwards, so no stream waits for it."""
+
+    def __init__(self, start: Start, store: Store) -> None:
+        super().__init__(start)
+        self._start_with_journal = start
+        self._records = Records(store, RETENTION_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def attach(self, key: str, caller: str) -> AsyncIterator[Generation]:
+        if not self._bound(key, caller):
+            record = await self._records.send(Command(_key_for(key, caller), Action.LOOK))
+            if record and record.fingerprint and not self._bound(key, caller):
+                self._begin(key, caller, record.fingerprint, None)
+        async with super().attach(key, caller) as generation:
+            yield generation
+
+    async def cancel(self, key: str, caller: str) -> Generation | None:
+        check_key(key)
+        self._records.send(Command(_key_for(key, caller), Action.CANCEL))
+        self._cancel_here(key, caller)
+        with contextlib.suppress(RequestError):
+            async with self.attach(key, caller) as generation:
+                with contextlib.suppress(RequestError):
+                    await generation.result()  # the gateway that runs it says where it ends
+                return generation
+        return None
+
+    async def hand_over(self) -> None:
+        holders = {entry.holder: entry for entry in self._entries.values() if entry.holder}
+        for holder, entry in holders.items():
+            holder.cancel()
+            asyncio.get_running_loop().call_later(PARTING_SECONDS, entry.fail, HANDED_OVER)
+        await asyncio.gather(*holders, return_exceptions=True)
+        await self._records.all_sent()
+
+    async def _serve(self, entry: Entry, request: Generate | None) -> bool:
+        assert entry.fingerprint
+        lease = Lease(self._records, _key_for(entry.key, entry.caller), entry.fingerprint)
+        entry.runs_here = False
+        if not await self._follow(entry, lease, request):
+            return False
+        entry.runs_here, journal = True, lease.journal
+        writer = asyncio.create_task(self._keep_writing(entry, lease))
+        try:
+            request = journal.request or request
+            await self._run(entry, self._start_with_journal(request, entry.caller, journal))
+        finally:
+            writer.cancel()
+            lease.close(_last_action(journal))
+        return not lease.taken
+
+    async def _follow(self, entry: Entry, lease: Lease, request: Generate | None) -> bool:
+        """Copies it while it has a reader here. True once this gateway is to run it."""
+        journal = lease.journal
+        while True:
+            record = await lease.read(claim=bool(request and not journal.generation))
+            if record and record.fingerprint not in (None, entry.fingerprint):
+                raise conflict()
+            if record and record.cancelled:
+                entry.stop(FinishReason.CANCELLED)
+            if record and record.held:
+                return True
+            if not journal.is_over and (not record or record.vacant):
+                if not (request or journal.generation):
+                    raise not_found()
+                lease.taken = False
+                record = await lease.write()
+                if not record or record.held:
+                    return True
+            if journal.generation:
+                entry.admit(journal.generation)
+            if journal.is_over or not entry.readers:
+                return False
+            await _next_tick(READ_SECONDS)
+
+    async def _keep_writing(self, entry: Entry, lease: Lease) -> None:
+        reads = 0
+        while True:
+            await _next_tick(WRITE_SECONDS)
+            record = await lease.write()
+            if not record or record.fingerprint != entry.fingerprint:
+                continue
+            if record.cancelled:
+                entry.stop(FinishReason.CANCELLED)
+            if record.held and record.reads != reads:  # a reader elsewhere keeps it running too
+                reads = record.reads
+                self._watch(entry)
+
+
+def _key_for(key: str, caller: str) -> str:
+    return key_for("generation", caller, key)
+
+
+def _last_action(journal: Journal) -> Action:
+    if not journal.generation or journal.generation.refused:  # a refusal binds no key
+        return Action.DROP
+    return Action.END if journal.is_over else Action.RELEASE
+
+
+async def _next_tick(seconds: float) -> None:
+    """All generations wake together, and so share one call to the store."""
+    await asyncio.sleep(1.25 * seconds - (asyncio.get_running_loop().time() + seconds / 4) % seconds)

@@ -1,0 +1,165 @@
+"""A generation as a series of parts, from which another gateway builds the same generation."""
+
+import time
+
+import msgspec
+from msgspec.structs import replace
+
+from torchberry.api.errors import Failure
+from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.requests import Generate
+from torchberry.gateway.generation import Choice, Generation, Status
+
+STOPPED = (FinishReason.TIMEOUT, FinishReason.CANCELLED, FinishReason.ABANDONED)
+"""The gateway gives these, and no token carries them."""
+
+
+class _Opening(msgspec.Struct):
+    model: str
+    request: Generate
+    """With its model's version, its seed and its soft prompts' vectors."""
+    began: float
+
+
+class _Tail(msgspec.Struct, array_like=True):
+    """A choice from `start` on. Tails may overlap, so writing one twice does no harm."""
+
+    index: int
+    start: int
+    tokens: list[Token]
+    deltas: list[str]
+    asides: dict[int, Sampled]
+    finish_reason: FinishReason | None
+    held: str
+    score: float | None
+    stop_text: str | None
+    call_ids: list[str]
+    reasoning_tokens: int
+
+
+class _Part(msgspec.Struct, array_like=True):
+    opening: _Opening | None
+    prompt_tokens: int
+    cached_tokens: int | None
+    """None while it is queued."""
+    tails: list[_Tail]
+    end: Ended | Failure | None
+
+
+_decode = msgspec.msgpack.Decoder(_Part).decode
+
+
+class Journal:
+    def __init__(self, id: str) -> None:
+        self.id = id
+        """The same on every gateway."""
+        self.generation: Generation | None = None
+        self._opening: _Opening | None = None
+        self._written: dict[int, int] | None = None
+        """The count of each choice's tokens in the parts so far. None before the first."""
+        self._state: tuple[int, int | None] = (0, None)
+
+    @property
+    def is_over(self) -> bool:
+        return self.generation is not None and self.generation.status not in (
+            Status.QUEUED,
+            Status.RUNNING,
+        )
+
+    @property
+    def request(self) -> Generate | None:
+        """What carries it on, in the time that it has left."""
+        if not self._opening:
+            return None
+        request = self._opening.request
+        if seconds := request.controls.timeout_seconds:
+            left = min(seconds, max(1e-3, self._opening.began + seconds - time.time()))
+            return replace(request, controls=replace(request.controls, timeout_seconds=left))
+        return request
+
+    def open(self, model: str, request: Generate) -> Generation:
+        """The generation that has begun elsewhere, or else a new one."""
+        if not self.generation:
+            self.generation = Generation(model, request)
+            self._opening = _Opening(model, request, time.time())
+        return self.generation
+
+    def rewind(self) -> None:
+        """The next part is to hold everything."""
+        self._written = None
+
+    def next_part(self) -> bytes:
+        """All that is new since the last. Empty if nothing is."""
+        if not (generation := self.generation):
+            return b""
+        opening, written = (self._opening, {}) if self._written is None else (None, self._written)
+        usage, is_over = generation.usage, self.is_over
+        queued = generation.status is Status.QUEUED
+        state = usage.prompt_tokens, None if queued else usage.cached_tokens
+        tails = [
+            _tail(choice, written.get(choice.index, 0))
+            for choice in generation.choices
+            if is_over or len(choice.tokens) > written.get(choice.index, 0)
+        ]
+        if not (opening or tails or is_over) and state == self._state:
+            return b""
+        self._written = written | {tail.index: tail.start + len(tail.tokens) for tail in tails}
+        self._state = state
+        end = (generation.error or Ended()) if is_over else None
+        return msgspec.msgpack.encode(_Part(opening, *state, tails, end))
+
+    def apply(self, data: bytes) -> bool:
+        """False, with nothing changed, if a part before this one is missing."""
+        part = _decode(data)
+        if part.opening and not self._opening:
+            self._opening = part.opening
+            self.generation = Generation(part.opening.model, part.opening.request)
+        if not (generation := self.generation):
+            return False
+        if self.is_over:
+            return True
+        if any(tail.start > len(generation.choices[tail.index].tokens) for tail in part.tails):
+            return False
+        if part.prompt_tokens:
+            generation.apply(Accepted(part.prompt_tokens))
+        if part.cached_tokens is not None:
+            generation.apply(Started(part.cached_tokens))
+        for tail in part.tails:
+            _extend(generation, tail)
+        stops = [tail.finish_reason for tail in part.tails if tail.finish_reason in STOPPED]
+        if stops and stops[0]:
+            generation.stop(stops[0])
+        elif part.end is not None:
+            generation.apply(part.end)
+        return True
+
+
+def _tail(choice: Choice, start: int) -> _Tail:
+    places = range(start, len(choice.tokens)) if choice.asides else ()
+    return _Tail(
+        index=choice.index,
+        start=start,
+        tokens=choice.tokens[start:],
+        deltas=choice.deltas[start:],
+        asides={place: choice.asides[place] for place in places if place in choice.asides},
+        finish_reason=choice.finish_reason,
+        held=choice.held,
+        score=choice.score,
+        stop_text=choice.stop_text,
+        call_ids=choice.call_ids,
+        reasoning_tokens=choice.reasoning_tokens,
+    )
+
+
+def _extend(generation: Generation, tail: _Tail) -> None:
+    choice, end = generation.choices[tail.index], tail.start + len(tail.tokens)
+    for place in range(len(choice.tokens), end):
+        token, delta = tail.tokens[place - tail.start], tail.deltas[place - tail.start]
+        event = tail.asides.get(place) or Sampled(tail.index, token, delta)
+        if place == end - 1:
+            reason = None if tail.finish_reason in STOPPED else tail.finish_reason
+            event = replace(event, finish_reason=reason, held=tail.held)
+            event = replace(event, score=tail.score, stop_text=tail.stop_text)
+        generation.apply(event)
+    if len(choice.tokens) == end:
+        choice.call_ids, choice.reasoning_tokens = tail.call_ids, tail.reasoning_tokens

@@ -1,0 +1,68 @@
+"""One gateway's dealings with one record: it reads it, or holds its lease and writes it."""
+
+import asyncio
+import secrets
+
+from torchberry.gateway.store.journal import Journal
+from torchberry.gateway.store.records import Action, Command, Record, Records
+
+MAX_BYTES = 8 << 20
+"""A generation that outgrows this, as with `logits`, is left to its gateway alone."""
+
+
+class Lease:
+    """Its methods give None where the store is of no help, and the gateway must do without."""
+
+    def __init__(self, records: Records, key: str, fingerprint: bytes) -> None:
+        self.journal = Journal(key)
+        self.taken = False
+        """By another gateway, when the store last answered."""
+        self._records = records
+        self._command = Command(key, Action.LOOK, secrets.token_hex(8), fingerprint)
+        self._author, self._read = b"", 0
+        self._written = self._bytes = 0
+        self._is_sure = True
+        """The store has confirmed every part that the journal has given."""
+
+    async def read(self, claim: bool) -> Record | None:
+        action = Action.CLAIM if claim else Action.READ
+        command = self._command._replace(action=action, author=self._author, known=self._read)
+        record = await self._records.send(command)
+        if record and record.fingerprint == command.fingerprint:
+            self._author, self._read = record.holder or b"", record.part_count
+            if not all(map(self.journal.apply, record.parts)):
+                self._read = 0
+        return record
+
+    async def write(self) -> Record | None:
+        """Renews the lease, or takes it if it is vacant."""
+        if self.taken:
+            record = await self._records.send(self._command)
+        else:
+            record = await self._send_part(Action.WRITE)
+            if record and record.held:
+                self._written, self._is_sure = record.part_count, True
+        if record:
+            self.taken = not (record.held or record.vacant)
+        return record
+
+    def close(self, action: Action) -> None:
+        if action is Action.DROP:
+            self._records.send(self._command._replace(action=action))
+        elif not self.taken:
+            self._send_part(action)
+
+    def _send_part(self, action: Action) -> asyncio.Future[Record | None]:
+        if not self._is_sure and self._bytes <= MAX_BYTES:
+            self.journal.rewind()
+            self._written = self._bytes = 0
+        if self._bytes <= MAX_BYTES and self._records.is_up:
+            part, self._is_sure = self.journal.next_part(), False
+            self._bytes += len(part)
+            if self._bytes <= MAX_BYTES:
+                command = self._command._replace(action=action, known=self._written, part=part)
+                return self._records.send(command)
+            self.close(Action.DROP)
+        nothing: asyncio.Future[Record | None] = asyncio.get_running_loop().create_future()
+        nothing.set_result(None)
+        return nothing
