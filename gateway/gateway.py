@@ -13,7 +13,7 @@ from torchberry.api.errors import ErrorCode, Failure, RequestError
 from torchberry.api.events import Counted, Decoded, FinishReason, Token
 from torchberry.api.exchange import Load
 from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
-from torchberry.gateway.auth import Authenticator, Credentials
+from torchberry.gateway.auth import Access, Authenticator, Credentials, Identity
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.exchange_client import InFlight, Listener
 from torchberry.gateway.generation import Generation
@@ -69,11 +69,18 @@ class Gateway:
         self.resumable = ResumableGenerations(self.generate)
 
     async def authenticate(self, authorization: str | None) -> str:
-        """The caller behind an `Authorization` value. APIs ask once for each operation."""
+        """The caller, for an API that gives the free use of the models."""
+        return (await self.identify(authorization, Access.MODELS)).caller
+
+    async def identify(self, authorization: str | None, needed: Access) -> Identity:
+        """Who is behind an `Authorization` value. APIs ask once for each operation."""
+        identity = None
         try:
-            return await self._authenticator.identify(authorization)
+            identity = await self._authenticator.identify(authorization)
+            identity.require(needed)
+            return identity
         except RequestError:
-            with self._request_log.record("authenticate", None):
+            with self._request_log.record("authenticate", identity.caller if identity else None):
                 raise
 
     def note_refusal(self, problem: RequestError, caller: str | None) -> None:
@@ -86,13 +93,14 @@ class Gateway:
         loop = asyncio.get_running_loop()
         arrived = loop.time()
         request = replace(request, caller=caller)
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             kind = "chat" if isinstance(request, Chat) else "completion"
             record = stack.enter_context(self._request_log.record(kind, caller))
             link = await self._admit(record, request)
-            request = self._completed(request, link)
+            request = self._quotas.bounded(self._completed(request, link))
             generation = Generation(link.name, request)
-            stack.enter_context(self._quotas.generating(caller, generation))
+            facts = link.exchange_client.facts
+            await stack.enter_async_context(self._quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
             record.generation = generation
 
@@ -173,10 +181,12 @@ class Gateway:
     async def _looking_up(
         self, kind: str, request: Request, caller: str
     ) -> AsyncIterator[tuple[Lookup, InFlight]]:
-        with self._request_log.record(kind, caller) as record, self._quotas.looking_up(caller):
+        request = replace(request, caller=caller)
+        with self._request_log.record(kind, caller) as record:
             link, lookup = await self._admit(record, request), Lookup()
-            with self._running(record, link, request, lookup) as item:
-                yield lookup, item
+            async with self._quotas.looking_up(request):
+                with self._running(record, link, request, lookup) as item:
+                    yield lookup, item
 
     @contextlib.contextmanager
     def _running(
