@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Literal
 
 import jiter
 import msgspec
@@ -31,13 +32,14 @@ class ResponseFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         )
 
 
-def partial_value(text: str, is_whole: bool = False) -> object:
+def partial_value(text: str, is_whole: bool = False, open_strings: bool = True) -> object:
     """As much of a JSON value as a text that was cut short holds, or None. It only ever grows."""
     in_string = re.sub(r"\\.", "", text).count('"') % 2
     if not (is_whole or in_string):  # a number may yet go on
         text = re.sub(r"(?<![\w.+-])[\d.eE+-]++$", "", text)
+    mode: Literal["trailing-strings", "on"] = "trailing-strings" if open_strings else "on"
     try:
-        value = jiter.from_json(text.encode(), allow_inf_nan=False, partial_mode="trailing-strings")
+        value = jiter.from_json(text.encode(), allow_inf_nan=False, partial_mode=mode)
         return msgspec.json.decode(msgspec.json.encode(value))  # 1e999 becomes null, not Infinity
     except (ValueError, msgspec.DecodeError):
         return None

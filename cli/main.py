@@ -39,6 +39,9 @@ MODELS = {"rich_help_panel": "The engine"}
 
 Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535)]
+AppPath = Annotated[
+    Path | None, flag("app", "An app's own schema, for /app/graphql.", metavar="FILE")
+]
 MaxRunning = Annotated[int, flag("max-running", "Generations in a batch.", min=1, **MODELS)]
 MaxQueued = Annotated[int, flag("max-queued", "Generations that may wait.", min=0, **MODELS)]
 KvTokens = Annotated[
@@ -132,6 +135,7 @@ def serve(
     revision: Annotated[
         list[str] | None, flag("revision", "A hub model's branch, tag or commit. Repeatable too.")
     ] = None,
+    app_path: AppPath = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     grpc_port: Annotated[
@@ -237,7 +241,9 @@ def serve(
         from torchberry.gateway.quotas import Limits
 
         models = models or ([] if backends else [DEFAULT_MODEL])
-        credentials = Credentials(api_key or [], jwt_secret, jwks_url, jwt_audience, jwt_issuer)
+        credentials = Credentials(
+            api_key or [], jwt_secret, jwks_url, jwt_audience, jwt_issuer, serves_app=bool(app_path)
+        )
         server.serve(
             Settings(
                 models=sources_of(models, revision or [], name or []),
@@ -251,6 +257,7 @@ def serve(
                 drain_seconds=drain_seconds,
                 log_to_stdout=log_to_stdout,
                 backends=backends,
+                app=app_path,
                 torchserve=OwnTorchServe(
                     host=backend_host,
                     plaintext=backend_plaintext,
@@ -310,6 +317,27 @@ def archive(
         template = template_of(chat_template, replace_chat_template)
         engine, version = _engine_settings(context.params), version and version.strip()
         print(f"Wrote {write_mar(source, out, version, engine, template, force)}")
+
+
+@app.command()
+def schema(
+    app_path: AppPath = None,
+    subgraph: Annotated[
+        bool, flag("subgraph", "Print the app's as an Apollo Federation subgraph.")
+    ] = False,
+) -> None:
+    """Print the schema of /graphql, or with --app that of /app/graphql, without its prompts."""
+    with _one_line_failures():
+        from torchberry.cli.serve.app_file import AppFile
+        from torchberry.graphql_server.schema import schema as own
+
+        if app_path:
+            served = AppFile(app_path).app
+            print(served.subgraph_sdl if subgraph else served.sdl)
+        elif subgraph:
+            raise CommandError("Only an app is a subgraph. Name its file with --app.")
+        else:
+            print(own.as_str())
 
 
 @app.command()

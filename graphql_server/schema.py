@@ -1,4 +1,4 @@
-"""The schema. `python -m torchberry.graphql_server.schema` prints it."""
+"""The schema. `torchberry schema` prints it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +35,3 @@ schema = strawberry.Schema(
 )
 executable = schema._schema
 _build_inputs_while_coercing(executable)
-
-if __name__ == "__main__":
-    print(schema.as_str())

@@ -7,6 +7,8 @@ import tests.rigs.interpreter  # noqa: F401
 from tests.rigs.models import GPT2, SMOL, T5, save_tiny_model
 from tests.rigs.server import serve
 
+SERVED = ("tests/cli", "tests/compat", "tests/graphql_server", "tests/app_schema/test_served")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -15,7 +17,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """One process runs all that starts servers, in order, and another runs the rest."""
     for item in items:
-        is_served = item.nodeid.startswith(("tests/cli", "tests/compat", "tests/graphql_server"))
+        is_served = item.nodeid.startswith(SERVED)
         group = "servers" if is_served or "server" in item.fixturenames else "rest"
         item.add_marker(pytest.mark.xdist_group(group))
 

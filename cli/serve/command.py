@@ -15,6 +15,7 @@ import uvloop
 from torchberry.cli.models.templates import template_of
 from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.cli.serve import state
+from torchberry.cli.serve.app_file import AppFile
 from torchberry.cli.serve.backends_file import Remote, read_backends
 from torchberry.cli.serve.listeners import Listeners, open_listeners
 from torchberry.cli.serve.logs import open_logs
@@ -45,19 +46,24 @@ def serve(settings: Settings) -> None:
             "Give the engine's to `torchberry archive`."
         )
     remotes = read_backends(settings.backends) if settings.backends else None
+    app = AppFile(settings.app) if settings.app else None
     _allow_many_connections()
     for number in _stop_signals():
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
         listeners = Listeners(
-            settings.host, listener, _grpc_port(settings), settings.allowed_origins
+            settings.host,
+            listener,
+            _grpc_port(settings),
+            settings.allowed_origins,
+            app.schema if app else None,
         )
         folder = settings.state_dir or state.default_state_dir(listener.getsockname()[1])
         folder = folder.expanduser().absolute()
         stack.enter_context(state.claim(folder))
         open_logs(folder / "logs", settings.log_to_stdout)
-        server = _Service(settings, listeners)
+        server = _Service(settings, listeners, app)
         if remotes:
             job = partial(server.use_remotes, remotes)
         else:
@@ -124,8 +130,8 @@ def _side_port(
 
 
 class _Service:
-    def __init__(self, settings: Settings, listeners: Listeners) -> None:
-        self._settings, self._listeners = settings, listeners
+    def __init__(self, settings: Settings, listeners: Listeners, app: AppFile | None) -> None:
+        self._settings, self._listeners, self._app = settings, listeners, app
         self._drain, self._stop = asyncio.Event(), asyncio.Event()
         self._open = False
 
@@ -169,13 +175,16 @@ class _Service:
         settings = self._settings
         gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
         await _announce(gateway)
+        if self._app:
+            await self._app.check(gateway)
         async with open_listeners(gateway, self._listeners) as lines:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True
             console.print("\n".join(lines), style="bold green")
             try:
-                await self._drain.wait()
+                edits = [self._app.follow(gateway)] if self._app else []
+                await _until_one_ends(self._drain.wait(), *edits)
                 await _until_one_ends(gateway.drain(), asyncio.sleep(settings.drain_seconds))
             finally:
                 gateway.close()

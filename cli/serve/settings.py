@@ -36,4 +36,5 @@ class Settings:
     drain_seconds: float
     log_to_stdout: bool
     backends: Path | None
+    app: Path | None
     torchserve: OwnTorchServe

@@ -1,10 +1,11 @@
 """Reads a request's prompt into the tokens and the layout that a sequence starts from."""
 
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from torchberry.api.checks import refuse_with
-from torchberry.api.errors import bad_input
-from torchberry.api.requests import Chat, Completion, Generate, Message, Templated
+from torchberry.api.errors import RequestError, bad_input
+from torchberry.api.requests import Chat, Completion, Generate, Message, Role, Templated
 from torchberry.engine.cache.sequence import Layout
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.text.chat import ChatPrompt
@@ -40,6 +41,7 @@ def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
         positions=_positions(model, request, len(ids)) if isinstance(request, Completion) else [],
         source_length=len(ids) * model.has_encoder,
         caller=request.caller,
+        public_length=_public_length(model, request, ids) if isinstance(request, Chat) else 0,
     )
     if (decoder_start := model.defaults.decoder_start_token) is None:
         return Prompt(field, ids, layout, ids, phase)
@@ -52,6 +54,32 @@ def chat_prompt(model: LoadedModel, messages: list[Message], request: Templated)
         advice = "Ask for a completion, or serve it with --chat-template."
         raise bad_input("messages", f"This model has no chat template. {advice}")
     return model.chat_template.prompt(messages, request)
+
+
+def _public_length(model: LoadedModel, request: Chat, ids: list[int]) -> int:
+    """The prompt's first tokens that its public text decides alone, however it might go on.
+
+    A template may move or trim a message, and a token may span the edge, so it is found by trial.
+    """
+    if not request.public_characters:
+        return 0
+    try:
+        trials = [chat_prompt(model, _public_part(request, end), request).ids for end in "a0"]
+    except RequestError:
+        return 0
+    return len(commonprefix([ids, *trials]))
+
+
+def _public_part(request: Chat, ending: str) -> list[Message]:
+    """With `ending` in place of all that a caller wrote."""
+    left, system = request.public_characters, []
+    for message in request.messages:
+        text = message.content or ""
+        if message.role is not Role.SYSTEM:
+            return [*system, Message(Role.USER, text[:left] + ending)]
+        system.append(Message(Role.SYSTEM, text[:left] + ending * (len(text) > left)))
+        left = max(0, left - len(text))
+    return system
 
 
 def check_ids(model: LoadedModel, field: str, ids: list[int]) -> None:

@@ -134,4 +134,6 @@ def _last_action(journal: Journal) -> Action:
 
 async def _next_tick(seconds: float) -> None:
     """All generations wake together, and so share one call to the store."""
-    await asyncio.sleep(1.25 * seconds - (asyncio.get_running_loop().time() + seconds / 4) % seconds)
+    await asyncio.sleep(
+        1.25 * seconds - (asyncio.get_running_loop().time() + seconds / 4) % seconds
+    )

@@ -1,0 +1,1 @@
+"""An app's own schema: the operator's types and prompts, served at `/app/graphql`."""

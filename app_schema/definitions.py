@@ -1,0 +1,195 @@
+"""Reads the bytes of an app's file into its types, and holds them to what can be served."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from graphql import (
+    DirectiveDefinitionNode,
+    DocumentNode,
+    ExecutableDefinitionNode,
+    GraphQLError,
+    GraphQLInterfaceType,
+    GraphQLObjectType,
+    GraphQLSchema,
+    Node,
+    ScalarTypeDefinitionNode,
+    SchemaDefinitionNode,
+    SchemaExtensionNode,
+    Source,
+    TypeDefinitionNode,
+    build_ast_schema,
+    build_schema,
+    get_directive_values,
+    get_named_type,
+    parse,
+    validate_schema,
+)
+from graphql.validation.validate import validate_sdl
+
+from torchberry.app_schema.mistakes import Mistake
+
+DIRECTIVES = """
+directive @app(prefix: String!) on SCHEMA
+directive @limit(
+  length: Int, minLength: Int, items: Int, minItems: Int, min: Float, max: Float
+) on FIELD_DEFINITION | ARGUMENT_DEFINITION | INPUT_FIELD_DEFINITION
+directive @generate(
+  system: String, prompt: String, model: String, maxTokens: Int! = 1000,
+  temperature: Float, topK: Int, topP: Float, minP: Float, seed: Int, stop: [String!],
+  repetitionPenalty: Float, frequencyPenalty: Float, presencePenalty: Float, noRepeatNgram: Int,
+  timeoutSeconds: Float, reasoningEffort: _ReasoningEffort = NONE
+) on FIELD_DEFINITION
+enum _ReasoningEffort { NONE LOW MEDIUM HIGH }
+"""
+ADDED_TYPES = """
+"One message of the conversation so far."
+input {prefix}Turn {{ role: {prefix}TurnRole!, content: String! }}
+"Who wrote a turn."
+enum {prefix}TurnRole {{ USER ASSISTANT }}
+"Why an answer ended. Only with STOP is it whole."
+enum {prefix}FinishReason {{ STOP LENGTH TIMEOUT CANCELLED ABANDONED }}
+"""
+_OURS = build_schema(DIRECTIVES)
+
+
+@dataclass(frozen=True)
+class Definitions:
+    """They hold the prompts, so no client is served from `schema` itself."""
+
+    schema: GraphQLSchema
+    prefix: str
+    """Of the names that the server adds."""
+
+    @property
+    def query(self) -> GraphQLObjectType:
+        assert self.schema.query_type
+        return self.schema.query_type
+
+    def added(self, name: str) -> Any:
+        return self.schema.type_map[self.prefix + name]
+
+    def types(self, *kinds: type) -> Iterator[Any]:
+        """But for Query, and those of introspection."""
+        for name, type_ in self.schema.type_map.items():
+            if isinstance(type_, kinds) and type_ is not self.query and not name.startswith("__"):
+                yield type_
+
+
+def read_definitions(data: bytes, name: str) -> Definitions:
+    source = _decode(data, name)
+    try:
+        document = parse(source)
+    except GraphQLError as error:
+        raise Mistake.first_of([error], source) from None
+    prefix = _prefix(document)
+    added = parse(DIRECTIVES + ADDED_TYPES.format(prefix=prefix)).definitions
+    for definition in document.definitions:
+        _check_definition(definition, added)
+    whole = DocumentNode(definitions=(*added, *document.definitions))
+    try:
+        if errors := validate_sdl(whole):
+            raise Mistake.first_of(errors, source)
+        schema = build_ast_schema(whole, assume_valid_sdl=True)
+    except (GraphQLError, TypeError) as error:  # a TypeError wraps one that a field's thunk raised
+        cause = error.__cause__ if isinstance(error.__cause__, GraphQLError) else error
+        error = cause if isinstance(cause, GraphQLError) else GraphQLError(str(cause))
+        raise Mistake.first_of([error], source) from None
+    if errors := validate_schema(schema):
+        raise Mistake.first_of(errors, source)
+    definitions = Definitions(schema, prefix)
+    _check_types(definitions)
+    return definitions
+
+
+def directive_values(node: Any, name: str) -> dict[str, Any] | None:
+    """An argument that is null counts as not given."""
+    directive = _OURS.get_directive(name)
+    assert directive
+    try:
+        values = get_directive_values(directive, node)
+    except GraphQLError as error:
+        raise Mistake.first_of([error], node.loc.source) from None
+    return values and {name: value for name, value in values.items() if value is not None}
+
+
+def directive_node(node: Any, name: str, argument: str | None = None) -> Any:
+    """That argument of the directive if it is written there, and else the directive."""
+    directive = next(each for each in node.directives if each.name.value == name)
+    return next((a for a in directive.arguments or () if a.name.value == argument), directive)
+
+
+def name_taken(node: Node | None) -> Mistake:
+    return Mistake.at(
+        node,
+        "The server adds a type of this name. Rename or delete yours, or give the server's a prefix"
+        ' with: extend schema @app(prefix: "Ai")',
+    )
+
+
+def _decode(data: bytes, name: str) -> Source:
+    encoding = json.detect_encoding(data)
+    try:
+        return Source(data.decode(encoding), name)
+    except UnicodeDecodeError as problem:
+        before = problem.object[: problem.start].decode(encoding, "replace")
+        message = "This is not UTF-8 text. Save the file as UTF-8."
+        raise Mistake(Source(before, name), len(before), message) from None
+
+
+def _prefix(document: DocumentNode) -> str:
+    for node in document.definitions:
+        is_schema = isinstance(node, SchemaDefinitionNode | SchemaExtensionNode)
+        if is_schema and (values := directive_values(node, "app")):
+            if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", values["prefix"]):
+                message = 'A prefix begins names. Use a letter, then letters or digits, as in "Ai".'
+                raise Mistake.at(directive_node(node, "app", "prefix"), message)
+            return str(values["prefix"])
+    return ""
+
+
+def _check_definition(node: Any, added: tuple[Any, ...]) -> None:
+    if isinstance(node, ExecutableDefinitionNode):
+        assert node.loc
+        message = "This file holds types. Move operations and fragments to the page."
+        raise Mistake(node.loc.source, node.loc.start, message)
+    if isinstance(node, DirectiveDefinitionNode):
+        raise Mistake.at(node, "The server defines the directives that it knows. Delete this one.")
+    if isinstance(node, ScalarTypeDefinitionNode):
+        raise Mistake.at(node, "A model cannot write a custom scalar. Use a described String.")
+    if isinstance(node, SchemaDefinitionNode | SchemaExtensionNode):
+        for root in node.operation_types or ():
+            if (root.operation.value, root.type.name.value) != ("query", "Query"):
+                raise Mistake.at(root.type, "The only root is `type Query`. Put the fields there.")
+    if isinstance(node, TypeDefinitionNode):
+        if (name := node.name.value) in ("Mutation", "Subscription"):
+            message = f"The server writes {name} itself. Move these fields to Query."
+            raise Mistake.at(node, message)
+        if name.startswith("_"):
+            raise Mistake.at(node, "Types that begin with _ are the server's. Rename this one.")
+        if any(each.name.value == name for each in added if isinstance(each, TypeDefinitionNode)):
+            raise name_taken(node)
+
+
+def _check_types(definitions: Definitions) -> None:
+    query = definitions.query
+    if query.interfaces:
+        raise Mistake.at(query.ast_node, "Query is no answer. Let it implement no interface.")
+    for type_ in definitions.types(GraphQLInterfaceType):
+        if not definitions.schema.get_possible_types(type_):
+            raise Mistake.at(type_.ast_node, "No type implements this. Add one, or delete it.")
+    for type_ in definitions.types(object):
+        if query in getattr(type_, "types", ()):
+            raise Mistake.at(type_.ast_node, "Query is no answer. Take it out of this union.")
+    for type_ in (query, *definitions.types(GraphQLObjectType, GraphQLInterfaceType)):
+        for field in type_.fields.values():
+            if get_named_type(field.type) is query:
+                raise Mistake.at(field.ast_node, "Query is no answer. Give this another type.")
+            if type_ is not query and directive_values(field.ast_node, "generate"):
+                message = "@generate goes on a field of Query, which then writes this one too."
+                raise Mistake.at(directive_node(field.ast_node, "generate"), message)
+            if type_ is not query and field.args:
+                message = "Only a field of Query takes arguments. Move them there."
+                raise Mistake.at(field.ast_node, message)

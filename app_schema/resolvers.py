@@ -1,0 +1,111 @@
+"""Runs an app's fields on the gateway, and lets nothing of a prompt out in an error."""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from graphql import GraphQLResolveInfo, GraphQLSchema, get_named_type
+
+from torchberry.api.errors import ErrorCode, Failure, RequestError, bad_input, error
+from torchberry.api.events import FinishReason
+from torchberry.app_schema.bounds import bounds_of
+from torchberry.app_schema.fields import GeneratedField
+from torchberry.app_schema.mistakes import Mistake
+from torchberry.app_schema.selection import Selection, Shape
+from torchberry.app_schema.values import value_so_far
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.resumable import check_key
+from torchberry.graphql_server.operations import APP_KEYS, Context
+
+SAY_NOTHING_OF_PROMPTS = {
+    ErrorCode.KEY_CONFLICT,
+    ErrorCode.GENERATION_NOT_FOUND,
+    ErrorCode.RATE_LIMITED,
+    ErrorCode.OVERLOADED,
+}
+
+
+@dataclass(frozen=True)
+class Resolvers:
+    field: GeneratedField
+    types: GraphQLSchema
+    partial_name: Callable[[str], str]
+
+    async def whole(self, _root: None, info: GraphQLResolveInfo, /, **arguments: Any) -> Any:
+        shape = self._shape(info, streams=False)
+        async with self._generating(info.context, arguments, shape) as generation:
+            [choice] = (await generation.result()).choices
+        if choice.finish_reason and choice.finish_reason is not FinishReason.STOP:
+            message = f"The answer was cut short: {choice.finish_reason.value}."
+            raise error(ErrorCode.INCOMPLETE_ANSWER, message)
+        return value_so_far(shape, choice.text, is_whole=True) if shape else choice.text
+
+    async def chunks(
+        self, _root: None, info: GraphQLResolveInfo, /, **arguments: Any
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        shape, sent = self._shape(info, streams=True), None
+        async with self._generating(info.context, arguments, shape) as generation:
+            async for update in generation:
+                reason = update.finish_reason
+                chunk: dict[str, Any] = {"finishReason": reason and reason.value}
+                if shape:
+                    chunk["value"] = value_so_far(shape, update.text, reason is FinishReason.STOP)
+                else:
+                    chunk |= {"offset": update.offset, "delta": update.delta}
+                if chunk != sent:
+                    yield (sent := chunk)
+
+    def _shape(self, info: GraphQLResolveInfo, streams: bool) -> Shape | None:
+        if self.field.is_text:
+            return None
+        definition, nodes = self.field.definition, info.field_nodes
+        selection = Selection(info, self.types, self.partial_name if streams else str)
+        with info.context.noting_refusals():
+            if streams:
+                nodes = selection.collect(get_named_type(info.return_type).name, nodes)["value"]
+            return selection.shape(definition.type, bounds_of(definition), nodes)
+
+    @contextlib.asynccontextmanager
+    async def _generating(
+        self, context: Context, arguments: dict[str, Any], shape: Shape | None
+    ) -> AsyncIterator[Generation]:
+        with context.noting_refusals():
+            key = None if arguments.get("key") is None else _app_key(arguments["key"])
+            request = self.field.request(arguments, context.identity.claims, shape)
+            block = context.generate(key, request)
+        try:
+            async with block as generation:
+                yield generation
+        except RequestError as problem:
+            raise self._for_a_visitor(problem.failure) from None
+
+    def _for_a_visitor(self, failure: Failure) -> RequestError:
+        """A chat template may quote a prompt, and other messages count its tokens."""
+        code = failure.code
+        if code in SAY_NOTHING_OF_PROMPTS:
+            return RequestError(failure)
+        if code is ErrorCode.CONTEXT_LENGTH_EXCEEDED:
+            return error(code, "This is more than the model can read. Send less.")
+        if failure.field == "messages":
+            return bad_input(None, "The model cannot take this. Send less, with turns in turn.")
+        if failure.field == "response_format":
+            return bad_input(None, "The model cannot write this selection. Select less.")
+        if failure.field:
+            reason = f"The model refuses this field's `{failure.field}`, with {code.value}."
+            logging.getLogger("torchberry").error("%s", Mistake.at(self.field.place(), reason))
+        code = ErrorCode.INTERNAL if code is ErrorCode.INTERNAL else ErrorCode.UNAVAILABLE
+        return error(code, "The model cannot answer now.")
+
+
+async def cancel(_root: None, info: GraphQLResolveInfo, key: str) -> bool:
+    context: Context = info.context
+    with context.noting_refusals():
+        return await context.gateway.resumable.cancel(_app_key(key), context.caller) is not None
+
+
+def _app_key(key: str) -> str:
+    check_key(key)
+    return APP_KEYS + hashlib.sha256(key.encode()).hexdigest()

@@ -1,0 +1,182 @@
+"""The schema that clients see: the file's types, and what streams and cancels them."""
+
+import dataclasses
+from typing import Any
+
+from graphql import (
+    ConstDirectiveNode,
+    DocumentNode,
+    GraphQLArgument,
+    GraphQLBoolean,
+    GraphQLField,
+    GraphQLID,
+    GraphQLInt,
+    GraphQLInterfaceType,
+    GraphQLList,
+    GraphQLNonNull,
+    GraphQLObjectType,
+    GraphQLSchema,
+    GraphQLString,
+    GraphQLUnionType,
+    NameNode,
+    ObjectTypeDefinitionNode,
+    get_nullable_type,
+    is_leaf_type,
+    parse,
+    print_ast,
+    print_schema,
+)
+
+from torchberry.app_schema.bounds import attach_bounds
+from torchberry.app_schema.definitions import Definitions, name_taken, read_definitions
+from torchberry.app_schema.fields import GeneratedField
+from torchberry.app_schema.grammar import TAG
+from torchberry.app_schema.mistakes import Mistake
+from torchberry.app_schema.resolvers import Resolvers, cancel
+
+FEDERATION = (
+    'extend schema @link(url: "https://specs.apollo.dev/federation/v2.0", import: ["@shareable"])'
+)
+ROOTS = ("Query", "Mutation", "Subscription")
+KEY = "Choose it at random. The same request with the same key attaches to the same answer."
+
+
+class App:
+    """One version of the file. A `Mistake` says why its bytes are no app."""
+
+    def __init__(self, data: bytes, name: str) -> None:
+        definitions = read_definitions(data, name)
+        attach_bounds(definitions)
+        declared = definitions.query.fields
+        self.fields = [GeneratedField(definitions, *each) for each in declared.items()]
+        types = _Types(definitions)
+        queries, subscriptions = {}, {}
+        for field in self.fields:
+            resolvers = Resolvers(field, definitions.schema, types.partial_name)
+            queries[field.name] = _root_field(field, field.definition.type, resolve=resolvers.whole)
+            subscriptions[field.name] = _root_field(
+                field,
+                GraphQLNonNull(types.chunk(field)),
+                subscribe=resolvers.chunks,
+                resolve=lambda chunk, _info, /, **_: chunk,
+            )
+        mutations = {f"cancel{definitions.prefix}Generation": _CANCEL}
+
+        def schema(more_queries: dict[str, GraphQLField]) -> GraphQLSchema:
+            fields = queries | more_queries, mutations, subscriptions
+            query, mutation, subscription = map(GraphQLObjectType, ROOTS, fields)
+            return GraphQLSchema(query, mutation, subscription, types=types.implementations())
+
+        self.sdl = print_schema(schema({}))
+        self.subgraph_sdl = _as_subgraph(self.sdl)
+        self.executable = schema({"_service": _service(self.subgraph_sdl)})
+
+
+class _Types:
+    """Those that subscriptions send."""
+
+    def __init__(self, definitions: Definitions) -> None:
+        self._definitions = definitions
+        self._made: dict[str, Any] = {}
+
+    def partial_name(self, name: str) -> str:
+        return f"{self._definitions.prefix}Partial{name}"
+
+    def chunk(self, field: GeneratedField) -> GraphQLObjectType:
+        fields = {}
+        if field.is_text:
+            stem, about = "String", "More of a text: text = text.slice(0, offset) + delta."
+            fields["offset"] = GraphQLField(
+                GraphQLNonNull(GraphQLInt), description="In UTF-16 code units."
+            )
+            fields["delta"] = GraphQLField(GraphQLNonNull(GraphQLString))
+        else:
+            stem = field.name[0].upper() + field.name[1:]
+            about = "The answer so far. Each value extends the one before."
+            fields["value"] = GraphQLField(self._partial(get_nullable_type(field.definition.type)))
+        fields["finishReason"] = GraphQLField(
+            self._definitions.added("FinishReason"), description="In the last chunk."
+        )
+        name = self._free(f"{self._definitions.prefix}{stem}Chunk")
+        own = GraphQLObjectType(name, fields, description=about)
+        first: GraphQLObjectType = self._made.setdefault(name, own)
+        if first is not own and not (field.is_text and "delta" in first.fields):
+            message = f"Another field's chunks are called {name} too. Rename one of the two."
+            raise Mistake.at(field.definition.ast_node, message)
+        return first
+
+    def implementations(self) -> list[Any]:
+        """No field need name a type that implements an interface."""
+        return [
+            *(each for each in self._definitions.types(GraphQLObjectType) if each.interfaces),
+            *self._made.values(),
+        ]
+
+    def _partial(self, type_: Any) -> Any:
+        if isinstance(type_, GraphQLNonNull | GraphQLList):
+            return type(type_)(self._partial(type_.of_type))
+        if is_leaf_type(type_):
+            return type_
+        if (name := self._free(self.partial_name(type_.name))) not in self._made:
+            self._make_partial(name, type_)
+        return self._made[name]
+
+    def _make_partial(self, name: str, type_: Any) -> None:
+        """It is listed before its parts are made, since they may lead back to it."""
+        fields: dict[str, GraphQLField] = {}
+        related: list[Any] = []
+        options: dict[str, Any] = {"description": f"A {type_.name} while it is being written."}
+        if not isinstance(type_, GraphQLObjectType):
+            options["resolve_type"] = lambda value, *_: self.partial_name(value[TAG])
+        if isinstance(type_, GraphQLUnionType):
+            self._made[name] = GraphQLUnionType(name, lambda: related, **options)
+            related += map(self._partial, type_.types)
+            return
+        self._made[name] = type(type_)(name, lambda: fields, lambda: related, **options)
+        related += map(self._partial, type_.interfaces)
+        for key, field in type_.fields.items():
+            fields[key] = _described_as(field, self._partial(get_nullable_type(field.type)))
+        if isinstance(type_, GraphQLInterfaceType):
+            for each in self._definitions.schema.get_possible_types(type_):
+                self._partial(each)
+
+    def _free(self, name: str) -> str:
+        if taken := self._definitions.schema.get_type(name):
+            raise name_taken(taken.ast_node)
+        return name
+
+
+def _described_as(field: GraphQLField, type_: Any, **options: Any) -> GraphQLField:
+    """It takes over only what introspection shows, and so no directive."""
+    about = {"description": field.description, "deprecation_reason": field.deprecation_reason}
+    return GraphQLField(type_, **about, **options)  # type: ignore[arg-type]
+
+
+def _root_field(field: GeneratedField, type_: Any, **resolvers: Any) -> GraphQLField:
+    arguments = field.definition.args | {"key": GraphQLArgument(GraphQLID, description=KEY)}
+    return _described_as(field.definition, type_, args=arguments, **resolvers)
+
+
+_CANCEL = GraphQLField(
+    GraphQLNonNull(GraphQLBoolean),
+    {"key": GraphQLArgument(GraphQLNonNull(GraphQLID))},
+    cancel,
+    description="Stops an answer for all its readers. False if it has not begun: then it never will.",
+)
+
+
+def _service(sdl: str) -> GraphQLField:
+    type_ = GraphQLObjectType("_Service", {"sdl": GraphQLField(GraphQLNonNull(GraphQLString))})
+    return GraphQLField(GraphQLNonNull(type_), resolve=lambda *_: {"sdl": sdl})
+
+
+def _as_subgraph(sdl: str) -> str:
+    """Its objects are values, with no identity, so other subgraphs may define them too."""
+    shareable = (ConstDirectiveNode(name=NameNode(value="shareable")),)
+    definitions = tuple(
+        dataclasses.replace(node, directives=shareable)
+        if isinstance(node, ObjectTypeDefinitionNode) and node.name.value not in ROOTS
+        else node
+        for node in parse(sdl).definitions
+    )
+    return f"{FEDERATION}\n\n{print_ast(DocumentNode(definitions=definitions))}"

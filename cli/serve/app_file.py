@@ -1,0 +1,80 @@
+"""The file of `--app`: read at the start, tried on the models, and read again when it changes."""
+
+import asyncio
+from pathlib import Path
+
+from graphql import GraphQLSchema
+
+from torchberry.api.errors import ErrorCode, RequestError
+from torchberry.api.requests import CountTokens
+from torchberry.app_schema.fields import GeneratedField
+from torchberry.app_schema.mistakes import Mistake
+from torchberry.app_schema.schema import App
+from torchberry.cli.terminal import CommandError, console
+from torchberry.gateway.auth import ANYONE
+from torchberry.gateway.gateway import Gateway
+
+POLL_SECONDS = 0.5
+"""Its bytes are compared, which sees a rename, a swapped link and a network mount alike."""
+
+
+class AppFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path.expanduser()
+        self._data: bytes | None = self._path.read_bytes()
+        try:
+            self.app = App(self._data, str(self._path))
+        except Mistake as mistake:
+            raise CommandError(str(mistake)) from None
+
+    def schema(self) -> GraphQLSchema:
+        return self.app.executable
+
+    async def check(self, gateway: Gateway) -> None:
+        try:
+            await _try_on_models(self.app, gateway)
+        except Mistake as mistake:
+            raise CommandError(str(mistake)) from None
+
+    async def follow(self, gateway: Gateway) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                if await self._reload(gateway):
+                    console.print(f"Serving the new {self._path}")
+            except (Mistake, OSError) as problem:
+                console.print(f"{problem}\nThe last good schema is still served.", style="yellow")
+
+    async def _reload(self, gateway: Gateway) -> bool:
+        """Each version of the file, or its absence, is told of once."""
+        before, self._data = self._data, None
+        try:
+            self._data = await asyncio.to_thread(self._path.read_bytes)
+        except OSError:
+            if before is not None:
+                raise
+        if self._data is None or self._data == before:
+            return False
+        app = await asyncio.to_thread(App, self._data, str(self._path))
+        await _try_on_models(app, gateway)
+        self.app = app
+        return True
+
+
+async def _try_on_models(app: App, gateway: Gateway) -> None:
+    for field in app.fields:
+        try:
+            await _try_on_model(field, gateway)
+        except RequestError as problem:
+            # A model that is busy or away says nothing of the file.
+            if problem.failure.code in (ErrorCode.MODEL_NOT_FOUND, ErrorCode.BAD_USER_INPUT):
+                message = f"{problem} Name another `model`, or serve this one as it needs."
+                raise Mistake.at(field.place("model"), message) from None
+
+
+async def _try_on_model(field: GeneratedField, gateway: Gateway) -> None:
+    request = CountTokens(model=field.model, messages=field.fixed_messages())
+    [prompt] = [each async for each in gateway.count_tokens(request, ANYONE)]
+    if prompt.total_tokens >= prompt.context_length:
+        sizes = f"{prompt.total_tokens} tokens, and the model holds {prompt.context_length}"
+        raise Mistake.at(field.place("system"), f"The prompt has {sizes}. Shorten it.")
