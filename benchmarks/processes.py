@@ -11,15 +11,19 @@ from typing import Any
 import psutil
 
 
+def peak_bytes(process: psutil.Process) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
+
+
 class ServerProcess:
     def __init__(self, pid: int, url: str) -> None:
         self.url = url
-        self._root = psutil.Process(pid)
+        self.root = psutil.Process(pid)
 
     def peak_bytes(self) -> int:
         """The sum of each process's peak, start-up included: never less than their joint one."""
-        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self._tree())
-        return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 for status in statuses)
+        return sum(map(peak_bytes, self._tree()))
 
     def idle_share_of_a_core(self, seconds: float) -> float:
         before = self._processor_seconds()
@@ -30,7 +34,7 @@ class ServerProcess:
         return float(sum(sum(each.cpu_times()[:2]) for each in self._tree()))
 
     def _tree(self) -> list[psutil.Process]:
-        return [self._root, *self._root.children(recursive=True)]
+        return [self.root, *self.root.children(recursive=True)]
 
 
 @contextlib.contextmanager

@@ -156,12 +156,12 @@ def test_soft_prompts_and_cached_prefixes_are_their_callers(sixteen, ann, bob):
 
 
 def test_a_caller_over_its_tokens_is_limited_at_each_door_while_another_is_served(ann, bob):
-    ann.query("completion", seeded(1, 100) | {"n": 100}, "model")
+    ann.query("completion", seeded(1, 49) | {"n": 100}, "model")
     with pytest.raises(ErrorResponse) as refusal:
-        ann.query("completion", seeded(1, 1))
+        ann.query("completion", seeded(1, 2000))
     assert refusal.value.extensions["code"] == "RATE_LIMITED"
     assert 0 < refusal.value.extensions["retryAfterSeconds"] <= 61
-    path, body = next(iter(HTTP.items()))
+    path, body = "/v1/completions", {"prompt": "a", "max_tokens": 2000}
     response = ann.http.post(ann.url.replace("/graphql", path), json=body, headers=ann.credentials)
     assert (response.status_code, int(response.headers["retry-after"]) > 0) == (429, True)
     request = orca_pb2.V1CompletionsRequest(**body).SerializeToString()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import struct
 
 import pytest
 from grpc import StatusCode
@@ -175,3 +176,24 @@ async def test_a_refusal_after_a_long_wait_is_an_event_or_else_has_its_status(si
     await asyncio.sleep(endpoint.KEEP_ALIVE_SECONDS * 3)
     generation.apply(failure)
     assert (await whole).status_code == 503
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_that_is_written_in_pieces_is_whole(apis, gateway, stream):
+    count, other = 2100, Token(9, "é".encode(), -2.0)
+    gateway.events = [
+        Sampled(index, Token(n, b"ab", -n, [other], struct.pack("2f", n, index)), "ab", reason)
+        for index in range(2)
+        for n, reason in enumerate([None] * (count - 1) + [FinishReason.LENGTH])
+    ] + [Ended()]
+    text = (await apis.post("completions", prompt="a", n=2, stream=stream)).text
+    whole = json.loads(text.rpartition("\n\n: ")[2].partition("\n\n")[0])
+    for index, choice in enumerate(whole["choices"]):
+        assert choice["logits"] == [[n, index] for n in range(count)]
+        assert choice["logprobs"] == {
+            "tokens": ["ab"] * count,
+            "token_logprobs": [-n for n in range(count)],
+            "top_logprobs": [{"é": -2.0}] * count,
+            "text_offset": [2 * n for n in range(count)],
+        }
+    assert len(whole["choices"]) == 2

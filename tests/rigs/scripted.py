@@ -118,6 +118,7 @@ async def scripted_site(host="127.0.0.1", origins=(), gateway=None, app_schema=N
     server = HttpServer(app)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(gateway, listener.getsockname()[1])
+        site.server = server
         serving = asyncio.create_task(server.serve_on(listener))
         try:
             async with site.http:

@@ -1,0 +1,90 @@
+import asyncio
+import gc
+import threading
+
+import pytest
+
+from torchberry.api.controls import Controls
+from torchberry.api.errors import ErrorCode, RequestError
+from torchberry.api.requests import Completion
+from torchberry.gateway.generation import Generation
+from torchberry.gateway.shares import Shares
+
+pytestmark = pytest.mark.anyio
+ANN, BOB, MIB = "jwt:ann", "jwt:bob", 1 << 20
+
+
+def refusal_of(shares, caller, size):
+    try:
+        with shares.operation(caller) as hold:
+            return hold.keep(size)
+    except RequestError as problem:
+        return problem.failure.code
+
+
+def test_memory_is_each_callers_own_and_only_what_can_never_fit_is_bad_input():
+    shares = Shares()
+    with shares.operation(ANN) as hold:
+        hold.keep(90 * MIB)
+        assert refusal_of(shares, ANN, 7 * MIB) == ErrorCode.RATE_LIMITED
+        assert refusal_of(shares, ANN, 97 * MIB) == ErrorCode.BAD_USER_INPUT
+        assert refusal_of(shares, BOB, 96 * MIB) is refusal_of(shares, "key:1", 999 * MIB) is None
+    assert refusal_of(shares, ANN, 96 * MIB) is None
+    del hold
+    gc.collect()
+    assert not shares._shares
+
+
+async def test_a_generation_counts_once_and_until_its_last_holder_leaves():
+    shares, ended = Shares(), asyncio.Event()
+    generation = Generation("model", Completion(controls=Controls(seed=[1], logits=True)))
+
+    async def run():
+        with shares.holding(ANN) as hold:
+            hold.pin(generation)
+            await ended.wait()
+
+    with shares.operation(ANN):
+        running = asyncio.create_task(run())
+        await asyncio.sleep(0)
+    with shares.operation(ANN) as reader:
+        reader.pin(generation)
+        assert (shares.of(ANN).kept_bytes, shares.operations) == (64 * MIB, 2)
+        ended.set()
+        await running
+        assert (shares.of(ANN).kept_bytes, shares.operations) == (64 * MIB, 1)
+    assert shares.of(ANN).kept_bytes == 0
+
+
+async def test_a_newcomer_goes_before_the_line_of_another_caller():
+    shares, order = Shares(), []
+
+    async def work(caller):
+        await shares.of(caller).turn()
+        order.append(caller)
+
+    await asyncio.gather(*map(work, [ANN] * 64 + [BOB]))
+    assert order.index(BOB) == 1
+
+
+async def test_a_caller_has_one_thread_even_if_it_leaves_and_comes_back():
+    shares, begun, free = Shares(), [], threading.Event()
+
+    def ask(caller):
+        def work():
+            begun.append(caller)
+            return caller == BOB or free.wait(30)
+
+        return asyncio.create_task(shares.of(caller).on_thread(work))
+
+    first = ask(ANN)
+    await asyncio.sleep(0)
+    first.cancel()
+    await asyncio.wait([first])
+    del first
+    gc.collect()
+    later = [ask(ANN) for _ in range(3)]
+    await ask(BOB)
+    assert sorted(begun) == [ANN, BOB]
+    free.set()
+    assert await asyncio.gather(*later) == [True] * 3
