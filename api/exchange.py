@@ -31,6 +31,10 @@ class Submit(msgspec.Struct, array_like=True):
     """Encoded apart, so that a request that a worker cannot read fails alone."""
     delivered: list[list[int]]
     """For each choice, the tokens of earlier attempts. The worker carries on after them."""
+    worker: str | None = None
+    """Only this worker is to take it."""
+    max_load: int | None = None
+    """A worker that has this many generations already leaves it to another."""
 
 
 class Ack(msgspec.Struct, array_like=True):
@@ -85,6 +89,10 @@ class Load(msgspec.Struct, frozen=True):
     """In tokens, without idle pages of the prefix cache."""
     kv_size: int = 0
 
+    @property
+    def generations(self) -> int:
+        return self.running + self.queued
+
     @classmethod
     def total(cls, loads: "Iterable[Load]") -> "Load":
         return cls(*map(sum, zip(*map(msgspec.structs.astuple, loads), strict=True)))
@@ -99,6 +107,8 @@ class Reply(msgspec.Struct):
     """Ids and attempts for which the worker has no room."""
     gone: list[tuple[int, int]] = []
     """Ids and attempts that the gateway believes this worker to have, and must send again."""
+    passed: list[tuple[int, int]] = []
+    """Ids and attempts that the worker has left to another, as it was asked to."""
     more: bool = False
     """Events were left out, for lack of room."""
     seconds_left: float = math.inf

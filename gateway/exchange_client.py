@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -21,7 +22,9 @@ from torchberry.api.exchange import (
     Reply,
     Submit,
 )
-from torchberry.api.requests import Request
+from torchberry.api.requests import Generate, Request
+from torchberry.gateway.placement import Placement, Wish
+from torchberry.gateway.workers import Workers
 
 PACE_SECONDS = 0.04
 """A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
@@ -66,6 +69,8 @@ class InFlight:
     added: float
     awaited: bool
     """Nothing has come yet that its client could show."""
+    wish: Wish | None = None
+    """None lets any worker take it."""
     attempt: int = 0
     sent: bool = False
     worker: str | None = None
@@ -85,13 +90,6 @@ class InFlight:
         return self.crashes >= SUSPECT_AFTER_CRASHES
 
 
-@dataclass
-class _Worker:
-    heard: float
-    number: int
-    load: Load
-
-
 class ExchangeClient:
     def __init__(self, failover: Callable[[InFlight], bool] = lambda _: False) -> None:
         """`failover` cancels an item here and has another exchange client adopt it, if any can."""
@@ -103,7 +101,10 @@ class ExchangeClient:
         self.failing = False
         """No reply has come since a call failed, or since TorchServe had no worker ready."""
         self._failover = failover
-        self._workers: dict[str, _Worker] = {}
+        self._workers = Workers()
+        self._placement = Placement(self._workers)
+        self._blamed: dict[str, weakref.WeakSet[InFlight]] = {}
+        """Those that were counted a crash when that worker fell silent."""
         self._unanswered_since = float("inf")
         self._number = 0
         self._open: dict[int, float] = {}
@@ -115,11 +116,11 @@ class ExchangeClient:
 
     @property
     def load(self) -> Load:
-        return Load.total(worker.load for worker in self._workers.values())
+        return Load.total(worker.load for worker in self._workers.present.values())
 
     @property
     def miscounts_workers(self) -> bool:
-        return bool(self._workers) and len(self._workers) != self.worker_count
+        return len(self._workers.present) not in (0, self.worker_count)
 
     def expect(self, ready_workers: int) -> None:
         self.worker_count = max(1, ready_workers)
@@ -134,6 +135,8 @@ class ExchangeClient:
         if len(self.items) >= MAX_ITEMS:
             raise overloaded()
         item = InFlight(next(_ids), msgspec.Raw(encoded), listener, now, awaited=True)
+        if isinstance(request, Generate) and self.worker_count > 1:
+            item.wish = Wish.of(request)
         self.items[item.id] = item
         self._urgent = True
         return item
@@ -148,10 +151,11 @@ class ExchangeClient:
         """Hands on what it can, but not a request that would only kill another worker."""
         held = [item for item in self.items.values() if item.worker]
         for item in list(self.items.values()):
-            lost = item.worker is not None
-            if not (lost and _is_killer(item, held)):
+            worker = item.worker
+            if not (worker and _is_killer(item, held)):
                 item.declined_by.clear()
-                item.crashes += self._failover(item) and lost
+                if self._failover(item) and worker:
+                    self._blame(item, worker)
 
     def cancel(self, item: InFlight, now: float) -> None:
         if self.items.pop(item.id, None) and (item.sent or item.attempt):
@@ -168,7 +172,7 @@ class ExchangeClient:
 
     def owes_calls(self, now: float) -> bool:
         number, until = self._notice
-        told = sum(worker.number >= number for worker in self._workers.values())
+        told = sum(worker.number >= number for worker in self._workers.known.values())
         return now < until and told < self.worker_count
 
     def seconds_to_next_call(self, now: float) -> float | None:
@@ -196,7 +200,7 @@ class ExchangeClient:
         self._unanswered_since = min(self._unanswered_since, now)
         # A call that times out stays in TorchServe's queue. If it held a request that kills
         # workers, it would kill each new one with nobody listening, and never be blamed.
-        new = [] if self.failing else self._new_work()
+        new = [] if self.failing else self._new_work(now)
         sent = (item for item in self.items.values() if item.sent)
         wanted = [Ack(item.id, item.attempt, item.worker, item.received) for item in sent]
         return Call(self.name, self._number, new, wanted, exchange.VERSION)
@@ -208,16 +212,17 @@ class ExchangeClient:
         self._ending = now + max(reply.seconds_left - ENDING_SECONDS, ENDING_SECONDS)
         self._urgent |= reply.more or self.failing
         self.failing, self._unanswered_since = False, float("inf")
-        worker = self._workers.setdefault(reply.worker, _Worker(now, call.number, reply.load))
-        worker.heard = now
-        if call.number >= worker.number:
-            worker.number, worker.load = call.number, reply.load
+        lost_workers = self._workers.hear(reply, call.number, now, self.worker_count)
+        for blamed in self._blamed.pop(reply.worker, ()):  # it had only paused
+            blamed.crashes = max(0, blamed.crashes - 1)
         for news in reply.news:
             if item := self._current(news.id, news.attempt):
                 if item.worker is None:
                     item.resumptions += item.ever_taken
                     item.worker, item.ever_taken, item.facts = reply.worker, True, reply.model
                     item.declined_by.clear()
+                    if item.wish:
+                        self._placement.on_taken(item.wish, reply.worker)
                 self._deliver(item, news, now)
         for id, attempt in reply.gone:
             if item := self._current(id, attempt):
@@ -225,7 +230,13 @@ class ExchangeClient:
         for id, attempt in reply.declined:
             if item := self._current(id, attempt):
                 self._on_declined(item)
-        self._give_up_on_silent_workers(now)
+        for id, attempt in reply.passed:
+            if (item := self._current(id, attempt)) and item.wish:
+                item.wish.on_passed(now)
+                self._send_again(item)
+                self._urgent = True
+        for name in lost_workers:
+            self._give_up_on(name)
 
     def on_failure(self, call: Call, now: float, worker_died: bool) -> None:
         """The worker may or may not have taken the call's new work."""
@@ -250,12 +261,16 @@ class ExchangeClient:
             return min(PACE_SECONDS, EAGER_SECONDS + STREAM_SECONDS * len(self.items))
         return PACE_SECONDS
 
-    def _new_work(self) -> list[Submit]:
+    def _new_work(self, now: float) -> list[Submit]:
         new: list[Submit] = []
         room = exchange.CALL_BYTES
+        if not (unsent := [item for item in self.items.values() if not item.sent]):
+            return new
         trying_suspect = any(item.sent and item.suspect for item in self.items.values())
-        for item in self.items.values():
-            if item.sent or (item.suspect and trying_suspect):
+        wishes = [(item.wish, item.worker) for item in self.items.values() if item.wish]
+        plan = self._placement.plan(wishes, self.worker_count, now)
+        for item in unsent:
+            if item.suspect and trying_suspect:
                 continue
             if new and len(item.request) > room:
                 self._urgent = True
@@ -264,7 +279,8 @@ class ExchangeClient:
             room -= len(item.request) + 5 * sum(map(len, delivered))
             trying_suspect |= item.suspect
             item.sent = True
-            new.append(Submit(item.id, item.attempt, item.request, delivered))
+            place = plan.get(item.wish, ()) if item.wish else ()
+            new.append(Submit(item.id, item.attempt, item.request, delivered, *place))
         return new
 
     def _current(self, id: int, attempt: int) -> InFlight | None:
@@ -290,6 +306,8 @@ class ExchangeClient:
 
     def _on_declined(self, item: InFlight) -> None:
         item.declines += 1
+        if item.wish:
+            item.wish.was_declined = True
         if item.declines >= self.worker_count:
             item.declined_by.add(self.name)
             if self._failover(item):
@@ -301,17 +319,20 @@ class ExchangeClient:
             return
         self._send_again(item)
 
-    def _give_up_on_silent_workers(self, now: float) -> None:
-        for name, worker in list(self._workers.items()):
-            if now - worker.heard > WORKER_SILENCE_SECONDS:
-                del self._workers[name]
-                lost = [item for item in self.items.values() if item.worker == name]
-                for item in lost:
-                    if _is_killer(item, lost):
-                        self._fail(item, KILLER)
-                    else:
-                        item.crashes += 1
-                        self._send_again(item)
+    def _give_up_on(self, worker: str) -> None:
+        lost = [item for item in self.items.values() if item.worker == worker]
+        for item in lost:
+            if _is_killer(item, lost):
+                self._fail(item, KILLER)
+            else:
+                self._blame(item, worker)
+                self._send_again(item)
+
+    def _blame(self, item: InFlight, worker: str) -> None:
+        item.crashes += 1
+        if worker not in self._blamed:
+            self._blamed = {name: items for name, items in self._blamed.items() if items}
+        self._blamed.setdefault(worker, weakref.WeakSet()).add(item)
 
     def _send_again(self, item: InFlight) -> None:
         item.attempt += 1

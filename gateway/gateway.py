@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from torchberry.api import limits
 from torchberry.api.errors import ErrorCode, Failure, RequestError
 from torchberry.api.events import Counted, Decoded, FinishReason, Token
 from torchberry.api.exchange import Load
 from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
+from torchberry.gateway.accounts import MemoryAccounts
 from torchberry.gateway.auth import Access, Authenticator, Credentials, Identity
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.exchange_client import InFlight, Listener
@@ -24,9 +24,14 @@ from torchberry.gateway.lookup import Lookup
 from torchberry.gateway.metrics import Metrics
 from torchberry.gateway.quotas import Limits, Quotas
 from torchberry.gateway.request_log import RequestLog, RequestRecord
-from torchberry.gateway.resumable import ResumableGenerations
+from torchberry.gateway.resumable import SEEDS, ResumableGenerations
 from torchberry.gateway.router import Router
 from torchberry.gateway.soft_prompts import SoftPrompts
+from torchberry.gateway.store.accounts import SharedAccounts
+from torchberry.gateway.store.connection import Store
+from torchberry.gateway.store.generations import SharedGenerations
+from torchberry.gateway.store.journal import Journal
+from torchberry.gateway.store.soft_prompts import SharedSoftPrompts
 
 SHUTTING_DOWN = Failure(ErrorCode.UNAVAILABLE, "The server is shutting down.")
 
@@ -55,18 +60,25 @@ class Gateway:
         aliases: dict[str, str],
         credentials: Credentials | None = None,
         caller_limits: Limits | None = None,
+        store: Store | None = None,
     ) -> None:
         """The first of `models` is the default. It is not healthy until each has answered."""
         self._router = Router(backends, next(iter(models), None), aliases)
         self._health = HealthChecker(self._router)
         self._awaited = list(models)
         self._authenticator = Authenticator(credentials or Credentials())
-        self._quotas = Quotas(caller_limits or Limits())
-        self._soft_prompts = SoftPrompts()
+        self._limits = caller_limits or Limits()
+        self._accounts = SharedAccounts(store, MemoryAccounts()) if store else None
+        self._quotas = Quotas(self._limits, self._accounts)
+        self._soft_prompts = SharedSoftPrompts(store) if store else SoftPrompts()
         self._metrics = Metrics()
         self._request_log = RequestLog(self._metrics)
         self._closing = False
-        self.resumable = ResumableGenerations(self.generate)
+        self.resumable = (
+            SharedGenerations(self.generate, store)
+            if store
+            else ResumableGenerations(self.generate)
+        )
 
     async def authenticate(self, authorization: str | None) -> str:
         """The caller, for an API that gives the free use of the models."""
@@ -88,8 +100,10 @@ class Gateway:
         self._request_log.note_refusal(problem, caller)
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: Generate, caller: str) -> AsyncIterator[Generation]:
-        """Leaving the block cancels whatever is still running."""
+    async def generate(
+        self, request: Generate, caller: str, journal: Journal | None = None
+    ) -> AsyncIterator[Generation]:
+        """Leaving the block cancels whatever is still running. A journal is a shared one's."""
         loop = asyncio.get_running_loop()
         arrived = loop.time()
         request = replace(request, caller=caller)
@@ -97,12 +111,13 @@ class Gateway:
             kind = "chat" if isinstance(request, Chat) else "completion"
             record = stack.enter_context(self._request_log.record(kind, caller))
             link = await self._admit(record, request)
-            request = self._quotas.bounded(self._completed(request, link))
-            generation = Generation(link.name, request)
-            facts = link.exchange_client.facts
-            await stack.enter_async_context(self._quotas.generating(request, generation, facts))
+            request = self._quotas.bounded(await self._completed(request, link))
+            generation = (journal.open if journal else Generation)(link.name, request)
+            quotas, facts = self._quotas_for(generation, journal), link.exchange_client.facts
+            await stack.enter_async_context(quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
-            record.generation = generation
+            record.generation, record.counted = generation, generation.usage
+            item.ever_taken = generation.accepted  # one that is carried on is never turned away
 
             def time_out() -> None:
                 self._router.home_of(item).cancel(item)
@@ -166,6 +181,11 @@ class Gateway:
         self._closing = True
         await self._request_log.all_ended()
 
+    async def hand_over(self) -> None:
+        """Before `close`, it leaves keyed generations to the gateways that share its store."""
+        self._closing = True
+        await self.resumable.hand_over()
+
     def close(self) -> None:
         self._closing = True
         self._router.close(SHUTTING_DOWN)
@@ -199,13 +219,20 @@ class Gateway:
             finally:
                 record.link = self._router.home_of(item)
 
-    def _completed(self, request: Generate, link: Link) -> Generate:
+    def _quotas_for(self, generation: Generation, journal: Journal | None) -> Quotas:
+        if not (journal and self._accounts):
+            return self._quotas
+        return Quotas(
+            self._limits, self._accounts.for_generation(journal.bill, generation.accepted)
+        )
+
+    async def _completed(self, request: Generate, link: Link) -> Generate:
         """With all that any worker needs to run it, or to carry it on."""
-        # Below 2^53, JavaScript holds every choice's seed exactly.
-        seeds = request.controls.seed or [secrets.randbelow(2**53 - limits.CHOICES)]
-        request = replace(request, controls=replace(request.controls, seed=seeds))
+        seeds = request.controls.seed or [secrets.randbelow(SEEDS)]
+        model = f"{link.name}@{link.version}"
+        request = replace(request, model=model, controls=replace(request.controls, seed=seeds))
         if not isinstance(request, Completion):
             return request
-        model = f"{link.name}@{link.version}"
+        await self._soft_prompts.share(request.caller, model, request.soft_prompts)
         resolved = self._soft_prompts.resolve(request.caller, model, request.soft_prompts)
         return replace(request, soft_prompts=resolved)

@@ -50,7 +50,7 @@ class Link:
         """Requests for each worker, other gateways' too."""
         client = self.exchange_client
         recent = time.monotonic() - client.last_answered < 2 * TOUCH_SECONDS
-        told = client.load.running + client.load.queued if recent else 0
+        told = client.load.generations if recent else 0
         untold = sum(item.worker is None for item in client.items.values())
         return max(len(client.items), told + untold) / client.worker_count
 

@@ -1,4 +1,4 @@
-"""Remembers where prompts were sent, as a guess at which backend has their prefix cached."""
+"""Remembers where prompts were sent, as a guess at which backend or worker has their prefix."""
 
 import itertools
 from collections import OrderedDict
@@ -20,8 +20,11 @@ class Prefixes(Generic[T]):
 
     def holder(self, marks: list[int], among: Collection[T]) -> T | None:
         """Of the longest prefix."""
-        holders = (self._holders.get(mark) for mark in reversed(marks))
-        return next((holder for holder in holders if holder in among), None)
+        mark = self.longest(marks, among)
+        return None if mark is None else self._holders[mark]
+
+    def longest(self, marks: list[int], among: Collection[T]) -> int | None:
+        return next((mark for mark in reversed(marks) if self._holders.get(mark) in among), None)
 
     def note(self, marks: list[int], holder: T) -> None:
         for mark in marks:

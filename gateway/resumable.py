@@ -21,6 +21,8 @@ RETENTION_SECONDS = 300.0
 SEEDS = 2**53 - limits.CHOICES
 """Below 2^53, JavaScript holds every choice's seed exactly."""
 MAX_BYTES = 256 << 20
+CALLER_SHARE = 3 / 8
+"""Of those bytes, that one caller may hold."""
 ENTRY_BYTES, CHOICE_BYTES, TOKEN_BYTES = 4096, 1024, 256
 
 Start = Callable[[Generate, str], contextlib.AbstractAsyncContextManager[Generation]]
@@ -86,7 +88,7 @@ class ResumableGenerations:
         self._grace_seconds, self._retention_seconds = grace_seconds, retention_seconds
         self._entries: dict[tuple[str, str], Entry] = {}
         self._shelves: dict[str, _Shelf] = {}
-        self._room = max_bytes
+        self._room, self._caller_bytes = max_bytes, max_bytes * CALLER_SHARE
 
     def generate(
         self, key: str | None, request: Generate, caller: str
@@ -174,6 +176,7 @@ class ResumableGenerations:
         self, entry: Entry, started: contextlib.AbstractAsyncContextManager[Generation]
     ) -> None:
         async with started as generation:
+            entry.runs_here = True
             # If it is stopped already, nothing is awaited, and so the work never reaches a worker.
             entry.admit(generation)
             with contextlib.suppress(RequestError):
@@ -204,6 +207,8 @@ class ResumableGenerations:
         shelf.sizes[entry] = size
         shelf.total += size
         self._room -= size
+        while shelf.total > self._caller_bytes:
+            self._forget(next(iter(shelf.sizes)))
         # Whoever holds the most gives way, so no caller can crowd out one who holds less.
         while self._room < 0:
             fullest = max(self._shelves.values(), key=lambda shelf: shelf.total)

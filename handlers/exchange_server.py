@@ -113,10 +113,17 @@ class ExchangeServer:
                 items.pop(id).cancel()
         reply.gone = [(id, w.attempt) for id, w in wanted.items() if w.worker and id not in items]
         for work in call.new:
-            if taken := self._take(work, call.version):
+            if self._is_for_another(work):
+                reply.passed.append((work.id, work.attempt))
+            elif taken := self._take(work, call.version):
                 items[work.id] = taken
             else:
                 reply.declined.append((work.id, work.attempt))
+
+    def _is_for_another(self, work: Submit) -> bool:
+        if work.worker not in (None, self.name):
+            return True
+        return work.max_load is not None and self._engine.load.generations >= work.max_load
 
     def _take(self, work: Submit, version: int) -> _Outbox | None:
         item = _Outbox(work.attempt)
@@ -136,7 +143,7 @@ class ExchangeServer:
     def _may_wait(self, gateway: _GatewayState, reply: Reply) -> bool:
         others = (other for other in self._gateways.values() if other is not gateway)
         shared = any(gateway.heard - other.heard < SHARED_SECONDS for other in others)
-        return bool(gateway.items) and not (shared or reply.declined or reply.gone)
+        return bool(gateway.items) and not (shared or reply.declined or reply.gone or reply.passed)
 
     def _await_news(self, items: dict[int, _Outbox], seconds: float) -> None:
         """Waits too for an engine that is about to finish, so that the end needs no other call."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from hashlib import blake2b, sha1
 from typing import Any
 
@@ -39,6 +39,7 @@ class Store:
         pool = BlockingConnectionPool.from_url(url, max_connections=MAX_CONNECTIONS, protocol=2)
         self._redis = Redis.from_pool(pool)
         self._probing: asyncio.Task[None] | None = None
+        self._jobs: set[asyncio.Task[None]] = set()
 
     @property
     def is_up(self) -> bool:
@@ -65,7 +66,14 @@ class Store:
                 self._probing = asyncio.create_task(self._probe())
             raise StoreDown from None
 
+    def start(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """`aclose` waits for it, so a gateway's last words get there."""
+        self._jobs.add(task := asyncio.create_task(job))
+        task.add_done_callback(self._jobs.discard)
+        return task
+
     async def aclose(self) -> None:
+        await asyncio.gather(*self._jobs, return_exceptions=True)
         if self._probing:
             self._probing.cancel()
         await self._redis.aclose()

@@ -9,7 +9,6 @@ from torchberry.api.events import FinishReason
 from torchberry.api.requests import Generate
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import (
-    RETENTION_SECONDS,
     Entry,
     ResumableGenerations,
     check_key,
@@ -38,7 +37,7 @@ class SharedGenerations(ResumableGenerations):
     def __init__(self, start: Start, store: Store) -> None:
         super().__init__(start)
         self._start_with_journal = start
-        self._records = Records(store, RETENTION_SECONDS)
+        self._records = Records(store)
 
     @contextlib.asynccontextmanager
     async def attach(self, key: str, caller: str) -> AsyncIterator[Generation]:
@@ -66,7 +65,6 @@ class SharedGenerations(ResumableGenerations):
             holder.cancel()
             asyncio.get_running_loop().call_later(PARTING_SECONDS, entry.fail, HANDED_OVER)
         await asyncio.gather(*holders, return_exceptions=True)
-        await self._records.all_sent()
 
     async def _serve(self, entry: Entry, request: Generate | None) -> bool:
         assert entry.fingerprint
@@ -74,7 +72,7 @@ class SharedGenerations(ResumableGenerations):
         entry.runs_here = False
         if not await self._follow(entry, lease, request):
             return False
-        entry.runs_here, journal = True, lease.journal
+        journal = lease.journal
         writer = asyncio.create_task(self._keep_writing(entry, lease))
         try:
             request = journal.request or request
@@ -99,8 +97,8 @@ class SharedGenerations(ResumableGenerations):
                 if not (request or journal.generation):
                     raise not_found()
                 lease.taken = False
-                record = await lease.write()
-                if not record or record.held:
+                await lease.write()
+                if not lease.taken:
                     return True
             if journal.generation:
                 entry.admit(journal.generation)
@@ -113,7 +111,7 @@ class SharedGenerations(ResumableGenerations):
         while True:
             await _next_tick(WRITE_SECONDS)
             record = await lease.write()
-            if not record or record.fingerprint != entry.fingerprint:
+            if not record or record.fingerprint not in (None, entry.fingerprint):
                 continue
             if record.cancelled:
                 entry.stop(FinishReason.CANCELLED)
@@ -134,4 +132,5 @@ def _last_action(journal: Journal) -> Action:
 
 async def _next_tick(seconds: float) -> None:
     """All generations wake together, and so share one call to the store."""
-    await asyncio.sleep(1.25 * seconds - (asyncio.get_running_loop().time() + seconds / 4) % seconds)
+    early = seconds / 4  # a timer may fire just before its time
+    await asyncio.sleep(seconds + early - (asyncio.get_running_loop().time() + early) % seconds)

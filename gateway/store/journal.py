@@ -50,9 +50,9 @@ _decode = msgspec.msgpack.Decoder(_Part).decode
 
 
 class Journal:
-    def __init__(self, id: str) -> None:
-        self.id = id
-        """The same on every gateway."""
+    def __init__(self, bill: str) -> None:
+        self.bill = bill
+        """Names this one start of the key, and is the same on every gateway."""
         self.generation: Generation | None = None
         self._opening: _Opening | None = None
         self._written: dict[int, int] | None = None
@@ -61,10 +61,7 @@ class Journal:
 
     @property
     def is_over(self) -> bool:
-        return self.generation is not None and self.generation.status not in (
-            Status.QUEUED,
-            Status.RUNNING,
-        )
+        return self.generation is not None and self.generation.is_over
 
     @property
     def request(self) -> Generate | None:
@@ -120,7 +117,7 @@ class Journal:
             return True
         if any(tail.start > len(generation.choices[tail.index].tokens) for tail in part.tails):
             return False
-        if part.prompt_tokens:
+        if part.prompt_tokens and not generation.accepted:
             generation.apply(Accepted(part.prompt_tokens))
         if part.cached_tokens is not None:
             generation.apply(Started(part.cached_tokens))

@@ -14,11 +14,11 @@ class Lease:
     """Its methods give None where the store is of no help, and the gateway must do without."""
 
     def __init__(self, records: Records, key: str, fingerprint: bytes) -> None:
-        self.journal = Journal(key)
+        self.journal = Journal(secrets.token_hex(8))
         self.taken = False
-        """By another gateway, when the store last answered."""
+        """By another gateway, when the store last answered. This one then only looks."""
         self._records = records
-        self._command = Command(key, Action.LOOK, secrets.token_hex(8), fingerprint)
+        self._command = Command(key, Action.LOOK, self.journal.bill, fingerprint)
         self._author, self._read = b"", 0
         self._written = self._bytes = 0
         self._is_sure = True
@@ -30,6 +30,8 @@ class Lease:
         record = await self._records.send(command)
         if record and record.fingerprint == command.fingerprint:
             self._author, self._read = record.holder or b"", record.part_count
+            if record.founder and not record.held:
+                self.journal.bill = record.founder.decode()
             if not all(map(self.journal.apply, record.parts)):
                 self._read = 0
         return record
@@ -53,16 +55,16 @@ class Lease:
             self._send_part(action)
 
     def _send_part(self, action: Action) -> asyncio.Future[Record | None]:
-        if not self._is_sure and self._bytes <= MAX_BYTES:
-            self.journal.rewind()
-            self._written = self._bytes = 0
-        if self._bytes <= MAX_BYTES and self._records.is_up:
+        if self._bytes <= MAX_BYTES and self._records.store.is_up:
+            if not self._is_sure:
+                self.journal.rewind()
+                self._written = self._bytes = 0
             part, self._is_sure = self.journal.next_part(), False
             self._bytes += len(part)
             if self._bytes <= MAX_BYTES:
-                command = self._command._replace(action=action, known=self._written, part=part)
+                key, _, name, fingerprint, *_ = self._command
+                founder = self.journal.bill.encode()
+                command = Command(key, action, name, fingerprint, founder, self._written, part)
                 return self._records.send(command)
             self.close(Action.DROP)
-        nothing: asyncio.Future[Record | None] = asyncio.get_running_loop().create_future()
-        nothing.set_result(None)
-        return nothing
+        return self._records.send(self._command)

@@ -2,21 +2,22 @@
 
 import asyncio
 import enum
-from collections import deque
 from typing import NamedTuple
 
-from torchberry.gateway.store.connection import Store, StoreDown
+from torchberry.gateway.resumable import RETENTION_SECONDS
+from torchberry.gateway.store.batches import Batches
+from torchberry.gateway.store.connection import Store
 
 LEASE_SECONDS = 2.0
-BATCH_BYTES, BATCH_COMMANDS = 4 << 20, 1024
 
 # A record is one hash, so that the store never evicts half of it. Its parts are the fields 1, 2...
-SCRIPT = """
-local lease, retention, replies = tonumber(ARGV[1]), ARGV[2], {}
+SCRIPT = f"local lease, retention = {LEASE_SECONDS * 1000:.0f}, {RETENTION_SECONDS * 1000:.0f}"
+SCRIPT += """
+local replies = {}
 for i, key in ipairs(KEYS) do
-  local action, me, fingerprint, author, known, part = unpack(ARGV, 6 * i - 3, 6 * i + 2)
-  local bound, holder, lapses, ended, count, cancelled, reads = unpack(redis.call(
-    'HMGET', key, 'fingerprint', 'holder', 'lapses', 'ended', 'count', 'cancelled', 'reads'))
+  local action, me, fingerprint, author, known, part = unpack(ARGV, 6 * i - 5, 6 * i)
+  local bound, holder, lapses, ended, count, cancelled, reads, founder = unpack(redis.call('HMGET',
+    key, 'fingerprint', 'holder', 'lapses', 'ended', 'count', 'cancelled', 'reads', 'founder'))
   known, count, reads = tonumber(known), tonumber(count) or 0, tonumber(reads) or 0
   local vacant = not bound or (not ended and tonumber(lapses) <= now)
   local held, parts = holder == me, {}
@@ -30,7 +31,8 @@ for i, key in ipairs(KEYS) do
   end
   local function take()
     clear()
-    redis.call('HSET', key, 'fingerprint', fingerprint, 'holder', me)
+    founder = founder or (author ~= '' and author or me)
+    redis.call('HSET', key, 'fingerprint', fingerprint, 'holder', me, 'founder', founder)
     bound, holder, count, held, vacant = fingerprint, me, 0, true, false
   end
   local function renew(deadline)
@@ -66,7 +68,7 @@ for i, key in ipairs(KEYS) do
       vacant = false
     end
   end
-  replies[i] = {held, vacant, cancelled and 1, reads, count, bound, holder, parts}
+  replies[i] = {held, vacant, cancelled and 1, reads, count, bound, holder, founder, parts}
 end
 return replies
 """
@@ -95,7 +97,7 @@ class Command(NamedTuple):
     """Of the one who asks, as a holder of the lease."""
     fingerprint: bytes = b""
     author: bytes = b""
-    """The holder whose parts are known."""
+    """The holder whose parts are known. In a write, the record's founder."""
     known: int = 0
     part: bytes = b""
 
@@ -110,50 +112,15 @@ class Record(NamedTuple):
     part_count: int
     fingerprint: bytes | None
     holder: bytes | None
+    founder: bytes | None
+    """Its first holder."""
     parts: list[bytes]
 
 
 class Records:
-    """Commands run in the order given, and those that wait together share one call."""
-
-    def __init__(self, store: Store, retention_seconds: float) -> None:
-        self._store = store
-        self._times = round(LEASE_SECONDS * 1000), round(retention_seconds * 1000)
-        self._waiting: deque[tuple[Command, asyncio.Future[Record | None]]] = deque()
-        self._sending: asyncio.Task[None] | None = None
-
-    @property
-    def is_up(self) -> bool:
-        return self._store.is_up
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._commands = Batches(store, SCRIPT, Record._make)
 
     def send(self, command: Command) -> asyncio.Future[Record | None]:
-        """It goes whether or not it is awaited. None says that the store is down."""
-        reply: asyncio.Future[Record | None] = asyncio.get_running_loop().create_future()
-        self._waiting.append((command, reply))
-        if not self._sending or self._sending.done():
-            self._sending = asyncio.create_task(self._send_all())
-        return reply
-
-    async def all_sent(self) -> None:
-        if self._sending:
-            await asyncio.wait([self._sending])
-
-    async def _send_all(self) -> None:
-        while self._waiting:
-            batch, room = [], BATCH_BYTES
-            while self._waiting and room > 0 and len(batch) < BATCH_COMMANDS:
-                batch.append(self._waiting.popleft())
-                room -= len(batch[-1][0].part)
-            records = await self._run([command for command, _ in batch])
-            for (_, reply), record in zip(batch, records, strict=True):
-                if not reply.done():
-                    reply.set_result(record)
-
-    async def _run(self, commands: list[Command]) -> list[Record | None]:
-        keys = [command.key for command in commands]
-        arguments = [value for command in commands for value in command[1:]]
-        try:
-            replies = await self._store.run(SCRIPT, keys, [*self._times, *arguments])
-        except StoreDown:
-            return [None] * len(commands)
-        return [Record(*reply) for reply in replies]
+        return self._commands.send(command[:1], command[1:])

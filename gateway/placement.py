@@ -1,0 +1,86 @@
+"""Which of a model version's workers is to take a generation, by load and by prefix.
+
+TorchServe gives a call to whichever worker is free. So new work says who may take it, and is sent
+again until one of them has.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchberry.api.exchange import WORKER_SILENCE_SECONDS
+from torchberry.api.requests import Generate
+from torchberry.gateway.prefixes import Prefixes, marks_of
+from torchberry.gateway.workers import Worker, Workers
+
+BUSIER_FACTOR, BUSIER_MARGIN = 1.25, 4
+"""How far past an even share a worker may go, for a prefix that no other generation is using."""
+PATIENCE_SECONDS, PATIENCE_CALLS = 0.1, 4
+"""After both, the second for each worker, work no longer waits for one that has not answered."""
+
+
+class Place(NamedTuple):
+    worker: str | None
+    max_load: int | None
+
+
+@dataclass(eq=False)
+class Wish:
+    marks: list[int]
+    match: int | None = None
+    """The mark of its longest prefix that a worker holds."""
+    passes: int = 0
+    first_passed: float = math.inf
+    was_declined: bool = False
+    """A worker had no room, so any that has will do."""
+
+    @classmethod
+    def of(cls, request: Generate) -> "Wish":
+        return cls(marks_of(request, ""))
+
+    def on_passed(self, now: float) -> None:
+        self.passes += 1
+        self.first_passed = min(self.first_passed, now)
+
+
+class Placement:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._prefixes = Prefixes[str]()
+
+    def on_taken(self, wish: Wish, worker: str) -> None:
+        self._prefixes.note(wish.marks, worker)
+        wish.passes, wish.first_passed, wish.was_declined = 0, math.inf, False
+
+    def plan(
+        self, wishes: list[tuple[Wish, str | None]], worker_count: int, now: float
+    ) -> dict[Wish, Place]:
+        """`wishes` are all generations', each with the worker that has taken it, if one has."""
+        waiting = [wish for wish, worker in wishes if worker is None]
+        recent = self._workers.heard_since(now - WORKER_SILENCE_SECONDS)
+        even = _even_share(recent, len(waiting), worker_count)
+        answering = self._workers.heard_since(now - PATIENCE_SECONDS)
+        for wish in waiting:
+            wish.match = self._prefixes.longest(wish.marks, self._workers.known)
+        users = Counter(wish.match for wish, _ in wishes)
+        loads = Counter({name: worker.load.generations for name, worker in recent.items()})
+        plan = {}
+        for wish in (wish for wish in waiting if not wish.was_declined):
+            holder = self._prefixes.holder(wish.marks, self._workers.known)
+            # A prefix that many use, such as a system prompt, is worth computing on every worker.
+            most = even if users[wish.match] > 1 else even * BUSIER_FACTOR + BUSIER_MARGIN
+            waited = now - wish.first_passed > PATIENCE_SECONDS
+            if waited and wish.passes >= PATIENCE_CALLS * worker_count:
+                plan[wish] = Place(None, _even_share(answering, len(waiting), len(answering)))
+            elif holder and loads[holder] < most:
+                plan[wish] = Place(holder, None)
+                loads[holder] += 1
+            else:
+                plan[wish] = Place(None, even)
+        return plan
+
+
+def _even_share(workers: dict[str, Worker], waiting: int, count: int) -> int:
+    held = sum(worker.load.generations for worker in workers.values())
+    return math.ceil((held + waiting) / max(1, count))
