@@ -59,6 +59,7 @@ class Credentials:
     jwt_audience: str | None = None
     """With none, a token that names any audience is another service's."""
     jwt_issuer: str | None = None
+    metrics_key: str | None = field(default=None, repr=False)
     serves_app: bool = False
     """Then a token that has none of our scopes is a visitor's."""
 
@@ -88,6 +89,8 @@ class Authenticator:
         if token.isascii() and len(token) <= TOKEN_CHARACTERS:
             if (digest := _digest(token)) in self._digests:
                 return Identity(KEY_HOLDER + digest[:16])
+            if self._credentials.metrics_key and digest == _digest(self._credentials.metrics_key):
+                return Identity(KEY_HOLDER + digest[:16], Access.METRICS)
             if self._credentials.takes_jwts and token.count(".") == 2:
                 claims = await self._claims_of(token)
                 return Identity(TOKEN_SUBJECT + claims["sub"], self._access_of(claims), claims)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from torchberry.api.errors import ErrorCode, Failure, RequestError
-from torchberry.api.events import Counted, Decoded, FinishReason, Token
+from torchberry.api.events import Counted, FinishReason, Token
 from torchberry.api.exchange import Load
 from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
 from torchberry.gateway.accounts import MemoryAccounts
@@ -20,12 +20,13 @@ from torchberry.gateway.generation import Generation
 from torchberry.gateway.health import HealthChecker
 from torchberry.gateway.health import ServedModel as ServedModel
 from torchberry.gateway.link import Link
-from torchberry.gateway.lookup import Lookup
+from torchberry.gateway.lookup import Lookup, max_bytes
 from torchberry.gateway.metrics import Metrics
 from torchberry.gateway.quotas import Limits, Quotas
 from torchberry.gateway.request_log import RequestLog, RequestRecord
 from torchberry.gateway.resumable import SEEDS, ResumableGenerations
 from torchberry.gateway.router import Router
+from torchberry.gateway.shares import Shares
 from torchberry.gateway.soft_prompts import SoftPrompts
 from torchberry.gateway.store.accounts import SharedAccounts
 from torchberry.gateway.store.connection import Store
@@ -74,6 +75,7 @@ class Gateway:
         self._metrics = Metrics()
         self._request_log = RequestLog(self._metrics)
         self._closing = False
+        self.shares = Shares()
         self.resumable = (
             SharedGenerations(self.generate, store)
             if store
@@ -113,6 +115,7 @@ class Gateway:
             link = await self._admit(record, request)
             request = self._quotas.bounded(await self._completed(request, link))
             generation = (journal.open if journal else Generation)(link.name, request)
+            stack.enter_context(self.shares.holding(caller)).pin(generation)
             quotas, facts = self._quotas_for(generation, journal), link.exchange_client.facts
             await stack.enter_async_context(quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
@@ -141,7 +144,8 @@ class Gateway:
 
     async def detokenize(self, request: Detokenize, caller: str) -> str:
         async with self._looking_up("detokenize", request, caller) as (lookup, _):
-            return "".join([event.text async for event in lookup if isinstance(event, Decoded)])
+            with self.shares.holding(caller) as hold:
+                return await lookup.text(hold)
 
     async def models(self) -> list[ServedModel]:
         await self._router.refresh(every_version=True)
@@ -202,8 +206,9 @@ class Gateway:
         self, kind: str, request: Request, caller: str
     ) -> AsyncIterator[tuple[Lookup, InFlight]]:
         request = replace(request, caller=caller)
-        with self._request_log.record(kind, caller) as record:
+        with self._request_log.record(kind, caller) as record, self.shares.holding(caller) as hold:
             link, lookup = await self._admit(record, request), Lookup()
+            hold.keep(max_bytes(request))
             async with self._quotas.looking_up(request):
                 with self._running(record, link, request, lookup) as item:
                     yield lookup, item

@@ -1,6 +1,6 @@
 """What `torchberry serve` was asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchberry.api.archive import EngineSettings
@@ -36,4 +36,6 @@ class Settings:
     drain_seconds: float
     log_to_stdout: bool
     backends: Path | None
+    app: Path | None
     torchserve: OwnTorchServe
+    redis_url: str | None = field(default=None, repr=False)

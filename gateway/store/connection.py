@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Coroutine, Sequence
 from hashlib import blake2b, sha1
-from typing import Any
+from typing import Any, Self
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import NoScriptError, RedisError
@@ -33,11 +33,22 @@ def key_for(kind: str, *names: str) -> str:
     return f"torchberry:1:{kind}:{blake2b(repr(names).encode(), digest_size=16).hexdigest()}"
 
 
+def check_url(url: str) -> None:
+    """Raises ValueError for options that the client does not know."""
+    try:
+        _pool(url).make_connection()  # type: ignore[no-untyped-call]
+    except (TypeError, RedisError):
+        raise ValueError from None
+
+
+def _pool(url: str) -> BlockingConnectionPool:
+    return BlockingConnectionPool.from_url(url, max_connections=MAX_CONNECTIONS, protocol=2)
+
+
 class Store:
     def __init__(self, url: str) -> None:
-        """It raises ValueError for a malformed address, and connects only when it is used."""
-        pool = BlockingConnectionPool.from_url(url, max_connections=MAX_CONNECTIONS, protocol=2)
-        self._redis = Redis.from_pool(pool)
+        """It connects only when it is used."""
+        self._redis = Redis.from_pool(_pool(url))
         self._probing: asyncio.Task[None] | None = None
         self._jobs: set[asyncio.Task[None]] = set()
 
@@ -45,10 +56,11 @@ class Store:
     def is_up(self) -> bool:
         return self._probing is None
 
-    async def check(self) -> None:
-        """So that the log names a store that is down before any request meets it."""
+    async def __aenter__(self) -> Self:
+        """The log names a store that is down before any request meets it."""
         with contextlib.suppress(StoreDown):
             await self.run(PROBE, [key_for("probe")], [])
+        return self
 
     async def run(self, script: str, keys: Sequence[str], arguments: Sequence[Argument]) -> Any:
         """Runs a Lua script. After `StoreDown` it may have run, or not."""
@@ -67,12 +79,12 @@ class Store:
             raise StoreDown from None
 
     def start(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """`aclose` waits for it, so a gateway's last words get there."""
+        """Leaving the block waits for it, so a gateway's last words get there."""
         self._jobs.add(task := asyncio.create_task(job))
         task.add_done_callback(self._jobs.discard)
         return task
 
-    async def aclose(self) -> None:
+    async def __aexit__(self, *_: object) -> None:
         await asyncio.gather(*self._jobs, return_exceptions=True)
         if self._probing:
             self._probing.cancel()
