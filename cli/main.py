@@ -156,11 +156,17 @@ def serve(
     log_to_stdout: Annotated[
         bool, flag("log-to-stdout", "Print each request's line, instead of logging it to a file.")
     ] = False,
+    redis_url: Annotated[
+        str | None, flag("redis-url", "Share keys and limits with other gateways, there.")
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, flag("allow-origin", "Let its pages in. Repeatable.", **CALLERS)
     ] = None,
     api_key: Annotated[
         list[str] | None, flag("api-key", "Let its holder in. Repeatable.", **CALLERS)
+    ] = None,
+    metrics_key: Annotated[
+        str | None, flag("metrics-key", "Let its holder read /metrics, and no more.", **CALLERS)
     ] = None,
     jwt_secret: Annotated[
         str | None, flag("jwt-secret", "Accept JWTs signed with this shared secret.", **CALLERS)
@@ -248,7 +254,13 @@ def serve(
 
         models = models or ([] if backends else [DEFAULT_MODEL])
         credentials = Credentials(
-            api_key or [], jwt_secret, jwks_url, jwt_audience, jwt_issuer, serves_app=bool(app_path)
+            api_key or [],
+            jwt_secret,
+            jwks_url,
+            jwt_audience,
+            jwt_issuer,
+            metrics_key,
+            serves_app=bool(app_path),
         )
         server.serve(
             Settings(
@@ -263,6 +275,7 @@ def serve(
                 drain_seconds=drain_seconds,
                 log_to_stdout=log_to_stdout,
                 backends=backends,
+                redis_url=access.store_url(redis_url) if redis_url else None,
                 app=app_path,
                 torchserve=OwnTorchServe(
                     host=backend_host,

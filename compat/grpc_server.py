@@ -16,6 +16,7 @@ from torchberry.compat import orca, verbaflow, vertex
 from torchberry.compat.reading import parse_message
 from torchberry.compat.refusals import refusal_of
 from torchberry.compat.rpc import Rpc
+from torchberry.gateway import traces
 from torchberry.gateway.gateway import Gateway
 
 Answer = Callable[[Rpc, Any], Awaitable[Any]]
@@ -65,6 +66,7 @@ def _handler(gateway: Gateway, method: Any) -> Any:
     # gRPC cancels this when the client hangs up or its deadline passes.
     async def handle(data: bytes, context: Any) -> Any:
         metadata = dict(context.invocation_metadata())
+        traces.follow(metadata)
         rpc = Rpc(gateway, metadata.get("model"), context.write)
         try:
             rpc.caller = await gateway.authenticate(metadata.get("authorization"))

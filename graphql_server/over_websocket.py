@@ -11,6 +11,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from torchberry.api.errors import ErrorCode, RequestError, error
 from torchberry.gateway.asgi import FRAGMENT, SIGNED_IN
+from torchberry.gateway import traces
 from torchberry.graphql_server.errors import format_problem
 from torchberry.graphql_server.execution import Operation, decode_json, prepare, read_operation
 from torchberry.graphql_server.operations import Context
@@ -111,6 +112,7 @@ class _Connection:
     async def _initialize(self, payload: dict[str, Any]) -> None:
         if self._acknowledged:
             raise _Close(4429, "Too many initialisation requests")
+        traces.follow(payload)
         self._authorization = _authorization_in(payload) or self._authorization
         try:
             self._context = await self._context.signed_in(self._authorization)

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchberry.api import limits
 from torchberry.api.errors import ErrorCode, Failure, TooLarge, bad_input
+from torchberry.gateway import traces
 from torchberry.graphql_server.over_http import refusal
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -25,6 +26,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        traces.follow(headers)
         reason = self._why_refused(headers)
         if reason is None:
             is_http = scope["type"] == "http"

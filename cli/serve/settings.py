@@ -1,6 +1,6 @@
 """What `torchberry serve` was asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchberry.api.archive import EngineSettings
@@ -38,3 +38,4 @@ class Settings:
     backends: Path | None
     app: Path | None
     torchserve: OwnTorchServe
+    redis_url: str | None = field(default=None, repr=False)
