@@ -20,12 +20,16 @@ from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import check_key
 from torchberry.graphql_server.operations import APP_KEYS, Context
 
-SAY_NOTHING_OF_PROMPTS = {
-    ErrorCode.KEY_CONFLICT,
-    ErrorCode.GENERATION_NOT_FOUND,
-    ErrorCode.RATE_LIMITED,
-    ErrorCode.OVERLOADED,
+MESSAGES = {
+    ErrorCode.BAD_USER_INPUT: "The model cannot take this. Send less, and let the turns alternate.",
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: "This is more than the model can read. Send less.",
+    ErrorCode.KEY_CONFLICT: "This `key` belongs to another request. Choose a new one for each.",
+    ErrorCode.RATE_LIMITED: "You are over your limit. Try again shortly.",
+    ErrorCode.OVERLOADED: "The server is full. Try again shortly.",
+    ErrorCode.UNAVAILABLE: "The model cannot answer now.",
+    ErrorCode.INTERNAL: "The server failed on this request.",
 }
+"""In place of the gateway's, which may quote a prompt or count its tokens."""
 
 
 @dataclass(frozen=True)
@@ -83,21 +87,15 @@ class Resolvers:
             raise self._for_a_visitor(problem.failure) from None
 
     def _for_a_visitor(self, failure: Failure) -> RequestError:
-        """A chat template may quote a prompt, and other messages count its tokens."""
-        code = failure.code
-        if code in SAY_NOTHING_OF_PROMPTS:
-            return RequestError(failure)
-        if code is ErrorCode.CONTEXT_LENGTH_EXCEEDED:
-            return error(code, "This is more than the model can read. Send less.")
-        if failure.field == "messages":
-            return bad_input(None, "The model cannot take this. Send less, with turns in turn.")
         if failure.field == "response_format":
             return bad_input(None, "The model cannot write this selection. Select less.")
-        if failure.field:
-            reason = f"The model refuses this field's `{failure.field}`, with {code.value}."
+        code, field = failure.code, failure.field
+        if code not in MESSAGES or field not in (None, "messages", "key"):
+            reason = f"The server refuses this field's `{field}`, with {code.value}."
             logging.getLogger("torchberry").error("%s", Mistake.at(self.field.place(), reason))
-        code = ErrorCode.INTERNAL if code is ErrorCode.INTERNAL else ErrorCode.UNAVAILABLE
-        return error(code, "The model cannot answer now.")
+            code = ErrorCode.UNAVAILABLE
+        waits = {name: n for name, n in failure.details.items() if name == "retry_after_seconds"}
+        return error(code, MESSAGES[code], field if field == "key" else None, **waits)
 
 
 async def cancel(_root: None, info: GraphQLResolveInfo, key: str) -> bool:

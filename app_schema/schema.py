@@ -161,7 +161,7 @@ _CANCEL = GraphQLField(
     GraphQLNonNull(GraphQLBoolean),
     {"key": GraphQLArgument(GraphQLNonNull(GraphQLID))},
     cancel,
-    description="Stops an answer for all its readers. False if it has not begun: then it never will.",
+    description="Stops an answer for all its readers. False if it has not begun; then it won't.",
 )
 
 

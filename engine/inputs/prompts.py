@@ -1,7 +1,7 @@
 """Reads a request's prompt into the tokens and the layout that a sequence starts from."""
 
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from torchberry.api.checks import refuse_with
 from torchberry.api.errors import RequestError, bad_input
@@ -67,7 +67,7 @@ def _public_length(model: LoadedModel, request: Chat, ids: list[int]) -> int:
         trials = [chat_prompt(model, _public_part(request, end), request).ids for end in "a0"]
     except RequestError:
         return 0
-    return len(commonprefix([ids, *trials]))
+    return len([*takewhile(lambda own: len(set(own)) == 1, zip(ids, *trials, strict=False))])
 
 
 def _public_part(request: Chat, ending: str) -> list[Message]:

@@ -15,7 +15,7 @@ EXPORTED = Path(__file__).parents[2] / "schema.graphql"
 
 
 def test_the_committed_schema_is_current():
-    advice = "Run: python -m torchberry.graphql_server.schema > schema.graphql"
+    advice = "Run: torchberry schema > schema.graphql"
     assert EXPORTED.read_text() == schema.as_str() + "\n", advice
 
 
