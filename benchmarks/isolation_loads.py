@@ -41,7 +41,7 @@ class Caller:
     async def never_read(self, body: Body) -> None:
         headers = {"Accept": "text/event-stream"}
         async with self.http.stream("POST", self.url, content=body(), headers=headers) as response:
-            self.outcomes["unread" if response.is_success else "RATE_LIMITED"] += 1
+            self.outcomes[f"with status {response.status_code}"] += 1
             await asyncio.Event().wait()
 
     async def say_nothing(self) -> None:

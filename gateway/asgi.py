@@ -47,3 +47,4 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     finally:
         working.cancel()
         leaving.cancel()
+        del working  # its exception refers to this frame, and a cycle would keep the request

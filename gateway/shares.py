@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import gc
 import math
 import time
 import weakref
@@ -21,6 +22,9 @@ from torchberry.gateway.quotas import limited
 T = TypeVar("T")
 BODY_COPIES = 8
 """A body is held as it came, parsed, and encoded for a worker."""
+UNCOLLECTED_BYTES = 64 << 20
+"""Of visitors' bodies. A parsed document or an error can keep one in a cycle, and the collector
+counts objects, not bytes."""
 MIN_REST_SECONDS = 0.001
 THREADS = 2
 """Each one that is busy takes the GIL from the event loop."""
@@ -114,7 +118,7 @@ class Hold:
         share.operations += 1
         self.share = share
         self.users = 0
-        self._bytes = 0
+        self.body_bytes = self._bytes = 0
         self._pins: set[Generation] = set()
 
     def __enter__(self) -> "Hold":
@@ -140,6 +144,7 @@ class Hold:
 
     def keep_body(self, size: int) -> None:
         self.keep(BODY_COPIES * size)
+        self.body_bytes += size
 
     def pin(self, generation: Generation) -> None:
         """It counts once, however many read it."""
@@ -166,6 +171,7 @@ class Hold:
 class Shares:
     def __init__(self) -> None:
         self._shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
+        self._uncollected = 0
 
     @property
     def operations(self) -> int:
@@ -177,12 +183,17 @@ class Shares:
     @contextlib.contextmanager
     def operation(self, caller: str) -> Iterator[Hold]:
         """For an API, from before it reads a request until its client has read the answer."""
+        if self._uncollected > UNCOLLECTED_BYTES:
+            self._uncollected = 0
+            gc.collect()
         with Hold(self.of(caller)) as hold:
             token = _current.set(hold)
             try:
                 yield hold
             finally:
                 _current.reset(token)
+                if hold.share.bounds is BROWSER_BOUNDS:
+                    self._uncollected += hold.body_bytes
 
     def holding(self, caller: str) -> Hold:
         """That of the operation which is running, or else a new one. Enter it at once."""

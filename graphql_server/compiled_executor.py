@@ -8,6 +8,7 @@ functions. A value that its type refuses is left to the long way. Once a result 
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -91,6 +92,12 @@ class CompiledExecutor(Executor[Any]):
         self._writers: dict[int, tuple[FieldWriter, object]] = {}
         """By the id of a field's details, which are kept so that no others get it."""
         self._run = _Run()
+        # Bound methods would make a cycle, which keeps the variables until a rare collection.
+        weak = weakref.proxy(self)
+        self.async_helpers = self.async_helpers._replace(
+            gather=functools.partial(Executor.gather_async_work, weak),
+            track=functools.partial(Executor.track_async_work, weak),
+        )
 
     def begin_result(self) -> None:
         self._run.room = RUN_BYTES

@@ -166,7 +166,12 @@ async def _give_way() -> None:
 def _format(result: Any) -> Result:
     if not result.errors:
         return {"data": result.data}
-    return {"data": result.data, "errors": [format_field_error(error) for error in result.errors]}
+    errors = [format_field_error(error) for error in result.errors]
+    # A traceback refers to the executor that holds its error, and the cycle would keep the request.
+    for error in result.errors:
+        while error:
+            error.__traceback__, error = None, getattr(error, "original_error", None)
+    return {"data": result.data, "errors": errors}
 
 
 def _count_values(data: object) -> int:

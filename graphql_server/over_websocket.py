@@ -75,8 +75,8 @@ class _Connection:
         except TimeoutError:
             raise _Close(4408, "Connection initialisation timeout") from None
         finally:
-            for task in self._operations.values():
-                task.cancel()
+            while self._operations:
+                self._operations.popitem()[1].cancel()
 
     async def _receive(self) -> tuple[_Message, int]:
         """With its size."""

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+import weakref
 
 import pytest
 
@@ -54,6 +55,23 @@ async def test_a_generation_counts_once_and_until_its_last_holder_leaves():
         await running
         assert (shares.of(ANN).kept_bytes, shares.operations) == (64 * MIB, 1)
     assert shares.of(ANN).kept_bytes == 0
+
+
+def test_bodies_that_are_caught_in_cycles_do_not_pile_up():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    shares, alive = Shares(), weakref.WeakSet()
+    gc.disable()
+    try:
+        for _ in range(40):
+            with shares.operation(ANN) as hold:
+                hold.keep_body(4 * MIB)
+                alive.add(Cycle())
+            assert len(alive) <= 17
+    finally:
+        gc.enable()
 
 
 async def test_a_newcomer_goes_before_the_line_of_another_caller():
