@@ -84,6 +84,8 @@ def read_definitions(data: bytes, name: str) -> Definitions:
         document = parse(source)
     except GraphQLError as error:
         raise Mistake.first_of([error], source) from None
+    except RecursionError:
+        raise Mistake(source, 0, "The file is nested too deeply. Close its brackets.") from None
     prefix = _prefix(document)
     added = parse(DIRECTIVES + ADDED_TYPES.format(prefix=prefix)).definitions
     for definition in document.definitions:
