@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from torchberry.api.errors import ErrorCode, RequestError
+from torchberry.gateway import traces
 from torchberry.gateway.exchange_client import InFlight
 from torchberry.gateway.generation import Generation, Status, Usage
 from torchberry.gateway.link import Link
@@ -111,6 +112,7 @@ class RequestLog:
             self._metrics.resumptions.labels(*record.version).inc(record.item.resumptions)
         if record.item and record.generation:
             line |= self._record_output(record, record.item, record.generation)
+        traces.note(line)
         REQUEST_LOG.info("%s", msgspec.json.encode(line).decode())
 
     def _record_output(

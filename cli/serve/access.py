@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from torchberry.cli.ports import check_host, is_loopback
 from torchberry.cli.terminal import CommandError
 from torchberry.gateway.auth import Credentials
+from torchberry.gateway.store.connection import check_url
 
 SECRET_BYTES = 32
 
@@ -20,9 +21,15 @@ def checked_credentials(given: Credentials, host: str, open_to_all: bool) -> Cre
         api_keys=[key.strip() for key in given.api_keys],
         jwt_secret=given.jwt_secret and given.jwt_secret.strip(),
         jwks_url=given.jwks_url and given.jwks_url.strip(),
+        metrics_key=given.metrics_key and given.metrics_key.strip(),
     )
     if not all(re.fullmatch(r"[!-~]+", key) for key in credentials.api_keys):
         raise CommandError("An --api-key is one word of ASCII characters, and cannot be empty.")
+    if (key := credentials.metrics_key) is not None:
+        if not re.fullmatch(r"[!-~]+", key) or key in credentials.api_keys:
+            raise CommandError("--metrics-key is one word of ASCII characters, and no --api-key.")
+        if not credentials.required:
+            raise CommandError("--metrics-key needs --api-key, --jwt-secret or --jwks-url too.")
     if (secret := credentials.jwt_secret) is not None:
         if len(secret.encode()) < SECRET_BYTES:
             hint = "Make one with `openssl rand -hex 32`."
@@ -52,6 +59,22 @@ def is_private_url(url: str) -> bool:
                 parts.scheme == "http" and is_loopback(parts.hostname)
             )
     return False
+
+
+def store_url(url: str) -> str:
+    """No message quotes it, as it may hold a password."""
+    scheme, _, rest = url.strip().partition("://")
+    scheme = scheme.lower().replace("valkey", "redis")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url := f"{scheme}://{rest}")
+        by_tcp = scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+        if (by_tcp and re.fullmatch(r"/?\d*", parts.path)) or (scheme == "unix" and parts.path):
+            check_url(url)
+            return url
+    raise CommandError(
+        "--redis-url takes an address like redis://HOST:6379, or rediss://:PASSWORD@HOST:6379/0"
+        " with TLS. In a password, percent-encode any of / ? # @ %."
+    )
 
 
 def origin(url: str) -> str:

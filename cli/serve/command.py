@@ -27,8 +27,10 @@ from torchberry.cli.torchserve.snapshots import Registry
 from torchberry.cli.torchserve.supervisor import bring_up, keep_up
 from torchberry.cli.torchserve.token_renewal import keep_tokens_fresh
 from torchberry.cli.torchserve.worker_watchdog import watch_workers
+from torchberry.gateway import traces
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.gateway import Gateway
+from torchberry.gateway.store.connection import Store
 
 DEFAULT_PORT, DEFAULT_GRPC_PORT, DEFAULT_MANAGEMENT_PORT = 8000, 50051, 8081
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -63,6 +65,7 @@ def serve(settings: Settings) -> None:
         folder = folder.expanduser().absolute()
         stack.enter_context(state.claim(folder))
         open_logs(folder / "logs", settings.log_to_stdout)
+        stack.enter_context(traces.exporting())
         server = _Service(settings, listeners, app)
         if remotes:
             job = partial(server.use_remotes, remotes)
@@ -134,11 +137,13 @@ class _Service:
         self._settings, self._listeners, self._app = settings, listeners, app
         self._drain, self._stop = asyncio.Event(), asyncio.Event()
         self._open = False
+        self._store = Store(settings.redis_url) if settings.redis_url else None
 
     async def run(self, job: Callable[[], Job]) -> None:
         for number in _stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        await _until_one_ends(self._stop.wait(), job())
+        async with self._store or contextlib.nullcontext():
+            await _until_one_ends(self._stop.wait(), job())
 
     async def use_own(self, torchserve: TorchServe, named: list[Named], registry: Registry) -> None:
         async def answer() -> None:
@@ -173,20 +178,23 @@ class _Service:
         self, backends: list[Backend], models: list[str], aliases: dict[str, str]
     ) -> None:
         settings = self._settings
-        gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
+        gateway = Gateway(
+            backends, models, aliases, settings.credentials, settings.limits, self._store
+        )
         await _announce(gateway)
         if self._app:
             await self._app.check(gateway)
-        async with open_listeners(gateway, self._listeners) as lines:
+        async with open_listeners(gateway, self._listeners) as opened:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True
-            console.print("\n".join(lines), style="bold green")
+            console.print("\n".join(opened.lines), style="bold green")
             try:
                 edits = [self._app.follow(gateway)] if self._app else []
                 await _until_one_ends(self._drain.wait(), *edits)
-                await _until_one_ends(gateway.drain(), asyncio.sleep(settings.drain_seconds))
+                await _until_one_ends(opened.drain(), asyncio.sleep(settings.drain_seconds))
             finally:
+                await gateway.hand_over()
                 gateway.close()
                 await asyncio.sleep(FLUSH_SECONDS)
 
