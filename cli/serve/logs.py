@@ -45,7 +45,7 @@ class _LogFile(RotatingFileHandler):
                 told = f"Cannot write {self.baseFilename}: {problem.strerror}. Its lines are lost."
                 print(told, file=sys.stderr)
         # Else its buffer would keep the lines, and fail again when the command ends.
-        stream, self.stream = self.stream, None  # type: ignore[assignment]
+        stream, self.stream = self.stream, None
         with contextlib.suppress(OSError):
             if stream:
                 stream.close()
