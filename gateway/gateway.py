@@ -74,7 +74,7 @@ class Gateway:
         self._soft_prompts = SharedSoftPrompts(store) if store else SoftPrompts()
         self._metrics = Metrics()
         self._request_log = RequestLog(self._metrics)
-        self._closing = False
+        self._closing = self._closed = False
         self.shares = Shares()
         self.resumable = (
             SharedGenerations(self.generate, store)
@@ -112,7 +112,7 @@ class Gateway:
         async with contextlib.AsyncExitStack() as stack:
             kind = "chat" if isinstance(request, Chat) else "completion"
             record = stack.enter_context(self._request_log.record(kind, caller))
-            link = await self._admit(record, request)
+            link = await self._admit(record, request, bool(journal and journal.generation))
             request = self._quotas.bounded(await self._completed(request, link))
             generation = (journal.open if journal else Generation)(link.name, request)
             stack.enter_context(self.shares.holding(caller)).pin(generation)
@@ -187,17 +187,19 @@ class Gateway:
 
     async def hand_over(self) -> None:
         """Before `close`, it leaves keyed generations to the gateways that share its store."""
-        self._closing = True
+        self._closing = self._closed = True
         await self.resumable.hand_over()
 
     def close(self) -> None:
-        self._closing = True
+        self._closing = self._closed = True
         self._router.close(SHUTTING_DOWN)
 
-    async def _admit(self, record: RequestRecord, request: Request) -> Link:
+    async def _admit(
+        self, record: RequestRecord, request: Request, has_begun: bool = False
+    ) -> Link:
         request.check()
         link = record.link = await self._router.choose(request)
-        if self._closing:
+        if self._closed or (self._closing and not has_begun):
             raise RequestError(SHUTTING_DOWN)
         return link
 

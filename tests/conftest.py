@@ -6,6 +6,7 @@ from hypothesis import settings
 import tests.rigs.interpreter  # noqa: F401
 from tests.rigs.models import GPT2, SMOL, T5, save_tiny_model
 from tests.rigs.server import serve
+from tests.rigs.store import StoreServer
 
 SERVED = ("tests/cli", "tests/compat", "tests/graphql_server", "tests/app_schema/test_served")
 
@@ -39,6 +40,12 @@ def tiny_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny"
     save_tiny_model(folder)
     return folder
+
+
+@pytest.fixture
+def store(tmp_path):
+    with StoreServer(tmp_path) as running:
+        yield running
 
 
 @pytest.fixture

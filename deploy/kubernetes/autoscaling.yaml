@@ -2,10 +2,23 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: torchberry
+  name: torchberry-gateway
 spec:
   selector:
-    matchLabels: {app: torchberry}
+    matchLabels: {app: torchberry-gateway}
+  podMetricsEndpoints:
+    - port: http
+      interval: 15s
+      authorization:
+        credentials: {name: torchberry, key: metrics-key}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: torchberry-models
+spec:
+  selector:
+    matchLabels: {app: torchberry-models}
   podMetricsEndpoints:
     - port: http
       interval: 15s
@@ -15,11 +28,11 @@ spec:
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  name: torchberry
+  name: torchberry-models
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: torchberry}
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: torchberry-models}
   minReplicas: 2
-  maxReplicas: 10
+  maxReplicas: 4 # as many as backends.toml lists
   metrics:
     - type: Pods
       pods:
@@ -35,3 +48,17 @@ spec:
       stabilizationWindowSeconds: 600
       policies:
         - {type: Pods, value: 1, periodSeconds: 120}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: torchberry-gateway
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: torchberry-gateway}
+  minReplicas: 2
+  maxReplicas: 8
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: 60}

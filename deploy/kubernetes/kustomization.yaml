@@ -1,9 +1,14 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - deployment.yaml
-  - service.yaml
+  - gateways.yaml
+  - models.yaml
+  - store.yaml
+  - routes.yaml
   - autoscaling.yaml
+configMapGenerator:
+  - name: torchberry-backends
+    files: [backends.toml]
 images:
   - name: torchberry
     newName: registry.example/torchberry # where you have pushed deploy/Dockerfile's image

@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from torchberry.api.errors import ErrorCode, Failure, RequestError
 from torchberry.api.events import FinishReason
 from torchberry.api.requests import Generate
+from torchberry.gateway.accounts import MemoryAccounts
+from torchberry.gateway.auth import TOKEN_SUBJECT
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import (
     Entry,
@@ -21,6 +24,8 @@ from torchberry.gateway.store.lease import Lease
 from torchberry.gateway.store.records import Action, Command, Records
 
 WRITE_SECONDS, READ_SECONDS = 0.1, 0.05
+BROWSER_BYTES_PER_MINUTE = 16 << 20
+"""That the holder of a JWT may add to the store through one gateway, so that none can fill it."""
 PARTING_SECONDS = 1.0
 """WebSockets close sooner, and their clients connect again by themselves. Others then get this:"""
 HANDED_OVER = Failure(
@@ -38,6 +43,7 @@ class SharedGenerations(ResumableGenerations):
         super().__init__(start)
         self._start_with_journal = start
         self._records = Records(store)
+        self._written = MemoryAccounts()
 
     @contextlib.asynccontextmanager
     async def attach(self, key: str, caller: str) -> AsyncIterator[Generation]:
@@ -68,7 +74,8 @@ class SharedGenerations(ResumableGenerations):
 
     async def _serve(self, entry: Entry, request: Generate | None) -> bool:
         assert entry.fingerprint
-        lease = Lease(self._records, _key_for(entry.key, entry.caller), entry.fingerprint)
+        key, has_room = _key_for(entry.key, entry.caller), partial(self._has_room, entry.caller)
+        lease = Lease(self._records, key, entry.fingerprint, has_room)
         entry.runs_here = False
         if not await self._follow(entry, lease, request):
             return False
@@ -105,6 +112,13 @@ class SharedGenerations(ResumableGenerations):
             if journal.is_over or not entry.readers:
                 return False
             await _next_tick(READ_SECONDS)
+
+    def _has_room(self, caller: str, size: int) -> bool:
+        if caller.startswith(TOKEN_SUBJECT):
+            if self._written.balance(caller, BROWSER_BYTES_PER_MINUTE) < size:
+                return False
+            self._written.refund(caller, -size, BROWSER_BYTES_PER_MINUTE)
+        return True
 
     async def _keep_writing(self, entry: Entry, lease: Lease) -> None:
         reads = 0

@@ -121,6 +121,7 @@ class Journal:
             generation.apply(Accepted(part.prompt_tokens))
         if part.cached_tokens is not None:
             generation.apply(Started(part.cached_tokens))
+        choices = generation.choices
         for tail in part.tails:
             _extend(generation, tail)
         stops = [tail.finish_reason for tail in part.tails if tail.finish_reason in STOPPED]
@@ -128,6 +129,9 @@ class Journal:
             generation.stop(stops[0])
         elif part.end is not None:
             generation.apply(part.end)
+        for tail in part.tails:  # only now, as a search's tokens appear at its end
+            if len((choice := choices[tail.index]).tokens) == tail.start + len(tail.tokens):
+                choice.call_ids, choice.reasoning_tokens = tail.call_ids, tail.reasoning_tokens
         return True
 
 
@@ -158,5 +162,3 @@ def _extend(generation: Generation, tail: _Tail) -> None:
             event = replace(event, finish_reason=reason, held=tail.held)
             event = replace(event, score=tail.score, stop_text=tail.stop_text)
         generation.apply(event)
-    if len(choice.tokens) == end:
-        choice.call_ids, choice.reasoning_tokens = tail.call_ids, tail.reasoning_tokens

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
 
 from torchberry.gateway.store.journal import Journal
 from torchberry.gateway.store.records import Action, Command, Record, Records
@@ -13,11 +14,13 @@ MAX_BYTES = 8 << 20
 class Lease:
     """Its methods give None where the store is of no help, and the gateway must do without."""
 
-    def __init__(self, records: Records, key: str, fingerprint: bytes) -> None:
+    def __init__(self, records: Records, key: str, fingerprint: bytes, has_room: Callable[[int], bool]) -> None:
+        """`has_room` is asked for the bytes of each part."""
         self.journal = Journal(secrets.token_hex(8))
         self.taken = False
         """By another gateway, when the store last answered. This one then only looks."""
-        self._records = records
+        self._records, self._has_room = records, has_room
+        self._fits = True
         self._command = Command(key, Action.LOOK, self.journal.bill, fingerprint)
         self._author, self._read = b"", 0
         self._written = self._bytes = 0
@@ -55,13 +58,14 @@ class Lease:
             self._send_part(action)
 
     def _send_part(self, action: Action) -> asyncio.Future[Record | None]:
-        if self._bytes <= MAX_BYTES and self._records.store.is_up:
+        if self._fits and self._records.store.is_up:
             if not self._is_sure:
                 self.journal.rewind()
                 self._written = self._bytes = 0
             part, self._is_sure = self.journal.next_part(), False
             self._bytes += len(part)
-            if self._bytes <= MAX_BYTES:
+            self._fits = self._bytes <= MAX_BYTES and self._has_room(len(part))
+            if self._fits:
                 key, _, name, fingerprint, *_ = self._command
                 founder = self.journal.bill.encode()
                 command = Command(key, action, name, fingerprint, founder, self._written, part)

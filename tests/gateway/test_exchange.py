@@ -1,6 +1,8 @@
 import math
+from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from tests.rigs.engine import ids
 from tests.rigs.exchange import POISON, World, right_tokens
@@ -24,6 +26,8 @@ def test_no_token_is_lost_or_doubled_and_no_work_is_left_behind(seed):
             cancelled.append(generation)
         if number % 30 == 15:
             world.kill(rng.randrange(3))
+        if number % 30 == 29:
+            world.pause(rng.uniform(1, 12))
         world.run(rng.random() * 0.4)
     world.run(30)
     for _, generation, right in started:
@@ -82,6 +86,109 @@ def test_calls_for_a_first_token_slacken_as_it_takes_longer(waited, gap):
     call = client.open_call(waited)
     client.on_reply(call, worker.exchange_server.answer(call), waited)
     assert client.seconds_to_next_call(waited) == pytest.approx(gap)
+
+
+@pytest.mark.parametrize(("streams", "gap"), [(1, 0.00205), (100, 0.007), (1000, 0.04)])
+def test_a_worker_with_cores_to_spare_is_called_sooner_unless_it_has_many_streams(streams, gap):
+    world = World(0, gateways=1, workers=1, room=1000)
+    (client,), (worker,) = world.clients, world.workers
+    worker.engine.facts = replace(worker.engine.facts, has_spare_cores=True)
+    for seed in range(streams):
+        world.start(client, seed, 900)
+    world.run(0.2)
+    call = client.open_call(world.now)
+    client.on_reply(call, worker.exchange_server.answer(call), world.now)
+    assert client.seconds_to_next_call(world.now) == pytest.approx(gap)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_pause_of_the_jvm_or_the_gateway_restarts_nothing(seed):
+    world = World(seed, gateways=1, workers=3)
+    generations = [world.start(world.clients[0], number, 1700) for number in range(18)]
+    for _ in range(4):
+        world.run(1)
+        world.pause(3)
+    world.run(3)
+    assert {(each.status, each.item.resumptions) for each in generations} == {(Status.DONE, 0)}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_prompt_is_not_blamed_for_workers_that_pause_and_come_back(seed):
+    world = World(seed, gateways=1, workers=3)
+    for worker in world.workers:
+        worker.engine.step = lambda: None
+    generation = world.start(world.clients[0], 1, 10)
+    for _ in range(7):
+        world.run(0.5)
+        [holder] = [worker for worker in world.workers if worker.engine.jobs]
+        holder.starts = world.now + 3
+        world.run(3.5)
+    assert (generation.error, generation.item.resumptions) == (None, 7)
+
+
+def test_a_replaced_worker_is_given_up_as_soon_as_its_successor_answers():
+    world = World(0, gateways=1, workers=1)
+    world.start(world.clients[0], 1, 900)
+    world.run(0.5)
+    world.kill(0)
+    world.run(3.3)
+    assert world.workers[0].engine.jobs
+
+
+def warmed(seed, gateways, workers):
+    world = World(seed, gateways, workers)
+    for client in world.clients:
+        client.call_every_worker(world.now)
+    world.run(5)
+    return world
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("system", ["", "You are helpful. " * 50], ids=["unrelated", "one prefix"])
+@pytest.mark.parametrize(("gateways", "workers", "count"), [(1, 3, 24), (2, 3, 48), (1, 8, 128)])
+def test_a_burst_is_spread_within_a_quarter_of_even(seed, system, gateways, workers, count):
+    world = warmed(seed, gateways, workers)
+    for number in range(count):
+        texts = filter(None, [system, f"Question {number}"])
+        world.start(world.clients[number % gateways], number, 900, *texts)
+        if seed % 2 and world.rng.random() < 0.2:
+            world.run(0.02)
+    world.run(2)
+    even = count / workers
+    assert all(0.75 * even <= len(each.engine.jobs) <= 1.25 * even for each in world.workers)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_nine_in_ten_next_turns_reach_the_worker_that_has_their_prefix(seed):
+    world = warmed(seed, gateways=1, workers=3)
+    chats = {number: ["You are helpful. " * 50] for number in range(30)}
+    turns = {}
+    for _ in range(300):
+        number = world.rng.choice(list(chats))
+        if number not in turns or turns[number].is_over:
+            chats[number].append(f"Turn {len(chats[number])} of chat {number}")
+            length = world.rng.randint(20, 200)
+            turns[number] = world.start(world.clients[0], number, length, *chats[number])
+        world.run(world.rng.choice([0.01] * 30 + [0.1] * 9 + [5]))
+    world.run(3)
+    homes = {
+        tuple(message.content for message in request.messages): worker
+        for worker in world.workers
+        for request, _ in worker.engine.taken
+    }
+    hits = Counter(homes[chat] is homes[chat[:-1]] for chat in homes if len(chat) > 2)
+    assert hits.total() > 100 and hits[True] >= 0.9 * hits.total()
+    assert min(Counter(homes.values()).values()) > len(homes) / 6
+
+
+def test_a_next_turn_does_not_wait_long_for_a_worker_that_has_died():
+    world = warmed(0, gateways=1, workers=3)
+    world.start(world.clients[0], 1, 5, "Hello")
+    world.run(1)
+    world.kill(next(n for n, worker in enumerate(world.workers) if worker.engine.taken))
+    generation = world.start(world.clients[0], 1, 5, "Hello", "Again")
+    world.run(0.5)
+    assert generation.status is Status.DONE
 
 
 def test_the_work_of_a_silent_gateway_is_dropped():

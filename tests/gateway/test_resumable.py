@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.rigs.scripted import ScriptedGateway, until, write
+from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode, Failure, RequestError, overloaded
 from torchberry.api.events import FinishReason
 from torchberry.api.requests import Completion
@@ -41,6 +42,19 @@ async def test_the_same_input_starts_once_even_while_it_is_being_admitted(gatewa
     await until(lambda: not gateway.running)
     assert [first] == [second] == [await start(resumable)] == gateway.started
     assert first.key == KEY
+
+
+async def test_the_same_keyed_input_has_the_same_seed_after_a_restart(gateway):
+    seeds = []
+
+    def noting(request, caller):
+        seeds.extend(request.controls.seed)
+        return gateway.generate(request, caller)
+
+    own = Completion(prompt="a", controls=Controls(seed=[7]))
+    for given in ({}, {}, {"key": KEY * 2}, {"caller": "bob"}, {"request": own}):
+        await start(ResumableGenerations(noting), **given)
+    assert seeds[0] == seeds[1] and len(set(seeds)) == 4 and seeds[4] == 7
 
 
 async def test_a_key_belongs_to_one_input_and_one_caller(gateway):

@@ -2,65 +2,20 @@
 
 import asyncio
 import contextlib
-from pathlib import Path
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
 from tests.rigs.engine import ids
-from tests.rigs.exchange import CountingEngine, request_for, right_tokens
+from tests.rigs.exchange import Machine, request_for, right_tokens
 from torchberry.api import exchange
 from torchberry.api.errors import RequestError, bad_input
 from torchberry.api.requests import Chat, Message, Role
 from torchberry.gateway import catalog
-from torchberry.gateway.backend import Address, BackendError, ModelGone
 from torchberry.gateway.gateway import Gateway
-from torchberry.handlers.exchange_server import ExchangeServer
 
 pytestmark = pytest.mark.anyio
-
-
-class Machine:
-    """Its engines write only when a test steps them."""
-
-    def __init__(self, name, room=100, versions=("1",)):
-        self.address = Address(name, name, Path())
-        self.engines = {version: CountingEngine(room) for version in versions}
-        self._exchange_servers = {
-            version: ExchangeServer(engine) for version, engine in self.engines.items()
-        }
-        self.default, self.up, self.descriptions, self.pings = versions[0], True, 0, 0
-
-    @property
-    def jobs(self):
-        return sum(len(engine.jobs) for engine in self.engines.values())
-
-    async def ping(self, _seconds):
-        self.pings += 1
-        return self.up
-
-    async def default_archives(self):
-        await self._reach()
-        return {"m": self.default}
-
-    async def manage(self, _method, _path):
-        await self._reach()
-        self.descriptions += 1
-        common = {"modelName": "m", "workers": [{"status": "READY"}]}
-        return [common | {"modelVersion": each, "modelUrl": each} for each in self.engines]
-
-    async def exchange(self, _name, version, call):
-        await self._reach()
-        if version not in self.engines:
-            raise ModelGone
-        reply = self._exchange_servers[version].answer(exchange.decode_call(exchange.encode(call)))
-        return exchange.decode_reply(exchange.encode(reply))
-
-    async def _reach(self):
-        await asyncio.sleep(0)
-        if not self.up:
-            raise BackendError("down")
 
 
 @pytest.fixture

@@ -1,21 +1,21 @@
-# Each pod is a whole server: a gateway, and a TorchServe that only that gateway can reach.
+# Gateways hold no model, and nothing that must last. Any of them serves any request.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: torchberry
+  name: torchberry-gateway
 spec:
   selector:
-    matchLabels: {app: torchberry}
+    matchLabels: {app: torchberry-gateway}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
     metadata:
-      labels: {app: torchberry}
+      labels: {app: torchberry-gateway}
     spec:
       # Or the Service would set TORCHBERRY_PORT, to an address.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # 5 seconds to leave the Service, and 30 for running answers.
+      # 5 seconds to leave the Service, and 30 for running answers. Keyed ones then move on.
       terminationGracePeriodSeconds: 45
       securityContext:
         runAsNonRoot: true
@@ -23,47 +23,42 @@ spec:
         fsGroup: 1000
         seccompProfile: {type: RuntimeDefault}
       containers:
-        - name: torchberry
+        - name: gateway
           image: torchberry
           env:
-            - name: TORCHBERRY_MODELS
-              value: HuggingFaceTB/SmolLM2-360M-Instruct
+            - {name: TORCHBERRY_BACKENDS, value: /config/backends.toml}
             # In plaintext, inside the cluster. Remove it if no client speaks gRPC.
-            - name: TORCHBERRY_GRPC_PORT
-              value: "50051"
-            - name: API_KEYS
+            - {name: TORCHBERRY_GRPC_PORT, value: "50051"}
+            - name: STORE_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: torchberry, key: store-password}
+            - {name: TORCHBERRY_REDIS_URL, value: "redis://:$(STORE_PASSWORD)@torchberry-store:6379"}
+            - name: TORCHBERRY_API_KEY
               valueFrom:
                 secretKeyRef: {name: torchberry, key: api-keys}
-            - name: METRICS_KEY
+            - name: TORCHBERRY_METRICS_KEY
               valueFrom:
                 secretKeyRef: {name: torchberry, key: metrics-key}
-            - name: TORCHBERRY_API_KEY
-              value: $(API_KEYS) $(METRICS_KEY)
             - name: TORCHBERRY_JWT_SECRET
               valueFrom:
                 secretKeyRef: {name: torchberry, key: jwt-secret, optional: true}
+            # For traces, add OTEL_EXPORTER_OTLP_ENDPOINT, such as http://otel-collector:4318.
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
-          # The threads and the KV cache are sized from the limits. For GPUs, add nvidia.com/gpu.
+          # A gateway is one process, so it scales by replicas.
           resources:
-            requests: {cpu: "4", memory: 8Gi}
-            limits: {cpu: "4", memory: 8Gi}
-          # Half an hour to download and load.
-          startupProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: 360
-          # Slow to fail, so that a pod keeps its callers while a worker is replaced.
+            requests: {cpu: "1", memory: 1Gi}
+            limits: {memory: 4Gi}
+          # Slow to fail, so that a gateway keeps its callers while a worker is replaced.
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 6
-          # Of the gateway alone. It replaces workers and TorchServe itself, and keeps their streams.
           livenessProbe:
             httpGet: {path: /, port: http}
+            initialDelaySeconds: 30
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -78,15 +73,29 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
+            - {name: config, mountPath: /config}
+            - {name: state, mountPath: /state, readOnly: true}
       volumes:
         - {name: data, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        - {name: config, configMap: {name: torchberry-backends}}
+        - {name: state, persistentVolumeClaim: {claimName: torchberry-state}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: torchberry
+spec:
+  selector: {app: torchberry-gateway}
+  ports:
+    - {name: http, port: 8000, targetPort: http, appProtocol: kubernetes.io/ws}
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: torchberry
+  name: torchberry-gateway
 spec:
   maxUnavailable: 1
   selector:
-    matchLabels: {app: torchberry}
+    matchLabels: {app: torchberry-gateway}
