@@ -72,7 +72,7 @@ class Gateway:
         self._accounts = SharedAccounts(store, MemoryAccounts()) if store else None
         self._quotas = Quotas(self._limits, self._accounts)
         self._soft_prompts = SharedSoftPrompts(store) if store else SoftPrompts()
-        self._metrics = Metrics()
+        self._metrics = Metrics(store)
         self._request_log = RequestLog(self._metrics)
         self._closing = self._closed = False
         self.shares = Shares()
@@ -120,6 +120,7 @@ class Gateway:
             await stack.enter_async_context(quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
             record.generation, record.counted = generation, generation.usage
+            record.carried_tokens = record.counted.completion_tokens
             item.ever_taken = generation.accepted  # one that is carried on is never turned away
 
             def time_out() -> None:

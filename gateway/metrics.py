@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import prometheus_client as prometheus
 
 from torchberry.gateway.health import HealthReport
+from torchberry.gateway.store.connection import Store
 
 FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 TOKEN_GAP_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -12,7 +13,7 @@ VERSION = ("model", "version")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, store: Store | None = None) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
@@ -38,6 +39,8 @@ class Metrics:
         self._kv_size = self._gauge("kv_size_tokens", "KV cache in all.", *VERSION)
         self._ready = self._gauge("model_ready", "1 if a worker answers.", *VERSION)
         self._backend_up = self._gauge("backend_up", "1 if TorchServe answers Ping.", "backend")
+        store_up = self._gauge("store_up", "1 if the store answers, and 0 with none.")
+        store_up.set_function(lambda: bool(store and store.is_up))
 
     def render(self, found: HealthReport) -> bytes:
         gauges = self._ready, self._running, self._queued, self._kv_used, self._kv_size

@@ -34,6 +34,8 @@ class RequestRecord:
     item: InFlight | None = None
     generation: Generation | None = None
     counted: Usage = NO_USAGE
+    carried_tokens: int = 0
+    """Of its output, those that another gateway had."""
 
     @property
     def version(self) -> tuple[str, str]:
@@ -120,10 +122,12 @@ class RequestLog:
     ) -> dict[str, Any]:
         self._count_tokens(record)
         line: dict[str, Any] = dict(vars(record.counted))
+        if record.carried_tokens:
+            line["carried_tokens"] = record.carried_tokens
         reasons = {choice.finish_reason for choice in generation.choices}
         line["finish_reasons"] = sorted(reason.value for reason in reasons if reason)
         longest = max((len(choice.tokens) for choice in generation.choices), default=0)
-        if longest and item.first_output is not None:
+        if longest and item.first_output is not None and not record.carried_tokens:
             waited = item.first_output - record.arrived
             line["first_token_seconds"] = round(waited, 4)
             self._metrics.first_token.labels(*record.version).observe(waited)

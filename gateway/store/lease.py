@@ -14,7 +14,9 @@ MAX_BYTES = 8 << 20
 class Lease:
     """Its methods give None where the store is of no help, and the gateway must do without."""
 
-    def __init__(self, records: Records, key: str, fingerprint: bytes, has_room: Callable[[int], bool]) -> None:
+    def __init__(
+        self, records: Records, key: str, fingerprint: bytes, has_room: Callable[[int], bool]
+    ) -> None:
         """`has_room` is asked for the bytes of each part."""
         self.journal = Journal(secrets.token_hex(8))
         self.taken = False
