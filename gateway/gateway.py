@@ -198,7 +198,8 @@ class Gateway:
     async def _admit(
         self, record: RequestRecord, request: Request, has_begun: bool = False
     ) -> Link:
-        request.check()
+        if not has_begun:  # else it has been checked, and completed since
+            request.check()
         link = record.link = await self._router.choose(request)
         if self._closed or (self._closing and not has_begun):
             raise RequestError(SHUTTING_DOWN)

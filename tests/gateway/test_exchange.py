@@ -8,6 +8,7 @@ from tests.rigs.engine import ids
 from tests.rigs.exchange import POISON, World, right_tokens
 from torchberry.api.errors import ErrorCode
 from torchberry.api.events import Decoded, Ended
+from torchberry.gateway.exchange_client import PACE_SECONDS
 from torchberry.gateway.generation import Status
 from torchberry.gateway.lookup import Lookup
 
@@ -88,9 +89,9 @@ def test_calls_for_a_first_token_slacken_as_it_takes_longer(waited, gap):
     assert client.seconds_to_next_call(waited) == pytest.approx(gap)
 
 
-@pytest.mark.parametrize(("streams", "gap"), [(1, 0.00205), (100, 0.007), (1000, 0.04)])
+@pytest.mark.parametrize(("streams", "gap"), [(1, 0.00205), (100, 0.007), (2000, PACE_SECONDS)])
 def test_a_worker_with_cores_to_spare_is_called_sooner_unless_it_has_many_streams(streams, gap):
-    world = World(0, gateways=1, workers=1, room=1000)
+    world = World(0, gateways=1, workers=1, room=2000)
     (client,), (worker,) = world.clients, world.workers
     worker.engine.facts = replace(worker.engine.facts, has_spare_cores=True)
     for seed in range(streams):
