@@ -10,7 +10,7 @@ FORMAT_VERSION = 2
 """It differs from format 1 only in the name under which its handler file imports ours."""
 SECTION = "torchberry"
 
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4", "fp8"]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Dtype = Literal["float32", "float16", "bfloat16"]
 ToolFormat = Literal[
@@ -31,12 +31,14 @@ ToolFormat = Literal[
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    max_running: Positive = 64
-    """Generations that share the batch."""
+    max_running: Positive | None = None
+    """Generations that share the batch. None is as `places` says."""
     max_queued: Annotated[int, msgspec.Meta(ge=0)] = 256
     """Generations that wait for it. One more is refused."""
     kv_tokens: Positive | None = None
     """The size of the KV cache. None sizes it from free memory."""
+    kv_share: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    """The part of the spare memory that such a cache may take. None is half."""
     threads: Positive | None = None
     """None is every core that the process may use."""
     tensor_parallel: Positive = 1
@@ -50,9 +52,12 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     context_length: Positive | None = None
     """None is the model's own, or as much of it as the KV cache holds."""
     kernel: str | None = None
-    """A CPU kernel's name. None is the fastest that passes its check."""
+    """A kernel's name. None is the fastest that passes its check."""
     tool_format: ToolFormat | None = None
     """None is the one that the chat template shows."""
+
+    def places(self, on_gpu: bool) -> int:
+        return self.max_running or (512 if on_gpu else 64)
 
 
 def read_settings(section: dict[str, Any]) -> EngineSettings:

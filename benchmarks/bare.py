@@ -35,7 +35,7 @@ class BareEngine(Stepped):
     def __init__(self, model: str, settings: EngineSettings) -> None:
         super().__init__(model)
         self.model = load_model(self.folder, settings, torch.device("cpu"))
-        self._batcher = Batcher(self.model, settings.max_running)
+        self._batcher = Batcher(self.model, settings.places(on_gpu=False))
 
     def _add(self, prompt: list[int], output_tokens: int) -> Reader:
         controls = Controls(

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,16 +15,15 @@ from torchberry.api.errors import Failure, RequestError
 from torchberry.api.events import Ended, Sampled, Token
 from torchberry.api.exchange import Ack, Call, Reply, Submit
 from torchberry.api.requests import Request
+from torchberry.gateway.exchange_client import EAGER_SECONDS, PACE_SECONDS, STREAM_SECONDS
 from torchberry.handlers.handler import Handler
-
-CALL_SECONDS = 0.04
-"""A gateway's pace, while it awaits no first token."""
 
 
 @dataclass
 class Stream:
     tokens: list[Token] = field(default_factory=list)
     received: int = 0
+    sent_at: float = 0.0
     first_at: float = 0.0
     last_at: float = 0.0
 
@@ -39,16 +39,17 @@ class HandlerDriver:
         self._numbers = itertools.count()
         self.facts = self._call([], []).model
 
-    def generate(self, requests: list[Request], call_seconds: float = CALL_SECONDS) -> list[Stream]:
-        """All at once. Each has one choice."""
-        streams = {next(self._numbers): Stream() for _ in requests}
-        encoded = (msgspec.Raw(exchange.encode(request)) for request in requests)
-        new = [Submit(id, 0, request, []) for id, request in zip(streams, encoded, strict=True)]
-        unfinished = dict(streams)
-        while unfinished:
-            began = time.perf_counter()
+    def generate(self, requests: list[Request], apart_seconds: float = 0) -> list[Stream]:
+        """Each has one choice."""
+        start, unfinished = time.perf_counter(), dict[int, Stream]()
+        streams, unsent = dict[int, Stream](), deque(requests)
+        while unfinished or unsent:
+            began, new = time.perf_counter(), []
+            while unsent and (due := start + len(streams) * apart_seconds) <= began:
+                streams[id := next(self._numbers)] = unfinished[id] = Stream(sent_at=due)
+                new.append(Submit(id, 0, msgspec.Raw(exchange.encode(unsent.popleft())), []))
             reply = self._call(new, [Ack(id, 0, None, s.received) for id, s in unfinished.items()])
-            new, now = [], time.perf_counter()
+            now = time.perf_counter()
             if reply.declined:
                 raise RuntimeError("the worker has no room for so many requests")
             for news in reply.news:
@@ -63,7 +64,9 @@ class HandlerDriver:
                     elif isinstance(event, Failure):
                         raise RequestError(event)
             if unfinished and all(stream.tokens for stream in unfinished.values()):
-                time.sleep(max(0, began + call_seconds - time.perf_counter()))
+                spare = EAGER_SECONDS + STREAM_SECONDS * len(unfinished)
+                pace = spare if self.facts.has_spare_cores else PACE_SECONDS
+                time.sleep(max(0, began + pace - time.perf_counter()))
         return list(streams.values())
 
     def _call(self, new: list[Submit], wanted: list[Ack]) -> Reply:

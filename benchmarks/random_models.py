@@ -2,17 +2,18 @@
 
 import itertools
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
-import typer
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from torchberry.api.model_files import TOKENIZER, WEIGHTS_INDEX
-from torchberry.cli.models.sources import Source, fetch
+from torchberry.api.model_files import TOKENIZER, WEIGHTS_INDEX, StoredTensor
+from torchberry.engine.models import program_of
+from torchberry.engine.network.checkpoint import Checkpoint
 
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": {
@@ -46,6 +47,21 @@ SHAPES: dict[str, dict[str, Any]] = {
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,
         },
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
     "qwen3.5-0.8b": {
         "model_type": "qwen3_5_text",
@@ -88,6 +104,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 4096,
     },
 }
+SHAPES["toy-experts"] = SHAPES["toy"] | {"model_type": "mixtral", "num_local_experts": 4}
 SPREAD = 0.02
 SHARD_TENSORS = 32
 
@@ -96,6 +113,24 @@ def config_of(shape: str, **changes: Any) -> Any:
     sizes = SHAPES[shape] | changes
     end = sizes["vocab_size"] - 1
     return AutoConfig.for_model(**sizes, bos_token_id=end, eos_token_id=end, dtype="bfloat16")
+
+
+class DrawnCheckpoint(Checkpoint):
+    """It has no weight files. Each tensor is drawn when it is read, on the GPU if there is one."""
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        return tensor.normal_(float("norm" in name), SPREAD, generator=generator)
+
+
+def drawn_checkpoint(folder: Path, shape: str) -> Checkpoint:
+    (config := config_of(shape)).save_pretrained(folder)
+    _tokenizer(config.vocab_size, None).save_pretrained(folder)
+    blocks = program_of(Checkpoint(folder, config, {})).blocks
+    tensors = {each.name: StoredTensor("", "BF16", each.stored_shape) for each in blocks}
+    return DrawnCheckpoint(folder, config, tensors)
 
 
 def write_model(folder: Path, config: Any, device: torch.device, like: Path | None = None) -> None:
@@ -138,9 +173,13 @@ def _bytes_alone() -> Tokenizer:
 
 def main(shape: str, folder: Path, tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     """Its tokenizer extends a real one, since llama.cpp converts only those that it knows."""
+    from torchberry.cli.models.sources import Source, fetch
+
     like = fetch(Source(tokenizer)).folder / TOKENIZER
     write_model(folder, config_of(shape), torch.device("cpu"), like)
 
 
 if __name__ == "__main__":
+    import typer  # like the command's own libraries, which the GPU's tests and benchmark do without
+
     typer.run(main)

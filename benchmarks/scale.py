@@ -50,7 +50,11 @@ async def _measure(
             for number in range(rounds)
         ]
         before, after = map(median, zip(*times, strict=True))
-        bound = 1.5 * weight_bytes + needs.cache_bytes_of(large, EngineSettings().max_running) + 1e9
+        bound = (
+            1.5 * weight_bytes
+            + needs.cache_bytes_of(large, EngineSettings().places(on_gpu=False))
+            + 1e9
+        )
         cells = [
             f"{before:.1f} to {after:.1f}",
             f"{after / before:.1f}x",

@@ -39,11 +39,27 @@ MODELS = {"rich_help_panel": "The engine"}
 
 Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535)]
-MaxRunning = Annotated[int, flag("max-running", "Generations in a batch.", min=1, **MODELS)]
+MaxRunning = Annotated[
+    int | None,
+    flag(
+        "max-running", "Generations in a batch.", min=1, show_default="64; 512 on a GPU", **MODELS
+    ),
+]
 MaxQueued = Annotated[int, flag("max-queued", "Generations that may wait.", min=0, **MODELS)]
 KvTokens = Annotated[
     int | None,
     flag("kv-tokens", "Tokens in a KV cache.", min=32, show_default="by free memory", **MODELS),
+]
+KvShare = Annotated[
+    float | None,
+    flag(
+        "kv-share",
+        "The part of the spare memory that a KV cache may take.",
+        min=0.01,
+        max=1,
+        show_default="0.5; 1 for a lone model on a GPU",
+        **MODELS,
+    ),
 ]
 Threads = Annotated[
     int | None, flag("threads", "Cores for a model.", min=1, show_default="all", **MODELS)
@@ -53,7 +69,7 @@ TensorParallel = Annotated[
 ]
 Quantize = Annotated[
     Quantization | None,
-    flag("quantize", "Round the weights on loading, for speed on a CPU.", **MODELS),
+    flag("quantize", "Round the weights on loading: fp8 on a GPU, the others on a CPU.", **MODELS),
 ]
 Draft = Annotated[
     str | None,
@@ -69,7 +85,12 @@ ContextLength = Annotated[
 ]
 Kernel = Annotated[
     str | None,
-    flag("kernel", "Which CPU kernel, or torch.", show_default="the best that works", **MODELS),
+    flag(
+        "kernel",
+        "Which CPU kernel; on a GPU, eager; or torch.",
+        show_default="the best that works",
+        **MODELS,
+    ),
 ]
 ChatTemplate = Annotated[
     Path | None, flag("chat-template", "A Jinja template for models that have none.", **MODELS)
@@ -212,9 +233,10 @@ def serve(
         int | None,
         port_flag("inference-port", "For other gateways.", "a free one", 1, **TORCHSERVE),
     ] = None,
-    max_running: MaxRunning = ENGINE.max_running,
+    max_running: MaxRunning = None,
     max_queued: MaxQueued = ENGINE.max_queued,
     kv_tokens: KvTokens = None,
+    kv_share: KvShare = None,
     threads: Threads = None,
     tensor_parallel: TensorParallel = 1,
     quantize: Quantize = None,
@@ -283,9 +305,10 @@ def archive(
         ),
     ] = None,
     force: Annotated[bool, flag("force", "Replace an archive that is there.")] = False,
-    max_running: MaxRunning = ENGINE.max_running,
+    max_running: MaxRunning = None,
     max_queued: MaxQueued = ENGINE.max_queued,
     kv_tokens: KvTokens = None,
+    kv_share: KvShare = None,
     threads: Threads = None,
     tensor_parallel: TensorParallel = 1,
     quantize: Quantize = None,

@@ -48,6 +48,10 @@ def stock(
     """The registry is what TorchServe is to start with. In it, the named have no workers yet."""
     store = state / "model_store"
     earlier = _marks(store)
+    before = read_registry(state)
+    is_alone = len(sources) == 1 and all(each.mar_name in earlier for each in before.values())
+    if is_alone and usable_gpus() and not engine.kv_share:
+        engine = replace(engine, kv_share=1.0)
     packer = _Packer(store, engine, template)
     marks = {}
     for name, source in _by_name(sources).items():
@@ -57,7 +61,6 @@ def stock(
         packer.remove(name)
     shutil.rmtree(packer.staging, ignore_errors=True)
 
-    before = read_registry(state)
     ours = {*earlier, *marks}
     others = restorable({key: e for key, e in before.items() if e.mar_name not in ours}, store)
     named, registry = [], {}

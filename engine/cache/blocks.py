@@ -1,6 +1,7 @@
 """A pool of pages or of states, which is also their prefix cache."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 
 class BlockPool:
@@ -44,7 +45,7 @@ class BlockPool:
         self._users[block] += 1
         return block
 
-    def share(self, blocks: list[int]) -> None:
+    def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._users[block] += 1
 
@@ -68,7 +69,7 @@ class BlockPool:
                 del self._idle[block]
                 self._free.append(block)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Last page first, so that the end of a prefix is forgotten before its beginning.
         for block in reversed(blocks):
             self._users[block] -= 1

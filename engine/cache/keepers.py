@@ -1,6 +1,7 @@
 """What a sequence holds of one pool as it grows: its pages, or its recurrent state."""
 
 import abc
+from array import array
 from typing import NamedTuple
 
 from torchberry.engine.cache.blocks import BlockPool
@@ -8,6 +9,7 @@ from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.cache.spec import (
     MAX_WINDOW_CHUNK,
     PAGE_SIZE,
+    WINDOW_STRIDE,
     Pool,
     first_page_seen,
     pages_for,
@@ -36,7 +38,7 @@ class Keeper(abc.ABC):
         self.pool, self.blocks = pool, blocks
 
     @abc.abstractmethod
-    def held(self, sequence: Sequence) -> list[int]: ...
+    def held(self, sequence: Sequence) -> "array[int]": ...
 
     @abc.abstractmethod
     def missing(self, sequence: Sequence, count: int) -> int:
@@ -60,6 +62,11 @@ class Keeper(abc.ABC):
     @abc.abstractmethod
     def skip(self, sequence: Sequence, edge: int) -> None: ...
 
+    def quiet_until(self, sequence: Sequence) -> int:
+        """The next count of computed tokens at which it has something to reserve or commit."""
+        computed = sequence.computed
+        return computed if self.missing(sequence, 1) > 0 else computed + -computed % PAGE_SIZE
+
     def _copy_last(self, sequence: Sequence, copies: list[Copy]) -> None:
         own = sequence.blocks[self.pool]
         source, own[-1] = own[-1], self.blocks.take()
@@ -77,7 +84,7 @@ class PageKeeper(Keeper):
         super().__init__(pool, blocks)
         self._window, self._most = window, most
 
-    def held(self, sequence: Sequence) -> list[int]:
+    def held(self, sequence: Sequence) -> "array[int]":
         return sequence.blocks[self.pool][self._first(sequence.computed) :]
 
     def missing(self, sequence: Sequence, count: int) -> int:
@@ -112,8 +119,13 @@ class PageKeeper(Keeper):
     def skip(self, sequence: Sequence, edge: int) -> None:
         table, lacked = sequence.blocks[self.pool], self._lacked(sequence, edge)
         self.blocks.release(table[self._first(sequence.computed) : self._first(edge)])
-        table += [0] * (lacked.start - len(table))
-        table += (self.blocks.take_published(sequence.page_hash(index)) for index in lacked)
+        table.extend([0] * (lacked.start - len(table)))
+        table.extend(self.blocks.take_published(sequence.page_hash(index)) for index in lacked)
+
+    def quiet_until(self, sequence: Sequence) -> int:
+        edge, computed = super().quiet_until(sequence), sequence.computed
+        slides = computed + WINDOW_STRIDE - (computed + 1 - self._window) % WINDOW_STRIDE
+        return min(edge, slides) if self._window else edge
 
     def _first(self, past: int) -> int:
         return first_page_seen(past, self._window)
@@ -137,7 +149,7 @@ class StateKeeper(Keeper):
         super().__init__(pool, blocks)
         self._snapshots = snapshots
 
-    def held(self, sequence: Sequence) -> list[int]:
+    def held(self, sequence: Sequence) -> "array[int]":
         return sequence.blocks[self.pool]
 
     def missing(self, sequence: Sequence, count: int) -> int:
@@ -175,7 +187,8 @@ class StateKeeper(Keeper):
     def skip(self, sequence: Sequence, edge: int) -> None:
         own = self.held(sequence)
         self.blocks.release(own)
-        own[:] = [self.blocks.take_published(sequence.page_hash(edge // PAGE_SIZE - 1))]
+        del own[:]
+        own.append(self.blocks.take_published(sequence.page_hash(edge // PAGE_SIZE - 1)))
 
     def _stops(self, sequence: Sequence) -> list[int]:
         """Near its end, and where it parts from earlier prompts, as the next one may too."""

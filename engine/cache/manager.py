@@ -8,6 +8,8 @@ from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.cache.spec import PAGE_SIZE, CacheSpec, Capacity, Pool
 
 MIN_IDLE_STATES = 4
+Room = dict[Keeper, int]
+"""Blocks that nobody holds or has been promised."""
 
 
 class CacheManager:
@@ -26,26 +28,30 @@ class CacheManager:
         if spec.state_size:
             self.keepers.append(StateKeeper(Pool.STATES, states, spec.snapshots))
 
-    def admit(self, running: Iterable[Sequence], waiting: Iterable[Sequence]) -> list[Sequence]:
-        """The first of `waiting` that fit beside those that run. Each has matched its prefix."""
-
-        def promise(sequence: Sequence) -> None:
-            for each in room:
-                room[each] -= each.missing(sequence, sequence.pending) + each.spare
-
-        room, admitted = {each: each.blocks.available for each in self.keepers}, []
+    def room_beside(self, running: Iterable[Sequence]) -> Room:
+        room = {each: each.blocks.available for each in self.keepers}
         for sequence in running:
-            promise(sequence)
-        for sequence in waiting:
-            if any(each.missing(sequence, sequence.pending) > room[each] for each in room):
-                break
-            before = {each: each.blocks.available for each in room}
-            self.match_prefix(sequence)
-            for each in room:
-                room[each] -= before[each] - each.blocks.available
-            promise(sequence)
-            admitted.append(sequence)
-        return admitted
+            _promise(sequence, room)
+        return room
+
+    def admit(self, sequence: Sequence, room: Room) -> bool:
+        """Takes from the room all that the prefix cache does not give it. False if it cannot."""
+        before = {each: each.blocks.available for each in room}
+        self.match_prefix(sequence)
+        left = {each: room[each] - before[each] + each.blocks.available for each in room}
+        if any(each.missing(sequence, sequence.pending) > left[each] for each in room):
+            self.release(sequence)
+            return False
+        room |= left
+        _promise(sequence, room)
+        return True
+
+    def share_of(self, sequence: Sequence) -> float:
+        """The largest part of any pool that it takes, once its tokens so far are computed."""
+        return max(
+            (len(each.held(sequence)) + each.missing(sequence, sequence.pending)) / each.blocks.size
+            for each in self.keepers
+        )
 
     def match_prefix(self, sequence: Sequence) -> None:
         """It skips as far as the prefix cache has all that it needs. Its last token still runs."""
@@ -82,17 +88,26 @@ class CacheManager:
 
     def commit(self, sequence: Sequence, end: int) -> None:
         """Its tokens up to `end` are computed, so they join the prefix cache."""
-        if end > sequence.computed:
-            for each in self.keepers:
-                each.commit(sequence, end)
+        if end < sequence.quiet_until or end <= sequence.computed:
+            sequence.computed = end
+            return
+        for each in self.keepers:
+            each.commit(sequence, end)
         sequence.computed = end
+        sequence.quiet_until = min([each.quiet_until(sequence) for each in self.keepers])
 
     def fork(self, parent: Sequence) -> Sequence:
         for each in self.keepers:
             each.blocks.share(each.held(parent))
+        parent.quiet_until = 0
         return parent.twin()
 
     def release(self, sequence: Sequence) -> None:
         for each in self.keepers:
             each.blocks.release(each.held(sequence))
         sequence.forget()
+
+
+def _promise(sequence: Sequence, room: Room) -> None:
+    for each in room:
+        room[each] -= each.missing(sequence, sequence.pending) + each.spare

@@ -1,9 +1,14 @@
 """A run of tokens, how much of it the KV cache holds, and the part of it that runs in a step."""
 
 import copy
+import functools
 import marshal
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+
+import msgspec
 
 from torchberry.engine.cache.spec import PAGE_SIZE, Pool, pages_for
 
@@ -23,7 +28,12 @@ class Layout:
     public_length: int = 0
     """So many first tokens are the server's own. Any caller may find their full pages."""
 
-    @property
+    @functools.cached_property
+    def is_usual(self) -> bool:
+        """Each token has its own embedding, and its index as its position."""
+        return not (self.embeddings or self.positions or self.source_length)
+
+    @functools.cached_property
     def decoder_start(self) -> int:
         return pages_for(self.source_length) * PAGE_SIZE
 
@@ -42,20 +52,19 @@ class Layout:
 PLAIN = Layout()
 
 
-@dataclass(slots=True)
-class Segment:
+class Segment(msgspec.Struct, gc=False):
     """The tokens of one sequence that run in this step: `sequence[past:end]`."""
 
     sequence: list[int]
     past: int
     """The tokens before this are in the cache."""
     end: int
-    pages: list[int]
+    pages: MutableSequence[int]
     """Token i of the sequence is cached in `pages[i // PAGE_SIZE]`."""
     wants_logits: int
     """Of so many last tokens. It is above 1 only for a runner that verifies drafts."""
     layout: Layout = PLAIN
-    window_pages: list[int] | None = None
+    window_pages: MutableSequence[int] | None = None
     """The same table for layers with a window, if theirs is another."""
     state: int = 0
     """Where its recurrent state is, after `past` tokens. If that is 0, it may hold anything."""
@@ -88,7 +97,9 @@ class Sequence:
         self.computed = 0
         self.cached = 0
         """How many of the computed tokens came from the prefix cache."""
-        self.blocks: list[list[int]] = [[] for _ in Pool]
+        self.blocks = [array("i") for _ in Pool]
+        self.quiet_until = 0
+        """While fewer tokens than this are computed, it needs nothing of the cache's manager."""
         self.known_prefix = 0
         """So many of its tokens began an earlier prompt too."""
         self.passing_snapshot = b""
@@ -97,6 +108,12 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def history(self) -> list[int]:
+        """What penalties and bans look back on: not an encoder's input."""
+        start = self.layout.decoder_start
+        return self.tokens[start:] if start else self.tokens
 
     def twin(self) -> "Sequence":
         twin = copy.copy(self)
@@ -118,18 +135,17 @@ class Sequence:
         return self.page_hash(self.computed // PAGE_SIZE)
 
     def segment(self, count: int) -> Segment:
-        end = self.computed + count
-        return self._segment(self.tokens, end, end == len(self.tokens))
+        tokens, past, (pages, window_pages, states) = self.tokens, self.computed, self.blocks
+        end, state = past + count, states[0] if states else 0
+        return Segment(
+            tokens, past, end, pages, end == len(tokens), self.layout, window_pages, state
+        )
 
     def segment_with(self, draft: list[int]) -> Segment:
         """The last token and a draft of the next ones."""
-        tokens = self.tokens + draft
-        return self._segment(tokens, len(tokens), 1 + len(draft))
-
-    def _segment(self, tokens: list[int], end: int, wants_logits: int) -> Segment:
-        pages, window_pages, states = self.blocks
-        rest = wants_logits, self.layout, window_pages, states[0] if states else 0
-        return Segment(tokens, self.computed, end, pages, *rest)
+        segment = self.segment(self.pending + len(draft))
+        segment.sequence, segment.wants_logits = self.tokens + draft, 1 + len(draft)
+        return segment
 
     def _root(self) -> bytes:
         # An encoder reads both ways, so all of its input decides even the first page.

@@ -1,7 +1,7 @@
 """What a model keeps in its cache, and so how large a page and a state are."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 PAGE_SIZE = 16
@@ -116,7 +116,3 @@ class CacheSpec:
         if self.window and capacity.window_pages < capacity.pages:
             return min(most, capacity.window_pages // self.max_window_pages)
         return most
-
-    def without_windows(self) -> "CacheSpec":
-        """For a runner that has one page table for all layers."""
-        return replace(self, layers=tuple(replace(layer, window=0) for layer in self.layers))

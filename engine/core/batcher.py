@@ -1,7 +1,6 @@
 """Gives tasks their places in the batch, by turns among callers."""
 
 import math
-from collections import Counter, deque
 
 from torchberry.api.events import Accepted
 from torchberry.api.requests import Generate
@@ -11,17 +10,14 @@ from torchberry.engine.core.model_drafter import ModelDrafter
 from torchberry.engine.core.step_loop import StepLoop
 from torchberry.engine.inputs.plan import plan_generation
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.runners.interface import RunnerInfo
-from torchberry.engine.sampling.device import DeviceSampler
-from torchberry.engine.sampling.host import HostSampler
 from torchberry.engine.scheduling.scheduler import Scheduler
+from torchberry.engine.scheduling.turns import by_turns
 from torchberry.engine.tasks.beam_search import BeamSearchTask
 from torchberry.engine.tasks.samples import SampleTask
 from torchberry.engine.tasks.task import Outlet, Task
 
-
-def samples_on_device(info: RunnerInfo) -> bool:
-    return info.runs_ahead or info.device.type != "cpu"
+MIN_STEP_SEQUENCES = 64
+"""A step takes as many sequences as there are places, or so many if that is more."""
 
 
 def _drafter_of(model: LoadedModel) -> Drafter:
@@ -48,19 +44,20 @@ class Batcher:
         self.scheduler = Scheduler(
             CacheManager(model.runner.info.cache, model.capacity, model.idle_bytes)
         )
-        on_device = samples_on_device(model.runner.info)
-        sampler = (DeviceSampler if on_device else HostSampler)(model.vocabulary, model.tokenizer)
-        drafter = _drafter_of(model) if model.speculates and not on_device else None
-        self._loop = StepLoop(model.runner, self.scheduler, sampler, drafter)
+        drafter = _drafter_of(model) if model.speculates else None
+        sequences = max(max_running, MIN_STEP_SEQUENCES)
+        self._loop = StepLoop(model.runner, self.scheduler, model.sampler, drafter, sequences)
         self._max_running = max_running
-        self._queue: deque[Task] = deque()
-        self._started: set[Task] = set()
+        self._queue: dict[Task, None] = {}
+        self._started: list[Task] = []
+        """Both are in order of arrival."""
 
     @property
     def running(self) -> int:
         """Any thread may read this."""
         running = set(self.scheduler.running[:])
-        return sum(not running.isdisjoint(task.sequences) for task in list(self._started))
+        count = sum(not running.isdisjoint(task.sequences) for task in self._started[:])
+        return min(count, self._max_running)
 
     @property
     def idle(self) -> bool:
@@ -69,32 +66,38 @@ class Batcher:
     @property
     def steps_left(self) -> float:
         """Until all its work has reached its length. Any thread may read this."""
-        left = max((each.tokens_left for each in list(self._started)), default=math.inf)
+        left = max((each.tokens_left for each in self._started[:]), default=math.inf)
         return math.inf if self._queue else left
 
     def add(self, task: Task) -> None:
-        self._queue.append(task)
+        self._queue[task] = None
 
     def remove(self, task: Task) -> None:
         task.stop()
-        self._started.discard(task)
-        if task in self._queue:
-            self._queue.remove(task)
-
-    def _next_in_turn(self) -> Task:
-        """The oldest of the caller who has the fewest places."""
-        places = Counter(task.caller for task in self._started)
-        task = min(self._queue, key=lambda task: places[task.caller])
-        self._queue.remove(task)
-        return task
+        self._started = [each for each in self._started if each is not task]
+        self._queue.pop(task, None)
 
     def step(self) -> bool:
         """False if there was nothing to run."""
-        while self._queue and len(self._started) < self._max_running:
-            task = self._next_in_turn()
-            task.start(self.scheduler)
-            if task.sequences:  # or an earlier attempt delivered all of it
-                self._started.add(task)
-        ran = self._loop.step(self._started)
-        self._started = {task for task in self._started if task.sequences}
+        if self._queue:
+            self._give_places()
+        started = self._started
+        paused = [task for task in started if task.outlet.full]
+        if len(started) > self._max_running:
+            paused += by_turns(started, _caller_of)[self._max_running :]
+        ran = self._loop.step(started, paused)
+        self._started = [task for task in started if task.sequences]
         return ran
+
+    def _give_places(self) -> None:
+        """A task whose place goes to a caller with fewer sits out steps, until there is room."""
+        for task in by_turns([*self._started, *self._queue], _caller_of)[: self._max_running]:
+            if task in self._queue:
+                del self._queue[task]
+                task.start(self.scheduler)
+                if task.sequences:  # or an earlier attempt delivered all of it
+                    self._started.append(task)
+
+
+def _caller_of(task: Task) -> str:
+    return task.caller

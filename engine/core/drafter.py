@@ -25,6 +25,9 @@ class Drafter(Protocol):
     def drafts(self, rooms: dict[Sequence, Room], batch: Batch) -> dict[Sequence, list[int]]:
         """For some of the batch's sequences that are decoding. A draft may be cut short."""
 
+    def expects_drafts(self, sequences: list[Sequence]) -> bool:
+        """Whether it is likely to have any, once each of these has one more token."""
+
     def ran(self, rows: int, seconds: float) -> None:
         """Is told how long each step took."""
 
@@ -38,6 +41,9 @@ class PromptLookupDrafter:
 
     def drafts(self, rooms: dict[Sequence, Room], batch: Batch) -> dict[Sequence, list[int]]:
         return {sequence: self._draft(sequence, len(batch)) for sequence in rooms}
+
+    def expects_drafts(self, sequences: list[Sequence]) -> bool:
+        return any(self._draft(sequence, len(sequences)) for sequence in sequences)
 
     def ran(self, rows: int, seconds: float) -> None:
         """Its drafts cost nothing to make."""

@@ -4,9 +4,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from torchberry.api import exchange
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import Failure, as_failure
 from torchberry.api.events import Ended, Event
@@ -15,6 +15,7 @@ from torchberry.api.machine import usable_cores
 from torchberry.api.requests import Generate, Request
 from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.batcher import Batcher, prepare
+from torchberry.engine.core.preparers import Preparers
 from torchberry.engine.inputs.lookups import look_up
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.tasks.task import Outlet, Task
@@ -24,10 +25,14 @@ SPARE_CORES = 2
 """For the gateway and the JVM."""
 MAX_LOOKUPS = 256
 """Token counts and detokenizations that may wait."""
+LARGE_BYTES = 16 << 10
+"""Larger requests are prepared by threads of their own, so that they hold up no small one."""
+LAST_EVENTS = Ended, Failure
 
 
 class _Job:
-    def __init__(self, outlet: Outlet, peers: set["_Job"]) -> None:
+    def __init__(self, outlet: Outlet, caller: str, peers: set["_Job"]) -> None:
+        self.caller = caller
         self.cancelled = False
         self.task: Task | None = None
         self._outlet = outlet
@@ -39,7 +44,7 @@ class _Job:
         return self._outlet.full
 
     def emit(self, event: Event) -> None:
-        if isinstance(event, Ended | Failure):
+        if isinstance(event, LAST_EVENTS):
             self._peers.discard(self)
         self._outlet.emit(event)
 
@@ -63,16 +68,16 @@ class Engine:
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""
         self._model = model
-        self._batcher = Batcher(model, settings.max_running)
-        self._max_tasks = settings.max_running + settings.max_queued
+        places = settings.places(model.runner.info.device.type == "cuda")
+        self._batcher = Batcher(model, places)
+        self._max_tasks = places + settings.max_queued
         self._tasks: set[_Job] = set()
         self._lookups: set[_Job] = set()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy_since: dict[int, float] = {}
         """By thread."""
         self._step_seconds = 1.0
-        # Two, so that one long text does not hold up the short ones.
-        self._preparers = ThreadPoolExecutor(2, "reader")
+        self._small, self._large = Preparers("small requests"), Preparers("large requests")
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -102,10 +107,12 @@ class Engine:
             peers, most = self._tasks, self._max_tasks
         else:
             peers, most = self._lookups, MAX_LOOKUPS
-        if len(peers) >= most:
+        if not _has_room(peers, most, request.caller):
             return None
-        job = _Job(outlet, peers)
-        self._preparers.submit(self._watched, partial(self._read, job, request, delivered))
+        job = _Job(outlet, request.caller, peers)
+        read = partial(self._watched, partial(self._read, job, request, delivered))
+        preparers = self._large if len(exchange.encode(request)) > LARGE_BYTES else self._small
+        preparers.submit(request.caller, read)
         return partial(self._cancel, job)
 
     def _watched(self, task: Callable[[], None]) -> None:
@@ -154,6 +161,14 @@ class Engine:
         # It rises slowly, since one step may have read a prompt or lost its core.
         self._step_seconds = min(time.perf_counter() - began, 1.2 * self._step_seconds)
         self.news.set()
+
+
+def _has_room(jobs: set[_Job], most: int, caller: str) -> bool:
+    """Once it is full, there is as much again for callers who have less than an even share."""
+    if not most <= len(jobs) < 2 * most:
+        return len(jobs) < most
+    callers = [job.caller for job in list(jobs)]
+    return callers.count(caller) < most // len({*callers, caller})
 
 
 def _busy_cores(model: LoadedModel, settings: EngineSettings) -> int:

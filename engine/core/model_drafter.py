@@ -5,9 +5,10 @@ crowd it does not run at all.
 """
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 
 from torchberry.engine.cache.manager import CacheManager
 from torchberry.engine.cache.sequence import Segment, Sequence
@@ -50,6 +51,9 @@ class ModelDrafter:
     def ran(self, rows: int, seconds: float) -> None:
         if rows <= DRAFT_ROWS:
             self.target_time.add(rows, seconds)
+
+    def expects_drafts(self, sequences: list[Sequence]) -> bool:
+        return bool(sequences)
 
     def drafts(self, rooms: dict[Sequence, Room], batch: Batch) -> dict[Sequence, list[int]]:
         for gone in self._shadows.keys() - batch.keys():

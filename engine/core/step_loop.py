@@ -7,20 +7,20 @@ A runner that runs ahead is kept busy, as the host deals with one step while it 
 
 Forward n+1 reads its tokens from sample n, on the device. Sample n+1 is queued only once the host
 has those tokens, so penalties, bans and grammars see the true history. A sequence that turns out to
-have ended at n costs one wasted row. With any other runner, a step ends before the next begins.
+have ended at n costs one wasted row. With any other runner, and wherever drafts are made, a step
+ends before the next begins.
+
+All that is done here for each sequence is done for hundreds of them, every few milliseconds.
 """
 
 import logging
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 import torch
 
 from torchberry.api.errors import ErrorCode, error
-from torchberry.engine.cache.keepers import Copy
 from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.core.drafter import Drafter, Room
 from torchberry.engine.runners.interface import Runner
@@ -34,16 +34,7 @@ PLACEHOLDER = 0
 """A sequence's last token while the next step is launched, if only the device knows it yet."""
 
 log = logging.getLogger("torchberry")
-
-
-class _Row(NamedTuple):
-    """A row of logits, which follows the first `end` tokens of a sequence."""
-
-    task: Task
-    sequence: Sequence
-    end: int
-    drafted: int | None
-    """The last of those tokens, if that was a draft."""
+Owners = dict[Sequence, Task]
 
 
 @dataclass
@@ -51,34 +42,50 @@ class _Launched:
     """A step whose tasks have not had their tokens."""
 
     batch: Batch
+    owners: Owners
+    drafts: dict[Sequence, list[int]]
+    """What is yet to be verified of each."""
+    row_count: int
     began: float
-    rows: dict[int, _Row]
-    samples: Samples
+    logits: torch.Tensor
+    rows: dict[int, Sequence] = field(default_factory=dict)
+    """The rows of the logits that are being sampled."""
+    samples: Samples = field(init=False)
 
 
 class StepLoop:
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, sampler: Sampler, drafter: Drafter | None
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        sampler: Sampler,
+        drafter: Drafter | None,
+        max_sequences: int,
     ) -> None:
         self._runner, self._scheduler = runner, scheduler
         self._sampler, self._drafter = sampler, drafter
-        self._budget = PrefillBudget(sampler.max_sequences)
+        most = min(max_sequences, sampler.max_sequences), runner.info.max_prefill_tokens
+        self._budget = PrefillBudget(*most, on_gpu=runner.info.device.type == "cuda")
         self._launched: _Launched | None = None
+        self._delivered_at = 0.0
 
-    def step(self, tasks: Iterable[Task]) -> bool:
+    def step(self, tasks: Collection[Task], paused: Iterable[Task]) -> bool:
         """False if there was nothing to run."""
         info, budget, earlier = self._runner.info, self._budget, self._launched
         if info.device.type == "cuda":
             torch.cuda.set_device(info.device)  # which each thread must say for itself
+        if earlier and self._expects_drafts(earlier):
+            self._deliver()
         owners = {sequence: task for task in tasks for sequence in task.sequences}
-        paused = {sequence for sequence, task in owners.items() if task.outlet.full}
+        sitting_out = {sequence for task in paused for sequence in task.sequences}
 
         ahead = self._add_placeholders()
-        batch, copies = self._scheduler.schedule(budget.tokens, paused, budget.sequences)
-        if self._drafter and batch:
-            self._add_drafts(self._drafter, batch, owners)
-        began = time.perf_counter()
-        logits = self._run(batch, copies, ahead) if batch else None
+        batch, copies = self._scheduler.schedule(budget.tokens, sitting_out, budget.sequences)
+        drafts = self._add_drafts(batch, owners) if batch and not self._launched else {}
+        began, step = time.perf_counter(), StepInput.of(list(batch.values()), copies)
+        if ahead and self._launched and (token_ids := self._launched.samples.token_ids) is not None:
+            step.carried = Carried(token_ids, [ahead.get(each, -1) for each in batch])
+        logits = self._run(step) if batch else None
         for sequence in ahead:
             sequence.tokens.pop()
         if logits is not None:
@@ -88,9 +95,11 @@ class StepLoop:
             self._scheduler.preempt_all()
 
         self._deliver()
-        if batch and (logits is None or not self._sample(batch, owners, logits, began)):
+        if logits is not None:
+            self._launch(_Launched(batch, owners, drafts, len(step.tokens), began, logits))
+        if batch and not self._launched:
             self._ran_out_of_memory(batch, owners)
-        if not info.runs_ahead:
+        elif drafts or not (info.runs_ahead and self._sampler.is_on_device):
             self._deliver()
         return bool(batch or earlier)
 
@@ -98,16 +107,27 @@ class StepLoop:
         """Returns the sequences that got one, each with its row in the launched step."""
         ahead: dict[Sequence, int] = {}
         if self._launched and self._launched.samples.token_ids is not None:
-            for row, (task, sequence, _, _) in self._launched.rows.items():
-                if task.holds(sequence) and not sequence.pending and task.room_after_next(sequence):
-                    sequence.tokens.append(PLACEHOLDER)
+            owners = self._launched.owners
+            for row, sequence in self._launched.rows.items():
+                tokens = sequence.tokens
+                if sequence.computed == len(tokens) and owners[sequence].room_after_next(sequence):
+                    tokens.append(PLACEHOLDER)
                     ahead[sequence] = row
         return ahead
 
-    def _add_drafts(self, drafter: Drafter, batch: Batch, owners: dict[Sequence, Task]) -> None:
-        share = (DRAFT_ROWS - sum(map(len, batch.values()))) // len(batch)
-        if share < 1:
-            return
+    def _expects_drafts(self, launched: _Launched) -> bool:
+        """A draft follows the last token, so the host must wait for that to make one."""
+        if not self._drafter or 2 * len(launched.batch) > DRAFT_ROWS:
+            return False
+        owners = launched.owners
+        going_on = [each for each in launched.rows.values() if owners[each].room_after_next(each)]
+        is_forced = any(owners[each].forced_tokens(each) for each in going_on)
+        return is_forced or self._drafter.expects_drafts(going_on)
+
+    def _add_drafts(self, batch: Batch, owners: Owners) -> dict[Sequence, list[int]]:
+        drafter, added = self._drafter, dict[Sequence, list[int]]()
+        if not drafter or (share := (DRAFT_ROWS - sum(map(len, batch.values()))) // len(batch)) < 1:
+            return added
         left = {each: owners[each].room_after_next(each) for each in batch if each.pending == 1}
         rooms = {each: Room(min(share, count), count) for each, count in left.items() if count}
         drafts = {each: known for each in rooms if (known := owners[each].forced_tokens(each))}
@@ -116,39 +136,39 @@ class StepLoop:
             draft = draft[: rooms[sequence].in_step]
             # It takes only pages that are to spare. After a wrong draft they serve later tokens.
             if draft and self._scheduler.cache.reserve(sequence, 1 + len(draft), []):
-                batch[sequence] = sequence.segment_with(draft)
+                batch[sequence], added[sequence] = sequence.segment_with(draft), draft
+        return added
 
-    def _run(
-        self, batch: Batch, copies: list[Copy], ahead: dict[Sequence, int]
-    ) -> torch.Tensor | None:
+    def _run(self, step: StepInput) -> torch.Tensor | None:
         """None if memory ran out."""
-        step = StepInput.of(list(batch.values()), copies)
-        if self._launched and (token_ids := self._launched.samples.token_ids) is not None:
-            spans = zip(batch, step.each_span(), strict=True)
-            sources = {span.first_row: ahead[each] for each, span in spans if each in ahead}
-            step.carried = Carried(token_ids, sources) if sources else None
         try:
             return self._runner.run(step).logits
         except torch.OutOfMemoryError:
             return None
 
-    def _sample(
-        self, batch: Batch, owners: dict[Sequence, Task], logits: torch.Tensor, began: float
-    ) -> bool:
-        """False if memory ran out."""
-        rows, count = {}, 0
-        for sequence, segment in batch.items():
-            task, wanted = owners[sequence], segment.wants_logits
-            first = segment.end - wanted + 1
-            # One that was preempted, and prefilled again, may have had this token meanwhile.
-            if wanted and task.holds(sequence) and first == len(sequence.tokens):
-                self._scheduler.cache.commit(sequence, first)
-                for offset, token in enumerate([None, *segment.sequence[first : segment.end]]):
-                    rows[count + offset] = _Row(task, sequence, first + offset, token)
-            count += wanted
-        requests = {n: partial(row.task.sample_requests, row.sequence) for n, row in rows.items()}
+    def _launch(self, launched: _Launched) -> None:
+        rows, row = {}, 0
+        for sequence, segment in launched.batch.items():
+            if wanted := segment.wants_logits:
+                # One that was preempted, and prefilled again, may have had this token meanwhile.
+                if segment.end - wanted + 1 == len(sequence.tokens):
+                    rows[row] = sequence
+                row += wanted
+        self._launched = launched if self._sample(launched, rows) else None
+
+    def _sample(self, launched: _Launched, rows: dict[int, Sequence]) -> bool:
+        """Each row follows all of its sequence's tokens. False if memory ran out."""
+        requests, owners, commit = {}, launched.owners, self._scheduler.cache.commit
+        for row, sequence in rows.items():
+            task = owners[sequence]
+            if sequence in task.sequences:
+                commit(sequence, len(sequence.tokens))
+                try:
+                    requests[row] = task.sample_requests(sequence)
+                except Exception as problem:
+                    task.fail(problem)
         try:
-            self._launched = _Launched(batch, began, rows, self._sampler.sample(logits, requests))
+            launched.rows, launched.samples = rows, self._sampler.sample(launched.logits, requests)
         except torch.OutOfMemoryError:
             return False
         return True
@@ -158,23 +178,37 @@ class StepLoop:
         if launched is None:
             return
         launched.samples.wait()
-        self._budget.ran(launched.batch, launched.began)
+        # On a device, it began only when the step before it ended.
+        seconds = (now := time.perf_counter()) - max(launched.began, self._delivered_at)
+        self._delivered_at = now
+        self._budget.ran(launched.batch, launched.row_count, seconds)
         if self._drafter:
-            rows = sum(map(len, launched.batch.values()))
-            self._drafter.ran(rows, time.perf_counter() - launched.began)
-        for row, (task, sequence, end, drafted) in launched.rows.items():
-            if not task.holds(sequence):
-                continue
-            if drafted is not None:
-                if len(sequence.tokens) != end or sequence.tokens[-1] != drafted:
-                    continue
-                self._scheduler.cache.commit(sequence, end)
-            try:
-                task.advance(sequence, launched.samples, row)
-            except Exception as problem:
-                task.fail(problem)
+            self._drafter.ran(launched.row_count, seconds)
+        while rows := self._advance_tasks(launched):
+            if not self._sample(launched, rows):
+                self._ran_out_of_memory(launched.batch, launched.owners)
+                return
+            launched.samples.wait()
 
-    def _ran_out_of_memory(self, batch: Batch, owners: dict[Sequence, Task]) -> None:
+    def _advance_tasks(self, launched: _Launched) -> dict[int, Sequence]:
+        """Returns the rows that follow drafts which came true."""
+        owners, samples, drafts = launched.owners, launched.samples, launched.drafts
+        for row, sequence in launched.rows.items():
+            task = owners[sequence]
+            if sequence in task.sequences:
+                try:
+                    task.advance(sequence, samples, row)
+                except Exception as problem:
+                    task.fail(problem)
+        return {
+            row + 1: each
+            for row, each in (launched.rows.items() if drafts else ())
+            if drafts.get(each)
+            and each in owners[each].sequences
+            and each.tokens[-1] == drafts[each].pop(0)
+        }
+
+    def _ran_out_of_memory(self, batch: Batch, owners: Owners) -> None:
         """The step is tried again at half the size. What does not fit even alone fails."""
         rows = sum(map(len, batch.values()))
         log.warning("A step of %d sequences and %d tokens ran out of memory.", len(batch), rows)
@@ -182,6 +216,6 @@ class StepLoop:
         self._scheduler.preempt_all()
         if not self._budget.halve(batch):
             (sequence,) = batch
-            if owners[sequence].holds(sequence):
+            if sequence in owners[sequence].sequences:
                 message = "The GPU has too little free memory for this request."
                 owners[sequence].fail(error(ErrorCode.OVERLOADED, message, retry_after_seconds=1))

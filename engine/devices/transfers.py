@@ -36,9 +36,9 @@ class Download:
         return {name: copy.numpy() for name, copy in self._copies.items()}
 
 
-def replace_rows(embedded: torch.Tensor, vectors: dict[int, bytes]) -> None:
-    """`vectors` are packed float32, by row."""
-    if vectors:
-        values = np.frombuffer(bytearray().join(vectors.values()), np.float32)
+def replace_rows(embedded: torch.Tensor, vectors: dict[int, bytes], scale: float = 1.0) -> None:
+    """`vectors` are packed float32, by row. A scale of 0 leaves the rows as they are."""
+    if vectors and scale:
+        values = np.frombuffer(b"".join(vectors.values()), np.float32) * np.float32(scale)
         rows = upload(values.reshape(len(vectors), -1), embedded.device).to(embedded.dtype)
         embedded.index_copy_(0, upload(np.array(list(vectors)), embedded.device), rows)

@@ -7,19 +7,22 @@ from transformers import AutoTokenizer
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.loading.plan import plan_loading
+from torchberry.engine.loading.runner import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.interface import Runner
 
 MIN_SHARED = 0.99
 
 
-def load_draft(folder: Path, target: CpuRunner, pieces: dict[str, int]) -> CpuRunner:
-    """It runs on the target's threads. `pieces` is the target's vocabulary."""
+def load_draft(folder: Path, target: Runner, kernel: str | None, pieces: dict[str, int]) -> Runner:
+    """It runs on the target's threads, or on its first GPU. `pieces` is the target's vocabulary."""
     try:
         checkpoint = open_checkpoint(folder)
         # Its rounding costs a few drafts, and changes no result.
+        is_rounded = isinstance(target, CpuRunner) and not checkpoint.quantization
         settings = EngineSettings(
-            quantize=None if checkpoint.quantization else "int8", draft=str(folder)
+            quantize="int8" if is_rounded else None, kernel=kernel, draft=str(folder)
         )
         plan = plan_loading(checkpoint, settings, target.info.device)
         assert plan.program
@@ -29,4 +32,6 @@ def load_draft(folder: Path, target: CpuRunner, pieces: dict[str, int]) -> CpuRu
             raise ModelLoadError("its tokenizer is not that of the model")
     except ModelLoadError as problem:
         raise ModelLoadError(f"its draft cannot be used, since {problem}") from None
+    if not isinstance(target, CpuRunner):
+        return load_runner(plan).runner
     return CpuRunner(plan.program, checkpoint, target.workspace, settings.quantize)

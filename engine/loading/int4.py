@@ -2,13 +2,13 @@
 
 import contextlib
 import fcntl
-import hashlib
 import logging
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
+from blake3 import blake3
 from torch import Tensor
 from transformers import AutoTokenizer
 
@@ -67,6 +67,11 @@ def int4_matrices(
     return matrices
 
 
+def _hasher(data: Any = b"") -> blake3:
+    """SHA-256 would add seconds to every start."""
+    return blake3(data, max_threads=blake3.AUTO)
+
+
 def _sizes(linear: Linear) -> tuple[int, int]:
     inputs, outputs = padded(linear.inputs, GROUP), padded(linear.outputs, PANEL)
     return 4 * inputs, int(inputs * outputs * INT4_BITS) // 8
@@ -114,29 +119,25 @@ def _column_factors(weight: Tensor, input_sizes: Tensor) -> Tensor:
 
 def _fingerprint(checkpoint: Checkpoint, linears: list[Linear]) -> str:
     """Of all the bytes: an archive is unpacked anew each time, and a folder may be saved over."""
-
-    def digest(name: str) -> str:
-        with (checkpoint.folder / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     names = [CONFIG, *sorted({each.file for each in checkpoint.tensors.values()})]
-    with ThreadPoolExecutor() as pool:
-        parts = LAYOUT, [each.weights for each in linears], list(pool.map(digest, names))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    hashed = _hasher(repr((LAYOUT, [each.weights for each in linears])).encode())
+    for name in names:
+        hashed.update(_hasher().update_mmap(checkpoint.folder / name).digest())
+    return hashed.hexdigest(16)
 
 
 def _read(file: Path, block: Tensor) -> bool:
     """False if it is empty or damaged."""
     with file.open("rb") as kept:
         kept.readinto(block.numpy().data)
-        return kept.read() == hashlib.sha256(block.numpy().data).digest()
+        return kept.read() == _hasher(block.numpy().data).digest()
 
 
 def _write(file: Path, block: Tensor) -> None:
     try:
         with file.open("wb") as kept:
             kept.write(block.numpy().data)
-            kept.write(hashlib.sha256(block.numpy().data).digest())
+            kept.write(_hasher(block.numpy().data).digest())
     except OSError as problem:
         file.unlink(missing_ok=True)
         log.warning(NOT_KEPT, problem)

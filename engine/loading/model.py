@@ -9,15 +9,18 @@ from transformers import AutoTokenizer
 
 from torchberry.api.archive import EngineSettings
 from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
+from torchberry.engine.devices.graphs import graph_recorder
 from torchberry.engine.grammars.compiler import Compiler
 from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
 from torchberry.engine.loading.draft import load_draft
-from torchberry.engine.loading.plan import plan_loading
+from torchberry.engine.loading.gpu_check import Level
+from torchberry.engine.loading.plan import ServingPath, plan_loading
 from torchberry.engine.loading.pool_size import fitting_capacity, warm_up
 from torchberry.engine.loading.runner import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
-from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.interface import Runner
+from torchberry.engine.sampling.host import HostSampler
+from torchberry.engine.sampling.interface import Sampler
 from torchberry.engine.scheduling.budget import DRAFT_ROWS
 from torchberry.engine.text.chat import ChatTemplate
 from torchberry.engine.text.tokenizer import Tokenizer
@@ -31,6 +34,7 @@ class LoadedModel:
     chat_template: ChatTemplate | None
     grammars: Compiler
     runner: Runner
+    sampler: Sampler
     vocabulary: int
     """Ids below this are known to both the tokenizer and the weights."""
     summary: str
@@ -55,25 +59,26 @@ class LoadedModel:
 
 def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> LoadedModel:
     checkpoint = open_checkpoint(folder)
-    runner, plan = load_runner(plan_loading(checkpoint, settings, device))
+    runner, plan, level = load_runner(plan_loading(checkpoint, settings, device))
     pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     tokenizer, info, config = Tokenizer(pretrained), runner.info, checkpoint.config
 
     draft = None
-    if settings.draft and settings.speculation and isinstance(runner, CpuRunner):
-        draft = load_draft(folder / settings.draft, runner, pretrained.get_vocab())
+    if settings.draft and settings.speculation:
+        draft = load_draft(folder / settings.draft, runner, settings.kernel, pretrained.get_vocab())
+    vocabulary = min(tokenizer.size, info.logit_width)
+    sampler = _sampler(runner, level, vocabulary, tokenizer)
 
     positions, parts = plan.context_length, 1 + config.is_encoder_decoder
-    if device.type == "cuda" and info.runs_ahead:
-        warm_up(runner, tokenizer)
-    capacity = fitting_capacity(runner, settings, parts * pages_for(positions))
+    if device.type == "cuda" and plan.path is ServingPath.TORCH:
+        warm_up(runner)
+    capacity = fitting_capacity(runner, settings, parts * pages_for(positions), draft)
     runner.allocate(capacity)
     if draft:
         draft.allocate(draft.info.cache.capacity(capacity.pages, DRAFT_ROWS))
     # Main memory is taken page by page, and a GPU's all at once.
     idle_bytes = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2)
 
-    vocabulary = min(tokenizer.size, info.logit_width)
     template = ChatTemplate(pretrained, settings.tool_format) if pretrained.chat_template else None
     end_of_turn = template.end_of_turn if template else None
     return LoadedModel(
@@ -81,6 +86,7 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         chat_template=template,
         grammars=Compiler(tokenizer, vocabulary),
         runner=runner,
+        sampler=sampler,
         vocabulary=vocabulary,
         summary=plan.summary
         + (f", and a draft of {draft.info.weight_bytes / 1e6:.3g} MB" if draft else ""),
@@ -91,3 +97,15 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         speculates=settings.speculation and info.verifies_drafts,
         draft=draft,
     )
+
+
+def _sampler(runner: Runner, level: Level, vocabulary: int, tokenizer: Tokenizer) -> Sampler:
+    if level < Level.SAMPLER:
+        return HostSampler(vocabulary, tokenizer)
+    # Imported only here, since a machine without a GPU need not have Triton.
+    from torchberry.engine.sampling.device import DeviceSampler
+
+    sampler, logits = DeviceSampler(vocabulary, tokenizer, runner.info.device), runner.info.logits
+    if level is Level.GRAPHS and logits is not None:
+        sampler.record(logits, graph_recorder(logits.device))
+    return sampler

@@ -18,9 +18,9 @@ from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.network.ops import Unsupported
 from torchberry.engine.network.program import Program
 from torchberry.engine.runners import cpu, plain_torch
-from torchberry.engine.runners.cuda import trial
+from torchberry.engine.runners.cuda import matrices, support
 
-NO_KERNEL = "torch"
+NO_KERNEL, NO_GRAPHS = "torch", "eager"
 UNSTATED_POSITIONS = 2048
 
 
@@ -31,9 +31,10 @@ class ServingPath(enum.Enum):
     TRANSFORMERS = "transformers"
 
 
+FAST_PATHS = ServingPath.KERNEL, ServingPath.TRITON
 LACKS = {
     ServingPath.KERNEL: cpu.lacks,
-    ServingPath.TRITON: trial.lacks,
+    ServingPath.TRITON: support.lacks,
     ServingPath.TORCH: plain_torch.lacks,
 }
 
@@ -61,8 +62,23 @@ class LoadPlan:
         """Of its weights. Few processors have 16-bit products that torch uses."""
         if self.settings.dtype:
             return getattr(torch, self.settings.dtype)  # type: ignore[no-any-return]
+        if self.device.type == "cuda" and self.checkpoint.dtype == torch.float32:
+            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if has_bfloat16 else torch.float32
         widens = self.device.type == "cpu" and self.path in (ServingPath.TORCH, ServingPath.TRITON)
         return torch.float32 if widens else self.checkpoint.dtype
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """One for each rank."""
+        first, ranks = self.device, range(self.settings.tensor_parallel)
+        return [
+            torch.device("cuda", first.index + n) if first.type == "cuda" else first for n in ranks
+        ]
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.settings.quantize == "fp8"
 
     @property
     def weight_bytes(self) -> int:
@@ -70,6 +86,8 @@ class LoadPlan:
         if self.program and self.path is ServingPath.KERNEL:
             form = self.kernels[0], self.dtype, self.settings.quantize
             return cpu.weight_bytes(self.program, self.checkpoint, *form)
+        if self.program and self.path is ServingPath.TRITON:
+            return matrices.weight_bytes(self.program, self.checkpoint, self.dtype, self.in_fp8)
         sharers = self.settings.tensor_parallel if self.device.type == "cuda" else 1
         return self.checkpoint.parameters * self.dtype.itemsize // sharers
 
@@ -78,7 +96,7 @@ class LoadPlan:
         size = self.weight_bytes
         held = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         form = self.settings.quantize or dtype_name(self.dtype)
-        if self.checkpoint.quantization and self.path is ServingPath.KERNEL:
+        if self.checkpoint.quantization and self.path in FAST_PATHS:
             form = "published"
         return f"{self.checkpoint.summary}, which take {held} as {form}"
 
@@ -91,9 +109,20 @@ def plan_loading(
 ) -> LoadPlan:
     """It reads no weights. With no device it is for another machine, with a CPU kernel."""
     if device is None:
-        return _plan(checkpoint, settings, torch.device("cpu"), ["any"])
-    kernels = _kernels_named(settings.kernel) if kernels is None else kernels
-    plan = _plan(checkpoint, settings, device, [] if tries_triton(device) else kernels)
+        on_gpu = settings.quantize == "fp8" or gpu_kernel(settings) == NO_GRAPHS
+        return _plan(checkpoint, settings, torch.device("cpu"), [] if on_gpu else ["any"], on_gpu)
+    if on_gpu := tries_triton(device):
+        if gpu_kernel(settings) not in (None, NO_GRAPHS, NO_KERNEL):
+            raise ModelLoadError(
+                f"--kernel {settings.kernel} is not one that a GPU runs."
+                f" It has: {NO_GRAPHS}, {NO_KERNEL}"
+            )
+        kernels = []
+    elif kernels is None:
+        kernels = _kernels_named(settings.kernel)
+    plan = _plan(
+        checkpoint, settings, device, kernels, on_gpu and gpu_kernel(settings) != NO_KERNEL
+    )
     advice = "Free some, or serve a smaller model"
     if plan.path is ServingPath.KERNEL and not (
         settings.quantize == "int4" or checkpoint.quantization
@@ -105,6 +134,8 @@ def plan_loading(
         advice = f"With --quantize int8 it takes {int8:.1f} GB, and with int4 {int4:.1f} GB"
     elif plan.path is not ServingPath.KERNEL and plan.dtype == torch.float32:
         advice = "--dtype bfloat16 takes half of what float32 does"
+    elif plan.path is ServingPath.TRITON and not (settings.quantize or checkpoint.quantization):
+        advice = "--quantize fp8 takes about half as much, and --tensor-parallel splits it"
     spare_memory(device, plan.weight_bytes, advice)
     return plan
 
@@ -113,10 +144,18 @@ def tries_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def gpu_kernel(settings: EngineSettings) -> str | None:
+    return settings.kernel and settings.kernel.strip().lower()
+
+
 def _plan(
-    checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, kernels: list[str]
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    device: torch.device,
+    kernels: list[str],
+    in_triton: bool,
 ) -> LoadPlan:
-    path = ServingPath.TRITON if tries_triton(device) else ServingPath.TORCH
+    path = ServingPath.TRITON if in_triton else ServingPath.TORCH
     if kernels and settings.tensor_parallel == 1:
         path = ServingPath.KERNEL
     try:
@@ -156,10 +195,14 @@ def _check_precision(plan: LoadPlan) -> None:
         raise ModelLoadError(f"it is quantized already ({published.name}). Leave out --quantize")
     if quantize and plan.settings.dtype:
         raise ModelLoadError("--quantize and --dtype both say how to keep weights. Give one")
-    if quantize and plan.path is not ServingPath.KERNEL:
+    if plan.in_fp8 and plan.path is not ServingPath.TRITON:
+        why = f"those lack {plan.lacking}" if plan.lacking else "they are not in use here"
+        raise ModelLoadError(f"--quantize fp8 is for a GPU's Triton kernels, and {why}")
+    if quantize and not plan.in_fp8 and plan.path is not ServingPath.KERNEL:
         obstacles = {
             f"that lacks {plan.lacking}": plan.lacking,
-            "this worker has a GPU": plan.device.type != "cpu",
+            "this worker has a GPU. Give fp8, or a model published quantized": plan.device.type
+            != "cpu",
             "--tensor-parallel does not use that": plan.settings.tensor_parallel > 1,
         }
         why = next((each for each, stands in obstacles.items() if stands), "none is in use here")
@@ -167,8 +210,10 @@ def _check_precision(plan: LoadPlan) -> None:
 
 
 def _check_drafts(plan: LoadPlan) -> None:
-    if not plan.program or plan.path is not ServingPath.KERNEL:
-        raise ModelLoadError(f"--draft is for the native CPU kernel, not for {plan.path.value}")
+    if not plan.program or plan.path not in FAST_PATHS:
+        raise ModelLoadError(
+            f"--draft is for the native CPU or Triton kernels, not for {plan.path.value}"
+        )
     if plan.program.state_size:
         raise ModelLoadError("--draft cannot be used with recurrent layers, which cannot go back")
 

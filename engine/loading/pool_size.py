@@ -12,19 +12,22 @@ from torchberry.engine.cache.spec import Capacity, pages_for
 from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.parallel.leader import Leader
+from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.runners.step import StepInput
-from torchberry.engine.sampling.device import DeviceSampler
-from torchberry.engine.sampling.interface import SampleRequest
-from torchberry.engine.sampling.params import SamplingParams
-from torchberry.engine.scheduling.budget import MAX_PREFILL_TOKENS, MAX_SEQUENCES
-from torchberry.engine.text.tokenizer import Tokenizer
+from torchberry.engine.scheduling.budget import MAX_SEQUENCES
 
 MIN_KV_TOKENS, MIN_SEQUENCES = 256, 2
-COSTLIEST = SamplingParams(top_p=0.5, min_p=0.1, logprobs=True, top_logprobs=limits.TOP_LOGPROBS)
+GPU_RESERVE = 0.1
+"""Of a GPU's whole memory. It is left for graphs, libraries, and sampling's larger requests."""
 
 
-def fitting_capacity(runner: Runner, settings: EngineSettings, context_pages: int) -> Capacity:
-    """By default half of what the weights leave, so that other models and programs have room."""
+def fitting_capacity(
+    runner: Runner, settings: EngineSettings, context_pages: int, draft: Runner | None = None
+) -> Capacity:
+    """By default half of what the weights leave, so that other models and programs have room.
+
+    A draft model has as many pages.
+    """
     spec, on_gpu = runner.info.cache, runner.info.device.type == "cuda"
     least = pages_for(settings.kv_tokens or MIN_KV_TOKENS)
     if settings.context_length:  # which was asked for, so it is never shortened
@@ -35,16 +38,18 @@ def fitting_capacity(runner: Runner, settings: EngineSettings, context_pages: in
         share = min(runner.each(_spare_share, floor, sharers))
     else:
         share = _spare_share(runner, floor, 1)
-    budget = int(spec.bytes_of(floor) * (1 + share / 2))
+    own, drafts = (sum(each.info.cache.block_bytes) if each else 0 for each in (runner, draft))
+    share *= (settings.kv_share or 0.5) * own / (own + drafts)
+    budget, places = int(spec.bytes_of(floor) * (1 + share)), settings.places(on_gpu)
 
     def most(options: range, capacity: Callable[[int], Capacity], budget: int) -> int:
         fitting = bisect.bisect(options, budget, key=lambda n: spec.bytes_of(capacity(n)))
         return options[max(0, fitting - 1)]
 
-    extra = 0 if settings.kv_tokens else settings.max_running * context_pages
+    extra = 0 if settings.kv_tokens else places * context_pages
     page_counts = range(least, least + extra + 1)
     # A running sequence may have a snapshot too. Windows and states first get half of the budget.
-    counts = range(MIN_SEQUENCES, 2 * max(settings.max_running, limits.BEAMS + 1) + 1)
+    counts = range(MIN_SEQUENCES, 2 * max(places, limits.BEAMS + 1) + 1)
     sequences = most(
         counts, lambda n: spec.capacity(least + extra, n)._replace(pages=0), budget // 2
     )
@@ -56,22 +61,23 @@ def _spare_share(runner: Runner, taken: Capacity, sharers: int) -> float:
     """How many more such caches fit. Ranks may hold different numbers of heads."""
     size = runner.info.cache.bytes_of(taken) * sharers
     advice = "That is for the KV cache: lower --kv-tokens or --context-length"
-    return spare_memory(runner.info.device, size, advice) / size
+    device = runner.info.device
+    if device.type == "cuda" and not isinstance(runner, TorchRunner):
+        torch.cuda.empty_cache()  # of what loading has used
+    reserve = GPU_RESERVE * torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else 0
+    return max(0, spare_memory(device, size, advice) - reserve) / size
 
 
-def warm_up(runner: Runner, tokenizer: Tokenizer) -> None:
+def warm_up(runner: Runner) -> None:
     """Runs the largest step that a GPU will meet, so that what is free afterwards is truly spare.
 
-    torch's allocator keeps what the step took. Libraries load their kernels meanwhile.
+    torch's allocator keeps what the step took. The Triton kernels' tensors need none of this.
     """
-    pages = list(range(pages_for(MAX_PREFILL_TOKENS)))
+    length = runner.info.max_prefill_tokens
+    pages = list(range(pages_for(length)))
     runner.allocate(Capacity.of_each(len(pages) + 1))
-    prompt = Segment([0] * MAX_PREFILL_TOKENS, 0, MAX_PREFILL_TOKENS, pages, True)
-    single = Segment([0], 0, 1, [len(pages)], True)
-    logits = runner.run(StepInput.of([prompt] + [single] * (MAX_SEQUENCES - 1))).logits
-    # In reverse, which costs a copy of the logits, as any batch with a row to pass over does.
-    rows = reversed(range(len(logits)))
-    requests = dict.fromkeys(rows, lambda: [SampleRequest(COSTLIEST, 0, 0, [])])
-    DeviceSampler(runner.info.logit_width, tokenizer).sample(logits, requests).wait()
-    if runner.info.device.type == "cuda":
-        torch.cuda.synchronize(runner.info.device)
+    prompt, single = (
+        Segment([0] * length, 0, length, pages, True),
+        Segment([0], 0, 1, [len(pages)], True),
+    )
+    runner.run(StepInput.of([prompt] + [single] * (MAX_SEQUENCES - 1))).logits.cpu()

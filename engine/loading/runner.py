@@ -1,71 +1,89 @@
 """Loads a model on the path that its plan names, once that path has proved itself."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from msgspec import structs
 
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.machine import usable_cores
 from torchberry.engine.devices.cuda import use_gpu
 from torchberry.engine.kernel import binding
+from torchberry.engine.loading import plan as planning
+from torchberry.engine.loading.gpu_check import Level, Trial, Verdict, check_gpu
 from torchberry.engine.loading.int4 import int4_matrices
 from torchberry.engine.loading.kernel_check import first_sound_kernel
-from torchberry.engine.loading.plan import LoadPlan, ServingPath, plan_loading
+from torchberry.engine.loading.plan import NO_GRAPHS, NO_KERNEL, LoadPlan, ServingPath, plan_loading
 from torchberry.engine.runners.cpu import CpuRunner
-from torchberry.engine.runners.cuda.trial import fastest
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.parallel.group import Group
 from torchberry.engine.runners.parallel.leader import Leader
-from torchberry.engine.runners.plain_torch import TorchRunner
+from torchberry.engine.runners.recipe import Recipe
 from torchberry.engine.sampling import probs
 
+GPU_THREADS = 4
+"""Of torch, for converting weights. Several workers may share the machine."""
 
-def load_runner(plan: LoadPlan) -> tuple[Runner, LoadPlan]:
-    """And the plan that was followed, which differs if a kernel failed its check."""
-    threads = plan.settings.threads or usable_cores()
+
+class LoadedRunner(NamedTuple):
+    runner: Runner
+    plan: LoadPlan
+    """The one that was followed, which differs if a kernel failed its check."""
+    level: Level
+    """Of a GPU's fast paths."""
+
+
+def load_runner(plan: LoadPlan) -> LoadedRunner:
+    on_gpu = plan.device.type == "cuda"
+    threads = plan.settings.threads or min(usable_cores(), GPU_THREADS if on_gpu else 2**16)
     torch.set_num_threads(threads)
-    if plan.device.type == "cuda":
+    if on_gpu:
         use_gpu(plan.device)
     kernel, failed = first_sound_kernel(plan)
-    note = ""
+    verdict = _gpu_verdict(plan)
+    note = verdict.note
     if failed and plan.settings.kernel:
         raise ModelLoadError(f"the {failed[0]} kernel gives wrong results here. Choose another")
     if failed:
         plan = plan_loading(plan.checkpoint, plan.settings, plan.device, [kernel] if kernel else [])
         note = f", as the {' and '.join(failed)} kernel failed its check"
-    elif plan.path is ServingPath.TORCH and not binding.instruction_sets():
+    elif plan.path is ServingPath.TRITON and verdict.level is Level.TORCH:
+        plan = plan_loading(
+            plan.checkpoint, structs.replace(plan.settings, kernel=NO_KERNEL), plan.device
+        )
+    elif plan.path is ServingPath.TORCH and not on_gpu and not binding.instruction_sets():
         note = ", as no C++ compiler built the kernel"
     probs.use_kernel(kernel)
-    runner = _load(plan, kernel, threads)
+    runner = _load(plan, kernel, threads, verdict.level)
     runner.info = replace(runner.info, description=runner.info.description + note)
-    return runner, plan
+    return LoadedRunner(runner, plan, verdict.level)
 
 
-def _load(plan: LoadPlan, kernel: str | None, threads: int) -> Runner:
-    checkpoint, device, dtype, ranks = (
-        plan.checkpoint,
-        plan.device,
-        plan.dtype,
-        plan.settings.tensor_parallel,
-    )
-    uses_triton = plan.path is ServingPath.TRITON
+def _gpu_verdict(plan: LoadPlan) -> Verdict:
+    asked, is_native = planning.gpu_kernel(plan.settings), plan.path is ServingPath.TRITON
+    if not planning.tries_triton(plan.device) or asked == NO_KERNEL:
+        return Verdict(Level.TORCH)
+    has_graphs = is_native and plan.device.type == "cuda" and asked != NO_GRAPHS
+    most = Level.GRAPHS if has_graphs else Level.SAMPLER
+    form = plan.device, plan.dtype, plan.settings.tensor_parallel, plan.in_fp8
+    return check_gpu(Trial(plan.checkpoint, *form, is_native, most))
+
+
+def _load(plan: LoadPlan, kernel: str | None, threads: int, level: Level) -> Runner:
+    checkpoint, device, dtype = plan.checkpoint, plan.device, plan.dtype
     if plan.program is None:
         from torchberry.engine.runners.transformers.probe import fastest_runner
 
         return fastest_runner(checkpoint, device, dtype, kernel)
-    if ranks > 1:
-        each = max(1, threads // ranks)
-        return Leader(Group(checkpoint, dtype, _devices(device, ranks), each, uses_triton))
-    if kernel:
+    if kernel and plan.path is ServingPath.KERNEL:
         workspace, quantize = binding.Workspace(kernel, threads), plan.settings.quantize
         packed = int4_matrices(plan.program, checkpoint, workspace) if quantize == "int4" else {}
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
         return CpuRunner(plan.program, checkpoint, workspace, quantize, dtype, packed)
-    plain = TorchRunner(plan.program, checkpoint, device, dtype)
-    return fastest(plain) if uses_triton else plain
-
-
-def _devices(first: torch.device, count: int) -> list[torch.device]:
-    if first.type != "cuda":
-        return [first] * count
-    return [torch.device("cuda", first.index + rank) for rank in range(count)]
+    recipe = Recipe(
+        checkpoint, dtype, plan.path is ServingPath.TRITON, plan.in_fp8, level is Level.GRAPHS
+    )
+    if (ranks := plan.settings.tensor_parallel) > 1:
+        return Leader(Group(recipe, plan.devices, max(1, threads // ranks)))
+    return recipe.load(device)

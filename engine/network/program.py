@@ -41,10 +41,10 @@ class Weights(Generic[M]):
 
 
 class Program:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, select: Callable[[list[Op]], list[Op]] = list) -> None:
         self.network, recorder = network, Recorder()
         self.logit_width = network.forward(recorder).width
-        self.ops = recorder.ops
+        self.ops = select(recorder.ops)
         self.embed = next(op for op in self.ops if isinstance(op, EmbedOp))
         self.embedding_width = self.embed.output.width
         self.attentions = [op.attention for op in self.ops if isinstance(op, AttentionOp)]
@@ -60,7 +60,8 @@ class Program:
         self.vectors = list(dict.fromkeys(_vectors(self.ops)))
         self.linears = dict(_linears(self.ops))
         """With the activation that gates each."""
-        self.head = next(op.weight for op in self.ops if isinstance(op, LogitsOp))
+        self.logits = next(op for op in self.ops if isinstance(op, LogitsOp))
+        self.head = self.logits.weight
         self.routers = {op.experts.router for op in self.ops if isinstance(op, ExpertsOp)}
         self.tables = {op.weight for op in self.ops if isinstance(op, EmbedOp)}
 
@@ -135,22 +136,22 @@ def _vectors(whole: object) -> Iterator[Vector]:
             yield from _vectors(each)
 
 
-def _values(op: Op) -> set[Value]:
-    return {each for each in vars(op).values() if isinstance(each, Value)}
+def values_of(op: Op) -> list[Value]:
+    return list(dict.fromkeys(each for each in vars(op).values() if isinstance(each, Value)))
 
 
 def _assign_buffers(ops: list[Op]) -> list[Value]:
-    last_use = {value: op for op in ops for value in _values(op)}
+    last_use = {value: op for op in ops for value in values_of(op)}
     buffers: list[Value] = []
     free: dict[tuple[int, bool], list[int]] = defaultdict(list)
     for op in ops:
-        if not isinstance(op, LogitsOp) and (new := op.output).buffer < 0:
+        for new in (value for value in values_of(op) if value.buffer < 0):
             if alike := free[new.width, new.is_residual]:
                 new.buffer = alike.pop()
             else:
                 new.buffer = len(buffers)
                 buffers.append(new)
-        for value in _values(op):
+        for value in values_of(op):
             if last_use[value] is op:
                 free[value.width, value.is_residual].append(value.buffer)
     return buffers

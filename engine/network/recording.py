@@ -1,5 +1,6 @@
 """A forward pass as data: each call of `Ops` becomes one operation on values."""
 
+import itertools
 from dataclasses import dataclass
 
 from torchberry.engine.network.ops import Attention, Convolution, DeltaRule, Experts
@@ -159,3 +160,16 @@ class Recorder:
     ) -> Value:
         self.ops.append(LogitsOp(weight, x, norm, softcap))
         return Value(weight.outputs)
+
+
+def fused_runs(ops: list[Op]) -> list[list[Op]]:
+    """In a run, each operation adds to the rows that the next one norms. One kernel can do both."""
+    runs = [ops[:1]]
+    for last, op in itertools.pairwise(ops):
+        adds = isinstance(last, ExpertsOp) or (isinstance(last, LinearOp) and last.adds)
+        normed = op.input if isinstance(op, LinearOp | ExpertsOp) and op.norm else None
+        if adds and not isinstance(last, LogitsOp) and normed is last.output:
+            runs[-1].append(op)
+        else:
+            runs.append([op])
+    return runs

@@ -7,6 +7,7 @@ import torch
 
 from torchberry.engine.cache.spec import CacheSpec, Capacity
 from torchberry.engine.runners.step import StepInput, StepOutput
+from torchberry.engine.scheduling.budget import MAX_PREFILL_TOKENS
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,13 @@ class RunnerInfo:
     logit_width: int
     takes_positions: bool = True
     verifies_drafts: bool = False
-    """It gives the logits of a segment's last few rows cheaply, and exactly as it would singly."""
+    """It gives the logits of a segment's last few rows cheaply, and can forget those rows."""
     runs_ahead: bool = False
     """It takes `StepInput.carried`, so a step can start before the last one's tokens are known."""
+    max_prefill_tokens: int = MAX_PREFILL_TOKENS
+    """In one step."""
+    logits: torch.Tensor | None = None
+    """Where those of every step lie, if that is always the same."""
 
 
 class Runner(Protocol):

@@ -1,7 +1,6 @@
 """The torch back end: the oracle of every kernel, and the path with none."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -63,9 +62,6 @@ class TorchRunner:
         rotaries = {each.rotary for each in program.attentions if each.rotary}
         self.frequencies = {rotary: rotary.frequencies.to(device) for rotary in rotaries}
 
-    def explain(self, why: str) -> None:
-        self.info = replace(self.info, description=self.info.description + why)
-
     def allocate(self, capacity: Capacity) -> None:
         self.kv = KvTensors(self.info.cache, capacity, self.dtype, self.device)
         self.caches = dict(zip(self.program.cached, self.kv.layers, strict=True))
@@ -108,12 +104,11 @@ class TorchOps:
     def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Tensor:
         tokens = self._integers(self._step.tokens)
         if self._step.carried:
-            token_ids, sources = self._step.carried
-            tokens[self._integers([*sources])] = token_ids[self._integers([*sources.values()])]
+            token_ids, sources = self._step.carried.token_ids, np.array(self._step.carried.sources)
+            rows = self._integers(self._step.span_columns()[0][sources >= 0])
+            tokens[rows] = token_ids[self._integers(sources[sources >= 0])].long()
         residual = self._matrix(table).weight[tokens].float() * scale
-        if replaced_scale and (replaced := self._step.embeddings):
-            replace_rows(residual, replaced)
-            residual[self._integers([*replaced])] *= replaced_scale
+        replace_rows(residual, self._step.embeddings, replaced_scale)
         self._runner.rank.spread(residual)
         return residual
 

@@ -1,7 +1,7 @@
 """One step as data: what every runner is given, and what it gives back."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,8 +29,8 @@ class Carried(NamedTuple):
     """Tokens that the last step sampled on the device, and that the host has yet to see."""
 
     token_ids: torch.Tensor
-    sources: Mapping[int, int]
-    """For each row that takes one, its index in `token_ids`."""
+    sources: list[int]
+    """For each span, the index in `token_ids` of its first token, or -1."""
 
 
 def _integers() -> "array[int]":
@@ -63,30 +63,43 @@ class StepInput:
     @classmethod
     def of(cls, segments: list[Segment], copies: Sequence[Copy] = ()) -> "StepInput":
         step, first = cls(segments, copies), 0
+        tokens, positions, spans, wanted = (list[int]() for _ in range(4))
+        pages = step.pages
         for segment in segments:
-            end = first + segment.end - segment.past
-            step.spans.extend((first, end - first, segment.past, len(step.pages)))
-            step.tokens.extend(segment.tokens)
-            step.positions.extend(segment.positions)
-            step.pages.fromlist(segment.pages)
+            past = segment.past
+            rows = segment.end - past
+            spans += first, rows, past, len(pages)
+            pages.extend(segment.pages)
             if segment.window_pages:
-                step.window_pages.fromlist(segment.window_pages)
-            step.states.append(segment.state)
-            step.wanted.extend(range(end - segment.wants_logits, end))
-            if segment.layout.embeddings:
+                step.window_pages.extend(segment.window_pages)
+            if rows == 1 == segment.wants_logits and segment.layout.is_usual:
+                tokens.append(segment.sequence[past])
+                positions.append(past)
+                wanted.append(first)
+            else:
+                tokens += segment.tokens
+                positions += segment.positions
+                wanted += range(first + rows - segment.wants_logits, first + rows)
                 step.embeddings |= {first + row: each for row, each in segment.embeddings.items()}
-            first = end
+            first += rows
+        step.tokens, step.positions = array("i", tokens), array("i", positions)
+        step.spans, step.wanted = array("i", spans), array("i", wanted)
+        step.states = array("i", [segment.state for segment in segments])
         return step
 
     def each_span(self) -> Iterator[Span]:
         return map(Span._make, zip(*[iter(self.spans)] * len(Span._fields), strict=True))
+
+    def span_columns(self) -> NDArray[Any]:
+        """One for each field of `Span`."""
+        return np.asarray(self.spans).reshape(-1, len(Span._fields)).T
 
     def tables(self, pool: Pool) -> "array[int]":
         return self.window_pages or self.pages if pool is Pool.WINDOW_PAGES else self.pages
 
     def slots(self, pool: Pool = Pool.PAGES) -> NDArray[Any]:
         """Where each row's keys and values go."""
-        first_rows, rows, pasts, tables = np.asarray(self.spans).reshape(-1, len(Span._fields)).T
+        first_rows, rows, pasts, tables = self.span_columns()
         # The page tables lie end to end, and so do the tokens that they stand for.
         starts = (tables * PAGE_SIZE + pasts - first_rows).repeat(rows)
         return slots_of(self.tables(pool), starts + np.arange(len(self.tokens)))
@@ -106,5 +119,5 @@ class StepOutput:
 
 def slots_of(pages: Sequence[int], tokens: NDArray[Any]) -> NDArray[Any]:
     """Where tokens at these indices lie, in a cache that has a row for each token."""
-    page_of_token = np.asarray(pages, np.int64)[tokens // PAGE_SIZE]
+    page_of_token = np.asarray(pages)[tokens // PAGE_SIZE].astype(np.int64)
     return np.asarray(page_of_token * PAGE_SIZE + tokens % PAGE_SIZE)

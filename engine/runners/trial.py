@@ -18,9 +18,14 @@ CAPACITY = Capacity(PAGES, PAGES, len(ENDS))
 
 def trial_logits(runner: Runner) -> torch.Tensor:
     """The runner has CAPACITY."""
+    steps = trial_steps(runner.info.logit_width)
+    return torch.cat([runner.run(step).logits.to("cpu", copy=True) for step in steps])
+
+
+def trial_steps(vocabulary: int) -> list[StepInput]:
     rng = random.Random(0)
     pages = rng.sample(range(PAGES), PAGES)
-    texts = [rng.choices(range(runner.info.logit_width), k=ends[-1]) for ends in ENDS]
+    texts = [rng.choices(range(vocabulary), k=ends[-1]) for ends in ENDS]
     batches = []
     for step in range(len(ENDS[0])):
         batch = []
@@ -34,13 +39,10 @@ def trial_logits(runner: Runner) -> torch.Tensor:
     shared = longest.end - longest.end % PAGE_SIZE
     fork = Segment([*text[:shared], 0], shared, shared + 1, [*own[:-1], pages[-1]], True)
     batches += [longest, fork], [fork]
-    steps = map(StepInput.of, batches)
-    return torch.cat([runner.run(step).logits.to("cpu", copy=True) for step in steps])
+    return list(map(StepInput.of, batches))
 
 
 def difference(found: torch.Tensor, right: torch.Tensor, tolerance: float) -> str | None:
     """`tolerance` bounds each row's root mean square error, as a share of that row's spread."""
-    if not len(right):  # only the leading rank has logits
-        return None
     error = float(((found - right).square().mean(1).sqrt() / right.std(1)).max())
     return None if error <= tolerance else f"logits are off by {error:.2g} of their spread"

@@ -17,7 +17,7 @@ from torchberry.engine.sampling.host_ops import (
     likeliest,
     log_softmax,
 )
-from torchberry.engine.sampling.logits_processors import LogitsProcessors
+from torchberry.engine.sampling.logits_processors import LogitsProcessors, Text
 from torchberry.engine.sampling.params import SamplingParams, StopCriteria
 from torchberry.engine.sampling.probs import Scores
 
@@ -68,9 +68,9 @@ class BeamSearch:
         self._per_beam = max(2, 1 + len(stop_criteria.eos_tokens))
         self._candidates = beams.width * (1 if self._stochastic else self._per_beam)
 
-    def offer(self, beam: Beam, logits: Scores, history: list[int], report: TokenReport) -> bool:
+    def offer(self, beam: Beam, logits: Scores, text: Text, report: TokenReport) -> bool:
         """Takes a live beam's logits. True when all have given theirs, and the search has moved."""
-        totals = beam.total + self._values(logits, history, len(beam.output))
+        totals = beam.total + self._values(logits, text, len(beam.output))
         keys = totals
         if self._beams.type is not BeamSearchType.DETERMINISTIC:
             stream = len(beam.output) * limits.BEAMS + self.live.index(beam)
@@ -87,10 +87,10 @@ class BeamSearch:
         self._offers = {}
         return True
 
-    def _values(self, logits: Scores, history: list[int], written: int) -> NDArray[np.float64]:
+    def _values(self, logits: Scores, text: Text, written: int) -> NDArray[np.float64]:
         controls, beams = self._controls, self._beams
         scores = log_softmax(logits) if beams.compat_pre_normalization else logits
-        scores = self._logits_processors.apply(scores, history, written)
+        scores = self._logits_processors.apply(scores, text, written)
         values = scores.astype(np.float64)
         if likeliest(scores) is None:
             return values

@@ -1,93 +1,147 @@
 """The sampler for logits that are on a device. Only ids, and what was asked for, come back."""
 
-import itertools
 import math
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchberry.api.events import Token
-from torchberry.engine.devices.transfers import Download, upload
-from torchberry.engine.sampling import device_ops
-from torchberry.engine.sampling.device_ops import RowSelection
-from torchberry.engine.sampling.host_ops import likeliest, not_finite
+from torchberry.engine.devices.graphs import Recorder, Work
+from torchberry.engine.devices.transfers import Download, staged, upload
+from torchberry.engine.sampling import device_kernel, host_ops
+from torchberry.engine.sampling.device_kernel import CHOICE, CONTROLS, packed_controls
 from torchberry.engine.sampling.interface import (
     MIN_LOGPROB,
     RequestsByRow,
     SampleRequest,
     nothing_allowed,
 )
+from torchberry.engine.sampling.params import SamplingParams
 from torchberry.engine.sampling.probs import Scores
+from torchberry.engine.sampling.token_counts import TokenCounts
 from torchberry.engine.scheduling.budget import MAX_SEQUENCES
 from torchberry.engine.text.tokenizer import Tokenizer
 
+MAX_EDITED_IDS = 1 << 21
+"""Of one launch."""
 
-@dataclass
+
 class DeviceSampler:
-    vocabulary: int
-    tokenizer: Tokenizer
-    max_sequences: int = MAX_SEQUENCES
+    is_on_device = True
 
-    def sample(self, logits: torch.Tensor, requests: RequestsByRow) -> "DeviceSamples":
-        return DeviceSamples(self, logits, requests)
+    def __init__(
+        self,
+        vocabulary: int,
+        tokenizer: Tokenizer,
+        device: torch.device,
+        max_sequences: int = MAX_SEQUENCES,
+    ) -> None:
+        self.vocabulary, self.tokenizer, self.max_sequences = vocabulary, tokenizer, max_sequences
+        self._mask_bytes = 4 * -(-vocabulary // 32)
+        size = max_sequences * (CHOICE.size + CONTROLS.size + self._mask_bytes) // 4
+        self._integers, self._results, self.token_ids = (
+            torch.zeros(count, dtype=torch.int32, device=device)
+            for count in (size + MAX_EDITED_IDS, max_sequences, MAX_SEQUENCES)
+        )
+        self._counts = TokenCounts(max_sequences, vocabulary, device)
+        self._replays: dict[int, Work] = {}
+        """By the address of their logits."""
+        self._controls: dict[int, tuple[SamplingParams, bytes]] = {}
+        """Those of the last launch, packed, by their identity."""
+
+    @torch.inference_mode()
+    def record(self, logits: Tensor, recorder: Recorder) -> None:
+        """For a runner whose logits always lie at this address."""
+        self._integers[:1].zero_()
+        self._replays[logits.data_ptr()] = recorder(
+            partial(self.call_kernel, logits, self.max_sequences)
+        )
+
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, requests: RequestsByRow) -> "DeviceSamples":
+        try:
+            return DeviceSamples(self, logits, requests)
+        except torch.OutOfMemoryError:
+            self._counts.forget()
+            raise
+
+    def launch(
+        self, scores: Tensor, sources: list[int], rows: list[int], requests: list[SampleRequest]
+    ) -> Tensor:
+        """Returns a result for each request, which the next launch writes over."""
+        packed = np.frombuffer(self._packed(sources, rows, requests), np.int32)
+        if len(packed) > len(self._integers):
+            raise torch.OutOfMemoryError("the batch's edits do not fit their buffer")
+        self._integers[: len(packed)].copy_(staged(packed, scores.device), non_blocking=True)
+        self._replays.get(scores.data_ptr(), partial(self.call_kernel, scores, len(requests)))()
+        return self._results[: len(requests)]
+
+    def call_kernel(self, scores: Tensor, count: int) -> None:
+        """On the requests that were last uploaded."""
+        results = self._results[:count]
+        device_kernel.sample(scores, self._integers, self._counts.table, results, self.token_ids)
+
+    def _packed(
+        self, sources: list[int], rows: list[int], requests: list[SampleRequest]
+    ) -> bytearray:
+        packed, rest = bytearray(len(requests).to_bytes(4, "little")), bytearray()
+        start = 1 + len(requests) * (CHOICE.size + CONTROLS.size) // 4
+        known, kept, pack = self._controls, {}, CHOICE.pack
+        slots = self._counts.update(requests)
+        for source, row, slot, request in zip(sources, rows, slots, requests, strict=True):
+            edits, mask = start + len(rest) // 4, -1
+            rest += request.edits.packed
+            if request.mask is not None:
+                mask = start + len(rest) // 4
+                rest += request.mask.tobytes()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
+            forced = -1 if request.forced is None else request.forced
+            key = id(controls := request.controls)
+            kept[key] = own = known.get(key) or (controls, packed_controls(controls))
+            packed += pack(request.seed, request.position, source, row, forced, slot, edits, mask)
+            packed += own[1]
+        self._controls = kept
+        return packed + rest
 
 
 class DeviceSamples:
-    """Making one queues the device's work, so every row's requests are made at once."""
+    """Making one queues the device's work."""
 
-    @torch.inference_mode()
-    def __init__(self, sampler: DeviceSampler, logits: torch.Tensor, asking: RequestsByRow) -> None:
-        self._tokenizer, vocabulary = sampler.tokenizer, sampler.vocabulary
-        self._failures: dict[int, Exception] = {}
-        requests: dict[int, list[SampleRequest]] = {}
-        for row, ask in asking.items():
-            try:
-                requests[row] = ask()
-            except Exception as problem:
-                self._failures[row] = problem
-        whole = [row for row, own in requests.items() if not own or own[0].controls.logits]
-        self._whole = {row: place for place, row in enumerate(whole)}
-        tensors = {"rows": RowSelection(whole, logits).take(logits)} if whole else {}
-        self._download = Download(tensors, logits.device)
-
-        # A prompt's row has a request for each choice. Slabs bound the memory that they take.
+    def __init__(self, sampler: DeviceSampler, logits: Tensor, requests: RequestsByRow) -> None:
+        self._requests = requests
         rows = [row for row, own in requests.items() for _ in own]
         flat = [request for own in requests.values() for request in own]
-        self._slabs = []
-        for start in range(0, len(flat), MAX_SEQUENCES):
-            span = slice(start, start + MAX_SEQUENCES)
-            scores = RowSelection(rows[span], logits).take(logits, copy=len(flat) > MAX_SEQUENCES)
-            self._slabs.append(_Slab(scores, flat[span], vocabulary))
-        counts = [len(own) for own in requests.values()]
-        starts = itertools.accumulate(counts, initial=0)
-        self._spans = {
-            r: range(s, s + n) for r, s, n in zip(requests, starts, counts, strict=False)
-        }
+        whole = [row for row, own in requests.items() if not own or own[0].controls.logits]
+        self._whole = {row: place for place, row in enumerate(whole)}
+        self._download = Download({"rows": _rows(logits, whole)} if whole else {}, logits.device)
 
-        self.token_ids: torch.Tensor | None = None
-        if self._slabs:
-            ids = self._slabs[0].ids
-            if len(self._slabs) > 1:
-                ids = torch.cat([slab.ids for slab in self._slabs])
-            firsts = [own.start if (own := self._spans.get(r)) else 0 for r in range(len(logits))]
-            self.token_ids = RowSelection(firsts, ids).take(ids)
+        # A prompt's row has a request for each choice, and each edits a copy of its own.
+        copies, size = len(set(rows)) < len(rows), sampler.max_sequences
+        self._slabs = [
+            _Slab(sampler, logits, rows[start : start + size], flat[start : start + size], copies)
+            for start in range(0, len(flat), size)
+        ]
+        self.token_ids: Tensor | None = sampler.token_ids if flat else None
 
     def wait(self) -> None:
         self._rows = self._download.wait().get("rows", np.empty(0))
+        self._tokens: dict[int, list[Token]] = {row: [] for row in self._requests}
+        self._failures: dict[int, Exception] = {}
         for slab in self._slabs:
-            slab.wait()
+            slab.wait(self._tokens, self._failures)
 
     def tokens(self, row: int) -> list[Token]:
         if row in self._failures:
             raise self._failures[row]
-        logits = None
-        if row in self._whole:
-            likeliest(scores := self.logits(row))  # which refuses NaN, so that none is reported
-            logits = scores.astype("<f4").tobytes()
-        places = (divmod(index, MAX_SEQUENCES) for index in self._spans[row])
-        return [self._slabs[slab].token(index, logits, self._tokenizer) for slab, index in places]
+        if row not in self._whole:
+            return self._tokens[row]
+        host_ops.likeliest(scores := self.logits(row))  # which refuses NaN, so none is reported
+        logits, tokens = scores.astype("<f4").tobytes(), self._tokens[row]
+        if self._requests[row][0].controls.sampled_logprobs:
+            return tokens
+        return [Token(each.id, b"", each.logprob, each.alternatives, logits) for each in tokens]
 
     def logits(self, row: int) -> Scores:
         scores: Scores = self._rows[self._whole[row]]
@@ -95,81 +149,67 @@ class DeviceSamples:
 
 
 class _Slab:
+    """The requests of one launch."""
+
     def __init__(
-        self, logits: torch.Tensor, requests: list[SampleRequest], vocabulary: int
+        self,
+        sampler: DeviceSampler,
+        logits: Tensor,
+        rows: list[int],
+        requests: list[SampleRequest],
+        copies: bool,
     ) -> None:
-        self._requests = requests
-        results: dict[str, torch.Tensor] = {}
-        reported = [row for row, request in enumerate(requests) if request.controls.logprobs]
-        self._reported = {row: place for place, row in enumerate(reported)}
-        if reported:
-            rows = RowSelection(reported, logits)
-            logprobs = rows.take(logits).log_softmax(1)
-        self.ids = results["ids"] = self._sample(logits, vocabulary, results)
-        if reported:
-            results["logprobs"] = logprobs.gather(1, rows.take(self.ids)[:, None])[:, 0]
-            if most := max(requests[row].controls.top_logprobs for row in reported):
+        self._tokenizer, self._rows, self._requests = sampler.tokenizer, rows, requests
+        scores, sources = (_rows(logits, rows), [*range(len(rows))]) if copies else (logits, rows)
+        asking = {index: each for index, each in enumerate(requests) if each.controls.reports}
+        weighed = [
+            n for n, own in asking.items() if own.controls.sampled_logprobs and own.forced is None
+        ]
+        raw = [n for n, own in asking.items() if own.controls.logprobs and n not in weighed]
+        self._raw, self._weighed = ({n: at for at, n in enumerate(own)} for own in (raw, weighed))
+        if raw:
+            logprobs = _rows(scores, [sources[index] for index in raw]).log_softmax(1)
+        results = {"ids": sampler.launch(scores, sources, rows, requests)}
+        if raw:
+            ids = _rows(results["ids"], raw).clamp(min=0).long()
+            results["logprobs"] = logprobs.gather(1, ids[:, None])[:, 0]
+            if most := max(requests[index].controls.top_logprobs for index in raw):
                 top = logprobs.topk(min(most, logits.shape[1]))
                 results["top_logprobs"], results["top_ids"] = top
+        if weighed:
+            edited = _rows(scores, [sources[index] for index in weighed])
+            results["edited"] = edited[:, : sampler.vocabulary]
         self._download = Download(results, logits.device)
 
-    def _sample(
-        self, logits: torch.Tensor, vocabulary: int, results: dict[str, torch.Tensor]
-    ) -> torch.Tensor:
-        requests, scores = self._requests, logits[:, :vocabulary]
-        device_ops.edit(logits, requests)
-        device_ops.ban_outside(scores, requests)
-        results["best"], ids = scores.max(1)
-        weighed = {
-            row: request
-            for row, request in enumerate(requests)
-            if request.forced is None
-            and (request.controls.sampled_logprobs or request.controls.by_chance)
-        }
-        self._weighed = {row: place for place, row in enumerate(weighed)}
-        if own := list(weighed.values()):
-            rows = RowSelection(list(weighed), scores)
-            weights = device_ops.weigh(rows.take(scores), rows.take(results["best"]), own)
-            drawn = device_ops.race(weights, own).clamp_(max=vocabulary - 1)  # whatever NaN does
-            if not all(chances := [request.controls.by_chance for request in own]):
-                drawn = drawn.where(upload(np.array(chances), ids.device), rows.take(ids))
-            rows.put(ids, drawn)
-            if any(request.controls.sampled_logprobs for request in own):
-                shares = weights.gather(1, drawn[:, None])[:, 0] / weights.sum(1)
-                results["sampled_logprobs"] = shares.log()
-        forced = {
-            row: request.forced
-            for row, request in enumerate(requests)
-            if request.forced is not None
-        }
-        if forced:
-            RowSelection(list(forced), ids).put(
-                ids, upload(np.array(list(forced.values())), ids.device)
-            )
-        return ids
+    def wait(self, tokens: dict[int, list[Token]], failures: dict[int, Exception]) -> None:
+        results = self._download.wait()
+        for index, (row, id) in enumerate(zip(self._rows, results["ids"].tolist(), strict=True)):
+            if id < 0:
+                is_banned = id == device_kernel.NOTHING_ALLOWED.value
+                failures[row] = nothing_allowed() if is_banned else host_ops.not_finite()
+            elif index in self._weighed:
+                edited = results["edited"][self._weighed[index]]
+                logprob = host_ops.sampled_logprob(edited, self._requests[index].controls, id)
+                tokens[row].append(Token(id, b"", logprob))
+            elif index not in self._raw:
+                tokens[row].append(Token(id, b""))
+            elif math.isnan(logprob := results["logprobs"][self._raw[index]].item()):
+                failures[row] = host_ops.not_finite()
+            else:
+                alternatives = self._alternatives(index, results)
+                tokens[row].append(Token(id, b"", max(logprob, MIN_LOGPROB), alternatives))
 
-    def wait(self) -> None:
-        arrays = self._download.wait()
-        self._results: dict[str, Any] = {name: array.tolist() for name, array in arrays.items()}
+    def _alternatives(self, index: int, results: dict[str, Any]) -> list[Token] | None:
+        if not (count := self._requests[index].controls.top_logprobs):
+            return None
+        ids, values = (results[n][self._raw[index]].tolist() for n in ("top_ids", "top_logprobs"))
+        best = sorted(zip(ids, values, strict=True), key=lambda pair: (-pair[1], pair[0]))
+        return [
+            Token(id, self._tokenizer.data(id), max(value, MIN_LOGPROB))
+            for id, value in best[:count]
+            if value > -math.inf
+        ]
 
-    def token(self, row: int, logits: bytes | None, tokenizer: Tokenizer) -> Token:
-        request, results = self._requests[row], self._results
-        id = results["ids"][row]
-        if request.forced is None:
-            if not math.isfinite(best := results["best"][row]):
-                raise nothing_allowed() if best < 0 else not_finite()
-            if request.controls.sampled_logprobs:
-                return Token(id, b"", results["sampled_logprobs"][self._weighed[row]])
-        if (place := self._reported.get(row)) is None:
-            return Token(id, b"", None, None, logits)
-        if math.isnan(logprob := results["logprobs"][place]):
-            raise not_finite()
-        alternatives = None
-        if count := request.controls.top_logprobs:
-            top = zip(results["top_ids"][place], results["top_logprobs"][place], strict=True)
-            alternatives = [
-                Token(other, tokenizer.data(other), max(value, MIN_LOGPROB))
-                for other, value in sorted(top, key=lambda pair: (-pair[1], pair[0]))[:count]
-                if value > -math.inf
-            ]
-        return Token(id, b"", max(logprob, MIN_LOGPROB), alternatives, logits)
+
+def _rows(tensor: Tensor, chosen: list[int]) -> Tensor:
+    return tensor.index_select(0, upload(np.array(chosen, np.int64), tensor.device))

@@ -1,6 +1,5 @@
 """The sampler for logits that are in main memory."""
 
-import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +17,7 @@ from torchberry.engine.sampling.interface import (
 )
 from torchberry.engine.sampling.logits_processors import edit
 from torchberry.engine.sampling.probs import Scores
+from torchberry.engine.scheduling.budget import MAX_SEQUENCES
 from torchberry.engine.text.tokenizer import Tokenizer
 
 
@@ -25,15 +25,14 @@ from torchberry.engine.text.tokenizer import Tokenizer
 class HostSampler:
     vocabulary: int
     tokenizer: Tokenizer
-    max_sequences: int = sys.maxsize
+    max_sequences: int = MAX_SEQUENCES
+    is_on_device: bool = False
 
     def sample(self, logits: torch.Tensor, requests: RequestsByRow) -> "HostSamples":
-        return HostSamples(self, logits.numpy(), requests)
+        return HostSamples(self, logits.cpu().numpy(), requests)
 
 
 class HostSamples:
-    """A row is sampled only when it is asked for, so a draft's row sees the tokens before it."""
-
     token_ids: torch.Tensor | None = None
 
     def __init__(self, sampler: HostSampler, logits: Scores, requests: RequestsByRow) -> None:
@@ -44,7 +43,7 @@ class HostSamples:
 
     def tokens(self, row: int) -> list[Token]:
         logits = self._logits[row]
-        *others, last = self._requests[row]()
+        *others, last = self._requests[row]
         report = TokenReport(logits, last.controls, self._sampler.tokenizer)
         tokens = [self._sample(logits.copy(), request, report) for request in others]
         return [*tokens, self._sample(logits, last, report)]
@@ -56,7 +55,7 @@ class HostSamples:
     def _sample(self, logits: Scores, request: SampleRequest, report: "TokenReport") -> Token:
         if request.forced is not None:
             return report.token(request.forced)
-        edit(logits, request.edits)
+        edit(logits, request.controls, request.edits, request.text, request.position)
         scores = logits[: self._sampler.vocabulary]
         if request.mask is not None:
             host_ops.ban_outside(scores, request.mask)

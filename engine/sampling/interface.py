@@ -1,34 +1,35 @@
 """What the step loop asks of a sampler, wherever that runs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Protocol
 
+import msgspec
 import torch
 
 from torchberry.api.errors import RequestError, bad_input
 from torchberry.api.events import Token
 from torchberry.engine.sampling.host_ops import Mask
-from torchberry.engine.sampling.logits_processors import Edit
+from torchberry.engine.sampling.logits_processors import NO_EDITS, Edits, Text
 from torchberry.engine.sampling.params import SamplingParams
 from torchberry.engine.sampling.probs import Scores
 
 MIN_LOGPROB = -9999.0
 
 
-@dataclass(slots=True)
-class SampleRequest:
+class SampleRequest(msgspec.Struct, gc=False):
     """All that decides a choice's next token but the logits."""
 
     controls: SamplingParams
     seed: int
     position: int
-    edits: list[Edit]
+    """So many last tokens of the text are its output."""
+    text: Text
+    edits: Edits = NO_EDITS
     mask: Mask | None = None
     forced: int | None = None
 
 
-RequestsByRow = Mapping[int, Callable[[], list[SampleRequest]]]
+RequestsByRow = Mapping[int, list[SampleRequest]]
 """A row's requests are one task's. With none, the task reads the row's logits itself."""
 
 
@@ -36,7 +37,7 @@ class Samples(Protocol):
     """Of one step. Asking for a row raises whatever went wrong with that row alone."""
 
     token_ids: torch.Tensor | None
-    """Where the logits are, if they are known there first: each row's first sample."""
+    """Where the logits are, if they are known there first: a sample for each of its rows."""
 
     def wait(self) -> None: ...
 
@@ -48,6 +49,8 @@ class Samples(Protocol):
 class Sampler(Protocol):
     max_sequences: int
     """In one step."""
+    is_on_device: bool
+    """Its samples need not be awaited before the logits are written over."""
 
     def sample(self, logits: torch.Tensor, requests: RequestsByRow) -> Samples:
         """It may change the logits. Other rows than those of `requests` are passed over."""

@@ -1,5 +1,7 @@
 """How a request samples, with the model's own values where the client chose none, and stops."""
 
+import functools
+
 import msgspec
 
 from torchberry.api.controls import BeamSearchType, Controls
@@ -8,7 +10,7 @@ from torchberry.api.events import FinishReason
 RECOMMENDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-class SamplingParams(Controls, frozen=True, kw_only=True):
+class SamplingParams(Controls, frozen=True, kw_only=True, dict=True):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -19,6 +21,16 @@ class SamplingParams(Controls, frozen=True, kw_only=True):
     def by_chance(self) -> bool:
         """If not, the likeliest token is picked."""
         return self.temperature != 0 and not self.greedy
+
+    @functools.cached_property
+    def counts_tokens(self) -> bool:
+        """A penalty depends on which tokens have come, or how often."""
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @functools.cached_property
+    def reports(self) -> bool:
+        """More than a token's id is wanted."""
+        return bool(self.logprobs or self.logits or self.sampled_logprobs)
 
 
 def sampling_params(controls: Controls, recommended: dict[str, float]) -> SamplingParams:

@@ -1,17 +1,16 @@
 """How much one step takes on: by how long steps have taken, and whether they fitted the memory."""
 
-import time
-
 from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.scheduling.scheduler import Batch
 
 MAX_SEQUENCES = 512
-"""In one step on a device. Younger ones wait."""
+"""In one step on a device."""
 # Prompts are prefilled in chunks of about this long, as streams and cancellations wait for a step.
 CHUNK_SECONDS = 0.25
 # A prompt with many tokens to go would hold streams to that pace for long, so it takes less.
 LONG_PROMPT, LONG_PROMPT_CHUNK_SECONDS = 512, 0.08
 MIN_PREFILL_TOKENS, MAX_PREFILL_TOKENS = 2 * PAGE_SIZE, 2048
+"""A runner may state another most."""
 DRAFT_ROWS = 16
 """Up to so many rows, a step's time goes mostly on reading the weights, and drafts ride along."""
 RECOVERY_STEPS = 64
@@ -19,19 +18,21 @@ RECOVERY_STEPS = 64
 
 
 class PrefillBudget:
-    def __init__(self, max_sequences: int) -> None:
-        self.tokens = 8 * PAGE_SIZE
+    def __init__(self, max_sequences: int, max_tokens: int, on_gpu: bool) -> None:
+        self._max_tokens = max_tokens
+        self.tokens = max_tokens if on_gpu else 8 * PAGE_SIZE
         self.sequences = self._max_sequences = max_sequences
         self._good_steps = 0
 
-    def ran(self, batch: Batch, began: float) -> None:
-        rows = sum(map(len, batch.values()))
+    def ran(self, batch: Batch, rows: int, seconds: float) -> None:
         if rows >= len(batch) + PAGE_SIZE:
             pending = [sequence.pending for sequence in batch]
             holds_up_streams = min(pending) <= 1 and max(pending) > LONG_PROMPT
-            seconds = LONG_PROMPT_CHUNK_SECONDS if holds_up_streams else CHUNK_SECONDS
-            fitting = int(rows * seconds / (time.perf_counter() - began))
-            self.tokens = max(MIN_PREFILL_TOKENS, min(fitting, 2 * self.tokens, MAX_PREFILL_TOKENS))
+            allowed = LONG_PROMPT_CHUNK_SECONDS if holds_up_streams else CHUNK_SECONDS
+            fitting = int(rows * allowed / seconds)
+            # Much of a small step's time is fixed, so it cannot show that a large one is too slow.
+            least = self.tokens if seconds < allowed else MIN_PREFILL_TOKENS
+            self.tokens = max(least, min(fitting, 2 * self.tokens, self._max_tokens))
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
             self.sequences = min(2 * self.sequences, self._max_sequences)

@@ -1,28 +1,39 @@
 """Continuous batching: admits sequences, cuts prompts into chunks, and preempts for pages."""
 
 import sys
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Container
 
 from torchberry.engine.cache.keepers import Copy
 from torchberry.engine.cache.manager import CacheManager
 from torchberry.engine.cache.sequence import Segment, Sequence
 from torchberry.engine.cache.spec import PAGE_SIZE
+from torchberry.engine.scheduling.turns import by_turns
 
 Batch = dict[Sequence, Segment]
+Shares = defaultdict[str, float]
+"""Of the cache, by caller."""
+MAX_PASSES = 64
+"""Lighter callers' sequences that may be admitted ahead of one that does not fit. It then comes
+next, and no newcomer displaces it."""
 
 
 class Scheduler:
-    """Both lists are in order of arrival, and only the youngest is ever preempted.
+    """Both lists are in order of arrival, and so each caller's sequences are served.
 
-    So the oldest sequence always gets its pages, and nothing waits for ever.
+    Between callers, the one with the least of the cache is admitted first, and the one with the
+    most gives way.
     """
 
     def __init__(self, cache: CacheManager) -> None:
         self.cache = cache
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
-        self._oldest_first = False
+        self._passes = Counter[Sequence]()
+        self._starved = False
+        """The oldest prompt had no part in the last step."""
+        self._sat_out: dict[Sequence, None] = {}
+        """Those that the last step had no row for, the longest to wait first."""
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -36,6 +47,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self._line_of(sequence).remove(sequence)
+        self._passes.pop(sequence, None)
         self.cache.release(sequence)
 
     def schedule(
@@ -44,76 +56,139 @@ class Scheduler:
         paused: Container[Sequence] = (),
         max_sequences: int = sys.maxsize,
     ) -> tuple[Batch, list[Copy]]:
-        """Every sequence that is generating, and about `prefill_budget` tokens of prompts.
+        """The sequences that are generating, and about `prefill_budget` tokens of prompts.
 
-        Only the oldest `max_sequences` run. The blocks must first be copied, in order.
+        The blocks must first be copied, in order.
         """
-        self._admit()
-        chunks = self._chunks(prefill_budget, paused)
+        self._admit(paused)
+        awake = [each for each in self.running if each not in paused]
+        chunks = self._chunks(prefill_budget, awake)
+        counts = {
+            each: count
+            for each in awake
+            if (count := chunks[each] if each in chunks else len(each.tokens) - each.computed)
+        }
+        self._take_turns(counts, max_sequences)
         batch: Batch = {}
         copies: list[Copy] = []
-        for sequence in self.running:  # preemption shortens the list as we go
-            count = 1 if sequence.pending == 1 else chunks.get(sequence, 0)
-            if count and sequence not in paused and self._reserve(sequence, count, copies):
-                batch[sequence] = sequence.segment(count)
-                if len(batch) == max_sequences:
-                    break
+        preempted: set[Sequence] = set()
+        for sequence, count in counts.items():
+            if sequence.computed + count >= sequence.quiet_until:
+                while sequence not in preempted and not self.cache.reserve(sequence, count, copies):
+                    preempted.add(victim := _greediest(self.running, self._shares()))
+                    self._preempt(victim)
+            batch[sequence] = sequence.segment(count)
+        for sequence in preempted:
+            batch.pop(sequence, None)
         return batch, copies
 
     def advance(self, batch: Batch) -> None:
         """Notes that the batch has run. A draft counts only later, once it has come true."""
+        commit = self.cache.commit
         for sequence, segment in batch.items():
-            self.cache.commit(sequence, min(segment.end, len(sequence.tokens)))
+            if (known := len(sequence.tokens)) > sequence.computed:
+                commit(sequence, segment.end if segment.end < known else known)
 
     def preempt_all(self) -> None:
-        while self.running:
-            self._preempt()
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
 
     def _line_of(self, sequence: Sequence) -> list[Sequence] | deque[Sequence]:
         return self.running if sequence in self.running else self.waiting
 
-    def _admit(self) -> None:
-        if self.waiting:
-            for _ in self.cache.admit(self.running, self.waiting):
-                self.running.append(self.waiting.popleft())
+    def _admit(self, paused: Container[Sequence]) -> None:
+        lines = defaultdict[str, deque[Sequence]](deque)
+        for sequence in self.waiting:
+            if sequence not in paused:
+                lines[_caller_of(sequence)].append(sequence)
+        if not lines:
+            return
+        shares, room = self._shares(), self.cache.room_beside(self.running)
+        blocked, blocked_share = None, float("inf")
+        while lines and not (blocked and self._passes[blocked] >= MAX_PASSES):
+            caller = min(lines, key=shares.__getitem__)
+            line = lines[caller]
+            share = shares[caller] + self.cache.share_of(line[0])
+            if share < blocked_share and self.cache.admit(line[0], room):
+                self.waiting.remove(line[0])
+                self.running.append(line.popleft())
+                shares[caller] = share
+                if blocked:
+                    self._passes[blocked] += 1
+            elif not blocked and (victim := self._displaced_by(share, shares)):
+                self._preempt(victim)
+                lines.pop(_caller_of(victim), None)
+                shares, room = self._shares(), self.cache.room_beside(self.running)
+            else:
+                if not blocked:
+                    blocked, blocked_share = line[0], share
+                line.clear()
+            if not line:
+                del lines[caller]
 
-    def _chunks(self, budget: int, paused: Container[Sequence]) -> dict[Sequence, int]:
-        """Short prompts go first, and on every other step the oldest, so that none starves."""
-        prefilling = [s for s in self.running if s.pending > 1 and s not in paused]
+    def _chunks(self, budget: int, awake: list[Sequence]) -> dict[Sequence, int]:
+        """Callers with less to prefill go first, and short prompts. The oldest never waits twice.
+
+        A prompt that is cut does not slow the step in which another caller's ends.
+        """
+        prefilling = [each for each in awake if len(each.tokens) - each.computed > 1]
+        totals = Counter[str]()
         for sequence in prefilling:
             self.cache.match_prefix(sequence)
-        self._oldest_first = not self._oldest_first
-        ahead = int(self._oldest_first)
-        chunks = {}
-        under_way = set()
-        for sequence in prefilling[:ahead] + sorted(prefilling[ahead:], key=lambda s: s.pending):
-            page_hash = sequence.next_page_hash()
+            totals[_caller_of(sequence)] += sequence.pending
+        ahead = prefilling[: self._starved]
+        rest = sorted(prefilling[len(ahead) :], key=lambda s: (totals[_caller_of(s)], s.pending))
+        chunks, under_way, ending = dict.fromkeys(prefilling, 0), set(), set[str]()
+        for sequence in ahead + rest:
+            page_hash, caller = sequence.next_page_hash(), _caller_of(sequence)
             if page_hash is not None and page_hash in under_way:
                 continue  # another sequence computes this very page now: take it from the cache
+            if sequence.pending <= budget:
+                count = sequence.pending
+                ending.add(caller)
+            elif (ending and caller not in ending) or not (count := budget - budget % PAGE_SIZE):
+                continue
             under_way.add(page_hash)
-            fits = sequence.pending <= budget
-            chunks[sequence] = sequence.pending if fits else budget - budget % PAGE_SIZE
-            if (
-                chunks[sequence]
-                and sequence.computed + chunks[sequence] == sequence.layout.decoder_start
-            ):
-                chunks[sequence] += (
-                    1  # an encoder's pages are written with its decoder's first token
-                )
-            chunks[sequence] = self.cache.chunk(sequence, chunks[sequence])
+            if sequence.computed + count == sequence.layout.decoder_start:
+                count += 1  # an encoder's pages are written with its decoder's first token
+            chunks[sequence] = self.cache.chunk(sequence, count)
             budget = max(0, budget - chunks[sequence])
+        self._starved = bool(prefilling) and not chunks[prefilling[0]]
         return chunks
 
-    def _reserve(self, sequence: Sequence, count: int, copies: list[Copy]) -> bool:
-        """False if the sequence itself had to give way."""
-        while not self.cache.reserve(sequence, count, copies):
-            if self._preempt() is sequence:
-                return False
-        return True
+    def _take_turns(self, counts: dict[Sequence, int], most: int) -> None:
+        """Leaves out those past the most, by turns among callers and within each caller."""
+        surplus = []
+        if len(counts) > most:
+            queue = {each: None for each in self._sat_out if each in counts} | counts
+            surplus = by_turns(queue, _caller_of)[most:]
+        self._sat_out = dict.fromkeys(surplus)
+        for sequence in surplus:
+            del counts[sequence]
 
-    def _preempt(self) -> Sequence:
-        """The youngest gives up its pages. Later it is prefilled again, or finds them cached."""
-        sequence = self.running.pop()
+    def _shares(self) -> Shares:
+        shares = Shares(float)
+        for sequence in self.running:
+            shares[_caller_of(sequence)] += self.cache.share_of(sequence)
+        return shares
+
+    def _displaced_by(self, share: float, shares: Shares) -> Sequence | None:
+        """By a newcomer whose caller would then have that share."""
+        above = (each for each in self.running if shares[_caller_of(each)] > share)
+        candidates = [each for each in above if self._passes[each] < MAX_PASSES]
+        return _greediest(candidates, shares) if candidates else None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It gives up its pages. Later it is prefilled again, or finds them cached."""
+        self.running.remove(sequence)
         self.cache.release(sequence)
         self.waiting.appendleft(sequence)
-        return sequence
+
+
+def _caller_of(sequence: Sequence) -> str:
+    return sequence.layout.caller
+
+
+def _greediest(sequences: list[Sequence], shares: Shares) -> Sequence:
+    """The youngest of the caller who has the most."""
+    return max(reversed(sequences), key=lambda each: shares[_caller_of(each)])

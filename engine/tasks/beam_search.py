@@ -8,7 +8,7 @@ from torchberry.engine.sampling.beams import Beam, BeamSearch
 from torchberry.engine.sampling.host import TokenReport
 from torchberry.engine.sampling.interface import Samples, nothing_allowed
 from torchberry.engine.tasks.output_processor import OutputProcessor
-from torchberry.engine.tasks.task import Outlet, Task, history_of
+from torchberry.engine.tasks.task import Outlet, Task
 
 
 class BeamSearchTask(Task):
@@ -23,7 +23,7 @@ class BeamSearchTask(Task):
     def _take(self, sequence: Sequence, samples: Samples, row: int) -> None:
         logits = samples.logits(row)
         report = TokenReport(logits, self._plan.controls, self._model.tokenizer)
-        if self._search.offer(self._beams[sequence], logits, history_of(sequence), report):
+        if self._search.offer(self._beams[sequence], logits, sequence, report):
             self._follow_search()
             if not self._beams:
                 self._write_results()

@@ -1,12 +1,11 @@
 """Turns one choice's tokens into its events, and says which tokens may come next."""
 
-import functools
-
 from torchberry.api.events import FinishReason, Sampled, Token
+from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.grammars.guide import Guide
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
-from torchberry.engine.sampling.host_ops import Mask
+from torchberry.engine.sampling.interface import SampleRequest
 from torchberry.engine.scheduling.budget import DRAFT_ROWS
 from torchberry.engine.text.output import OutputText
 from torchberry.engine.text.reply import Phase, Piece, ReplyParser
@@ -24,17 +23,23 @@ class OutputProcessor:
         self._text = OutputText(plan.stops)
         self._parser = ReplyParser(plan.form) if plan.form else None
         self._drops_space = plan.drops_first_space
-
-    @functools.cached_property
-    def _guide(self) -> Guide | None:
+        self._seed = plan.controls.seed_of(index)
+        self._guide: Guide | None = None
         """It holds copies of the grammars, so a choice has one only while it is being written."""
-        return Guide(self._plan.rules) if self._plan.rules else None
+        self._is_plain = not (plan.form or plan.rules or plan.stops or plan.controls.stop_tokens)
+        """Its bytes are its text, and only its length or an end token can end it."""
 
-    def mask(self) -> Mask | None:
-        """None allows every token."""
-        if not self.output:
-            return None if self._plan.first_mask is None else self._plan.first_mask.copy()
-        return self._guide.mask(self._parser, self._drops_space) if self._guide else None
+    def request(self, sequence: Sequence) -> SampleRequest:
+        """For its next token. It changes nothing."""
+        plan, written = self._plan, len(self.output)
+        controls = plan.controls
+        if forced := controls.forced_output_tokens:
+            return SampleRequest(controls, 0, written, sequence, forced=forced[written])
+        mask = self._guide.mask(self._parser, self._drops_space) if self._guide else None
+        edits = plan.logits_processors.edits(sequence, written)
+        return SampleRequest(
+            controls, self._seed, written, sequence, edits, mask if written else plan.first_mask
+        )
 
     def draft(self) -> list[int]:
         """The tokens that its forced output, or its grammar, all but settles."""
@@ -47,13 +52,20 @@ class OutputProcessor:
         return ids if max(ids, default=0) < self._vocabulary else []
 
     def write(self, token: Token, score: float | None = None) -> Sampled:
-        stop_criteria, guide, parser = self._plan.stop_criteria, self._guide, self._parser
-        self.output.append(token.id)
-        is_end = token.id in stop_criteria.eos_tokens
-        silent = is_end or token.id in self._tokenizer.special
-        data = b"" if silent else self._tokenizer.data(token.id)
+        stop_criteria, id = self._plan.stop_criteria, token.id
+        self.output.append(id)
+        is_end = id in stop_criteria.eos_tokens
+        data = b"" if is_end else self._tokenizer.shown[id]
+        token = Token(id, data, token.logprob, token.alternatives, token.logits)
+        goes_on = not is_end and len(self.output) != stop_criteria.max_tokens
+        if self._is_plain and goes_on and not self._drops_space:
+            return Sampled(self.index, token, self._text.decode(data))
+
+        if self._plan.rules and len(self.output) == 1:
+            self._guide = Guide(self._plan.rules)
+        guide, parser = self._guide, self._parser
         was_thinking = bool(parser and parser.phase is Phase.THINKING)
-        piece = Piece() if is_end else self._read(token.id, data)
+        piece = Piece() if is_end else self._read(id, data)
 
         # A search has ended its beams by their tokens alone.
         in_text = not parser or parser.in_text or bool(self._plan.controls.beams)
@@ -63,7 +75,7 @@ class OutputProcessor:
         if parser and reason:
             parser.finish(piece)
         may_stop = len(self.output) >= stop_criteria.min_tokens
-        mark = self._plan.stops.marks.get(token.id, "") if in_text else ""
+        mark = self._plan.stops.marks.get(id, "") if in_text else ""
         delta, stopped = self._text.add(piece.text, may_stop, reason is not None, mark)
         if stopped:
             reason, piece.calls = FinishReason.STOP, []
@@ -72,7 +84,7 @@ class OutputProcessor:
         unread = parser.held if parser and not reason else b""
         return Sampled(
             self.index,
-            Token(token.id, data, token.logprob, token.alternatives, token.logits),
+            token,
             delta,
             reason,
             self._text.held + unread.decode(errors="ignore"),

@@ -10,7 +10,7 @@ from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.interface import SampleRequest, Samples
 from torchberry.engine.tasks.output_processor import OutputProcessor
-from torchberry.engine.tasks.task import Outlet, Task, history_of
+from torchberry.engine.tasks.task import Outlet, Task
 
 MAX_AT_ONCE = 32
 """Choices of one request in the batch. More would slow everyone's steps for little gain."""
@@ -54,8 +54,9 @@ class SampleTask(Task):
         return self._processors[sequence].draft()
 
     def sample_requests(self, sequence: Sequence) -> list[SampleRequest]:
-        processors = self._unbegun if sequence is self._trunk else [self._processors[sequence]]
-        return [self._request(processor, sequence) for processor in processors]
+        if sequence is self._trunk:
+            return [processor.request(sequence) for processor in self._unbegun]
+        return [self._processors[sequence].request(sequence)]
 
     def _begin(self) -> None:
         self._fill_places()
@@ -69,8 +70,8 @@ class SampleTask(Task):
             self._first_tokens = self._first_tokens or deque(tokens)
         else:
             processor = self._processors[sequence]
-            self.outlet.emit(processor.write(tokens[0]))
-            sequence.tokens.append(tokens[0].id)
+            self.outlet.emit(processor.write(token := tokens[0]))
+            sequence.tokens.append(token.id)
             if not processor.finished:
                 return
             del self._processors[sequence]
@@ -91,14 +92,3 @@ class SampleTask(Task):
         if not self._unbegun:
             self._remove(self._trunk)
             self._trunk = None
-
-    def _request(self, processor: OutputProcessor, sequence: Sequence) -> SampleRequest:
-        controls, written = self._plan.controls, len(processor.output)
-        if controls.forced_output_tokens:
-            return SampleRequest(
-                controls, 0, written, [], forced=controls.forced_output_tokens[written]
-            )
-        edits = self._plan.logits_processors.edits(history_of(sequence), written)
-        return SampleRequest(
-            controls, controls.seed_of(processor.index), written, edits, processor.mask()
-        )

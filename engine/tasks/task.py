@@ -36,15 +36,13 @@ class Task(abc.ABC):
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._begin()
-        self._end_if_over()
+        if not self.sequences:
+            self.outlet.emit(Ended())
 
     @property
     def tokens_left(self) -> float:
         """How many more steps it takes at most, if that is known. Any thread may read this."""
         return math.inf
-
-    def holds(self, sequence: Sequence) -> bool:
-        return sequence in self.sequences
 
     def sample_requests(self, sequence: Sequence) -> list[SampleRequest]:
         """For the sequence's next row. With none, it takes the logits. Asking changes nothing."""
@@ -55,7 +53,8 @@ class Task(abc.ABC):
             self._announced = True
             self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
         self._take(sequence, samples, row)
-        self._end_if_over()
+        if not self.sequences:
+            self.outlet.emit(Ended())
 
     def room_after_next(self, sequence: Sequence) -> int:
         """How many more tokens the sequence may take after its next, if that one joins it."""
@@ -93,13 +92,3 @@ class Task(abc.ABC):
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
         self.sequences.remove(sequence)
-
-    def _end_if_over(self) -> None:
-        if not self.sequences:
-            self.outlet.emit(Ended())
-
-
-def history_of(sequence: Sequence) -> list[int]:
-    """What penalties and bans look back on: not an encoder's input."""
-    start = sequence.layout.decoder_start
-    return sequence.tokens[start:] if start else sequence.tokens

@@ -24,6 +24,9 @@ class Stops:
             self._texts |= {re.sub(pattern, lambda at: by_spelling[at[0]], t): t for t in texts}
         self._beginnings = {text[:size] for text in self._texts for size in range(1, len(text))}
 
+    def __bool__(self) -> bool:
+        return bool(self._texts)
+
     def find(self, text: str, known: int) -> tuple[int, str] | None:
         """The first match's start and stop, of those that end past the first `known` characters."""
         matches = (
@@ -44,7 +47,8 @@ class OutputText:
     def __init__(self, stops: Stops) -> None:
         self.stop_text: str | None = None
         self._stops = stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._partial = b""
+        """The start of a character."""
         self._held = ""
 
     @property
@@ -54,13 +58,19 @@ class OutputText:
 
     def add(self, data: bytes, may_stop: bool, is_last: bool, mark: str = "") -> tuple[str, bool]:
         """Returns the text to send, and whether a stop has ended it."""
-        text = self._held + self._decoder.decode(data, is_last) + mark
+        text = self._held + self.decode(data, is_last) + mark
         if may_stop and (match := self._stops.find(text, len(self._held))):
             (cut, self.stop_text), self._held = match, ""
             return self._shown(text[:cut]), True
         safe = len(text) if is_last else self._stops.safe_length(text)
         self._held = text[safe:]
         return self._shown(text[:safe]), False
+
+    def decode(self, data: bytes, is_last: bool = False) -> str:
+        """As `add`, for a text that has no stops."""
+        text, used = codecs.utf_8_decode(data := self._partial + data, "replace", is_last)
+        self._partial = data[used:]
+        return text
 
     def _shown(self, text: str) -> str:
         return text.translate(NO_MARKS) if self._stops.marks else text

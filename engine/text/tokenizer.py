@@ -1,6 +1,7 @@
 """A model's tokenizer: from text to ids, and from ids to bytes."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
@@ -32,6 +33,14 @@ def encode(backend: Backend, text: str, add_special_tokens: bool) -> list[int]:
     return ids
 
 
+class _Spellings(dict[int, bytes]):
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+
+    def __missing__(self, id: int) -> bytes:
+        return self.setdefault(id, self._spell(id))
+
+
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         """Takes what transformers' `AutoTokenizer` loads."""
@@ -39,10 +48,12 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
-        self._data: dict[int, bytes] = {}
+        self._data = _Spellings(self._spell)
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.special = {id: token.content for id, token in self._added.items() if token.special}
         """With their spellings. They add no text to an output."""
+        self.shown = _Spellings(lambda id: b"" if id in self.special else self.data(id))
+        """What each token adds to an output."""
         self.marker_tokens: dict[int, bytes] = {
             id: CONTROL + token.content.encode()
             for id, token in self._added.items()
@@ -80,13 +91,11 @@ class Tokenizer:
     def unmarked(self, data: bytes) -> bytes:
         """With what each marker's token adds to a text, where it marks nothing."""
         for id, marked in self.marker_tokens.items() if CONTROL in data else ():
-            data = data.replace(marked, b"" if id in self.special else self.data(id))
+            data = data.replace(marked, self.shown[id])
         return data
 
     def data(self, id: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
-        if id not in self._data:
-            self._data[id] = self._spell(id)
         return self._data[id]
 
     def _spell(self, id: int) -> bytes:

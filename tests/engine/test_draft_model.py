@@ -51,7 +51,7 @@ def test_drafts_survive_preemption_and_cancellation(model):
     for step in range(200):
         rig.batcher.step()
         if rig.batcher.scheduler.running and rng.random() < 0.2:
-            rig.batcher.scheduler._preempt()
+            rig.batcher.scheduler._preempt(rig.batcher.scheduler.running[-1])
         if step == 5:
             rig.batcher.remove(results[0].in_engine)
     rig.finish()
@@ -82,7 +82,7 @@ def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_folder, tmp_path):
     save_tiny_model(tmp_path / "hybrid", MODELS["lfm2"][0], **MODELS["lfm2"][1])
     for folder, draft, told in [
         (tiny_folder, folder_of(SMOL), "draft .* tokenizer"),
-        (tiny_folder, folder_of(GPT2), "draft .* native CPU kernel"),
+        (tiny_folder, folder_of(GPT2), "draft .* native CPU"),
         (tiny_folder, tmp_path / "hybrid", "draft .* recurrent"),
         (tmp_path / "hybrid", tiny_folder, "recurrent"),
     ]:

@@ -79,7 +79,7 @@ def test_each_request_of_a_mixed_batch_equals_its_result_alone(subject, seed):
     def step():
         # The small pool preempts now and then. This does so at every kind of moment.
         if scheduler.running and rng.random() < 0.1:
-            scheduler._preempt()
+            scheduler._preempt(scheduler.running[-1])
         return rig.batcher.step()
 
     started, cancelled = [], []

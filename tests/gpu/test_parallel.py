@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 from tests.engine.test_mixed_batch import summary
 from tests.rigs.engine import Rig, completion
-from tests.rigs.families import MODELS
+from tests.rigs.families import EXPERTS, MODELS
 from tests.rigs.gpu import DEVICE, ON_GPU
 from tests.rigs.models import save_tiny_model
 from torchberry.api.archive import EngineSettings
 from torchberry.api.embeddings import SoftPrompt, pack
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.devices.rank import Rank
+from torchberry.engine.loading.gpu_check import Verdict
 from torchberry.engine.loading.model import load_model
 
 CPU = torch.device("cpu")
@@ -31,14 +32,17 @@ REQUESTS = [
     ("triton", "sizes"),
     [
         (False, BIASED | {"num_key_value_heads": 3}),
-        (True, BIASED | {"num_key_value_heads": 1}),
+        (
+            True,
+            {"model_type": "gpt_oss", "num_hidden_layers": 1, "num_key_value_heads": 1} | EXPERTS,
+        ),
         (False, {"model_type": "phi3", "num_hidden_layers": 2}),
         (False, {"model_type": "granitemoe", "num_hidden_layers": 2, "residual_multiplier": 0.5}),
         *((False, {"model_type": MODELS[name][0]} | MODELS[name][1]) for name in NEWER),
     ],
     ids=[
         "torch pass, uneven parts",
-        "kernels, a shared key head",
+        "kernels, experts and a shared key head",
         "projections stored fused",
         "experts",
         *NEWER,
@@ -51,10 +55,13 @@ def test_two_ranks_give_the_tokens_of_one(tmp_path, monkeypatch, triton, sizes):
     one = load_model(tmp_path, EngineSettings(kv_tokens=256, threads=1), CPU)
     right = Rig(one).run(*REQUESTS)
     monkeypatch.setattr("torchberry.engine.loading.plan.tries_triton", lambda _device: triton)
+    monkeypatch.setattr("torchberry.engine.loading.runner.check_gpu", lambda own: Verdict(own.most))
     device = DEVICE if triton and ON_GPU else CPU
-    two = load_model(tmp_path, EngineSettings(tensor_parallel=2, threads=2), device)
+    two = load_model(
+        tmp_path, EngineSettings(tensor_parallel=2, threads=2, dtype="float32"), device
+    )
     try:
-        assert ("Triton kernels under" in two.runner.info.description) == triton
+        assert ("Triton kernels" in two.runner.info.description) == triton
         assert two.runner.info.weight_bytes < 0.9 * one.runner.info.weight_bytes
         for found, twin in zip(Rig(two).run(*REQUESTS), right, strict=True):
             assert summary(found) == summary(twin)

@@ -10,37 +10,63 @@ from dataclasses import replace
 
 import pytest
 import torch
+from msgspec import structs
 
 from tests.engine import test_mixed_batch as mixed
 from tests.engine.sampling import test_controls as controls
 from tests.rigs import subjects
 from tests.rigs.engine import Rig, completion, ids
-from tests.rigs.gpu import DEVICE, needs_gpu
+from tests.rigs.gpu import DEVICE, ON_GPU, needs_gpu
 from torchberry.api.archive import EngineSettings
 from torchberry.api.controls import Beams
-from torchberry.api.errors import ErrorCode
+from torchberry.api.errors import ErrorCode, RequestError
 from torchberry.api.formats import ResponseFormat
 from torchberry.engine.loading.model import load_model
 from torchberry.engine.runners.plain_torch import TorchRunner
 from torchberry.engine.sampling import device
-from torchberry.engine.sampling.device import DeviceSamples
+from torchberry.engine.sampling.device import DeviceSampler, DeviceSamples
+from torchberry.engine.sampling.device_kernel import NOTHING_ALLOWED
+from torchberry.engine.sampling.host import HostSampler
 from torchberry.gateway.generation import Status
+
+
+def kernel_in_numpy(sampler, scores, sources, rows, requests):
+    """In place of a launch, which the interpreter takes too long over for whole generations."""
+    host, results = HostSampler(sampler.vocabulary, None), []
+    for source, row, request in zip(sources, rows, requests, strict=True):
+        plain = structs.replace(
+            request.controls, logprobs=False, logits=False, sampled_logprobs=False
+        )
+        try:
+            asked = {source: [structs.replace(request, controls=plain)]}
+            results.append(host.sample(scores, asked).tokens(source)[0].id)
+        except RequestError:
+            results.append(NOTHING_ALLOWED.value)
+        sampler.token_ids[row] = max(results[-1], 0)
+    return torch.tensor(results)
 
 
 @functools.cache
 def load(folder, kv_tokens=4096):
-    model = load_model(folder, EngineSettings(kv_tokens=kv_tokens, threads=1), DEVICE)
+    settings = EngineSettings(kv_tokens=kv_tokens, threads=1, dtype="float32", speculation=False)
+    model = load_model(folder, settings, DEVICE)
     if isinstance(model.runner, TorchRunner):
         model.runner.info = replace(model.runner.info, runs_ahead=True)
-    return model
+    return replace(model, sampler=DeviceSampler(model.vocabulary, model.tokenizer, DEVICE))
 
 
 @pytest.fixture
 def subject(request, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(subjects, "load", load)
-    monkeypatch.setattr("torchberry.engine.core.batcher.samples_on_device", lambda _info: True)
+    if not ON_GPU and "in_triton" not in request.fixturenames:
+        monkeypatch.setattr(DeviceSampler, "launch", kernel_in_numpy)
     root = tmp_path_factory.getbasetemp() / "device"
     return subjects.subject_named(getattr(request, "param", "torch"), root)
+
+
+@pytest.fixture
+def in_triton():
+    """The test samples with the kernel, even under the interpreter."""
 
 
 @pytest.mark.parametrize("field", controls.pairs([], [0] * 4))
@@ -48,6 +74,7 @@ def test_a_control_gives_transformers_tokens(subject, field):
     controls.test_a_control_gives_transformers_tokens(subject, field)
 
 
+@pytest.mark.usefixtures("in_triton")
 @pytest.mark.parametrize(
     ("subject", "ours", "theirs"),
     [
@@ -83,6 +110,7 @@ def test_the_other_controls_hold(subject, promise):
     promise(subject)
 
 
+@pytest.mark.usefixtures("in_triton")
 def test_a_grammar_sees_each_token_before_the_next_is_picked(subject):
     pattern = r"[a-f]{3}-[0-9]{2}(yes|no)"
     form = ResponseFormat(regex=pattern)
@@ -118,6 +146,20 @@ def test_a_step_is_launched_before_the_last_ones_tokens_are_awaited(subject, mon
     subject.complete(min_tokens=5, max_tokens=5)
     # The prompt; then four steps, each in flight while the one before it is awaited.
     assert order == ["launch", "wait", "launch", *["launch", "wait"] * 3, "wait"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_drafts_among_steps_that_run_ahead_change_no_token(subject, seed):
+    rng = random.Random(seed)
+    requests = [mixed.random_request(rng, subject.model, valid=True) for _ in range(seed)]
+    few = {"logit_bias": [(id, 12) for id in rng.sample(range(256), 3)], "seed": [seed]}
+    requests.append(completion([1], max_tokens=120, frequency_penalty=0.05, **few))
+    runs = []
+    for speculates in (False, True):
+        rig = Rig(replace(subject.model, speculates=speculates))
+        tokens, steps = rig.tokens_and_steps(*requests)
+        runs.append(([[token.id for token in own] for each in tokens for own in each], steps))
+    assert runs[1][0] == runs[0][0] and runs[1][1] < runs[0][1]
 
 
 @needs_gpu

@@ -13,17 +13,16 @@ from benchmarks.random_models import config_of, write_model
 from tests.rigs.engine import completion
 from tests.rigs.gpu import DEVICE, ON_GPU, needs_gpu
 from tests.rigs.models import save_tiny_model
-from torchberry.engine.runners.cuda.trial import TOLERANCES
 
-pytestmark = pytest.mark.usefixtures("triton_anywhere")
+pytestmark = pytest.mark.usefixtures("triton_anywhere" if ON_GPU else "unchecked")
 GPU = 0 if ON_GPU else None
 
 
 def test_a_tiny_model_generates_transformers_tokens(tmp_path):
     sliding = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
     reference = save_tiny_model(tmp_path, "qwen3", num_hidden_layers=2, **sliding)
-    worker = HandlerDriver(tmp_path, GPU, kv_tokens=512)
-    assert "Triton kernels under" in worker.facts.runner
+    worker = HandlerDriver(tmp_path, GPU, kv_tokens=512, dtype="float32")
+    assert worker.facts.runner == f"Triton kernels{' under CUDA graphs' * ON_GPU} on {DEVICE}"
     text = random.Random(0).choices(range(256), k=140)
     prompts = [text, text[:40], [7], text[:13]]
     shared = {"repetition_penalty": 1.3}
@@ -51,8 +50,8 @@ def test_a_real_shape_gives_transformers_logits_alone_and_in_a_crowd(
     write_model(tmp_path, config, DEVICE)
     # Workers never give their memory back, so the large one takes a small pool.
     kv_tokens = {"kv_tokens": 32768} if shape == "llama-3.1-8b" else {}
-    worker = HandlerDriver(tmp_path, GPU, max_running=512, **kv_tokens)
-    assert "Triton kernels under" in worker.facts.runner
+    worker = HandlerDriver(tmp_path, GPU, **kv_tokens)
+    assert worker.facts.runner == f"Triton kernels{' under CUDA graphs' * ON_GPU} on {DEVICE}"
     reference = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
 
     def request(length, **controls):
@@ -69,7 +68,7 @@ def test_a_real_shape_gives_transformers_logits_alone_and_in_a_crowd(
             right = right.float().cpu().numpy()
             found = np.array([np.frombuffer(token.logits, "<f4") for token in stream.tokens])
             error = np.sqrt(np.square(found - right).mean(1)) / right.std(1)
-            assert error.max() < TOLERANCES[torch.bfloat16]
+            assert error.max() < 0.25  # rounding alone gives some 30 layers 0.07
     del reference
     gc.collect()
     torch.cuda.empty_cache()

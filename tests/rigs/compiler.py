@@ -1,8 +1,7 @@
-"""Compiles what the CUDA runner launches, for a GPU that is not there.
+"""Compiles what the CUDA path launches, for a GPU that is not there.
 
-`python -m tests.rigs.compiler CAPABILITY SHAPE DTYPE [CHANGES]` prints a line of JSON for each
-kernel. The runner takes real steps on tensors that have no values, so Triton specializes as in
-service. CHANGES are to the shape's config, as JSON.
+`python -m tests.rigs.compiler CAPABILITY DTYPE [CASE...]` prints a line of JSON for each kernel.
+The runner takes real steps on tensors that have no values, so Triton specializes as in service.
 """
 
 import json
@@ -10,6 +9,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -23,27 +24,84 @@ from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import Capacity, pages_for
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.runners import trial
-from torchberry.engine.runners.cuda.runner import CudaRunner
-from torchberry.engine.runners.plain_torch import TorchRunner
+from torchberry.engine.runners.cuda import runner as cuda
+from torchberry.engine.runners.cuda.gpu import Gpu
+from torchberry.engine.runners.cuda.matrices import Matrices
+from torchberry.engine.runners.cuda.products import Products
+from torchberry.engine.sampling.device import DeviceSampler
+
+META = torch.device("meta")
 
 
 class HollowCheckpoint(Checkpoint):
     def read(self, _name, *sizes):
-        return torch.empty(sizes, device="meta")
-
-
-def hollow_runner(config, dtype):
-    checkpoint = HollowCheckpoint(None, config, {})
-    runner = CudaRunner(
-        TorchRunner(program_of(checkpoint), checkpoint, torch.device("meta"), dtype)
-    )
-    runner.allocate(Capacity.of_each(64))
-    return runner
+        return torch.empty(sizes, device=META)
 
 
 def batch_of(spans):
     return [Segment([0] * end, past, end, [0] * pages_for(end), True) for past, end in spans]
+
+
+def steps(shape, dtype, **changes):
+    """Yields once it has loaded."""
+    checkpoint = HollowCheckpoint(None, config_of(shape, **changes), {})
+    runner = cuda.CudaRunner(program_of(checkpoint), checkpoint, META, dtype)
+    runner.allocate(Capacity.of_each(64))
+    for singles in (1, 40, 100):  # a product has a tile for each of these
+        logits_of(runner, batch_of([(0, 1)] * singles))
+    logits_of(runner, batch_of([(0, 2)]))
+    yield
+    for singles in (0, 1, 3, 16, 257):
+        for prompts in ([], [(0, 2)], [(16, 32), (5, 5037)]):
+            if batch := batch_of([(40 * i, 40 * i + 1) for i in range(singles)] + prompts):
+                logits_of(runner, batch)
+
+
+def codes(dtype):
+    """As AWQ, MXFP4, FP8 by blocks and `--quantize fp8` keep them."""
+    empty = partial(torch.empty, device=META)
+    products, size = Products(Gpu.of(META), META, 512, 4096), 4096
+    forms = (
+        ("uint4", 128, 1),
+        ("uint4", 128, 512),
+        ("e2m1", 32, 512),
+        ("e4m3", 128, 40),
+        ("e4m3", size, 1),
+    )
+    for kind, run, rows in forms:
+        values = empty((1, size, size if kind == "e4m3" else size // 2), dtype=torch.uint8)
+        matrix = Matrices(values, size, 1.0, None, kind, run, empty((1, size // run, size)))
+        if kind == "uint4":
+            matrix = replace(matrix, zeros=matrix.scales.short())
+        products.multiply(
+            empty((rows, size), dtype=dtype), matrix, empty((rows, size), dtype=dtype)
+        )
+    yield
+
+
+def sampler(_dtype):
+    DeviceSampler(151665, None, META).call_kernel(torch.empty((1, 151936), device=META), 1)
+    yield
+
+
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+CASES = {
+    "llama": partial(steps, "llama-3.1-8b", num_hidden_layers=2),
+    "experts": partial(steps, "qwen3-30b-a3b", num_hidden_layers=1),
+    "hybrid": partial(steps, "qwen3.5-0.8b", **HYBRID),
+    "codes": codes,
+    "sampler": sampler,
+}
+
+
+def copies_in_flight(ttgir):
+    """The fewest groups of copies that any loop with a product leaves running when it waits."""
+    counts = []
+    for _, body in re.findall(r"^( +)[^\n]*scf\.for(?=(.*?)^\1})", ttgir, re.M | re.S):
+        if "scf.for" not in body and re.search(r"tt\.dot|warp_group_dot", body):
+            waits = re.findall(r"ttg\.async_wait[^\n]*num = (\d+)", body)
+            counts.append(min(map(int, waits), default=0))
+    return min(counts, default=None)
 
 
 def describe(kernel):
@@ -58,14 +116,13 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "registers": int(usage["REG"]),
         "stack_bytes": int(usage["STACK"]),
-        "wide_loads": bool(re.search(r"ld\.global\S*\.v[24]|cp\.async\.cg", ptx)),
         "rough_angles": "cos.approx" in ptx,
-        "pipelined": "cp.async.cg" in ptx,
+        "copies_in_flight": copies_in_flight(kernel.asm["ttgir"]),
         "tensor_cores": next((kind for kind in ("wgmma", "mma.sync") if kind in ptx), None),
     }
 
 
-def main(capability, shape, dtype, changes="{}"):
+def main(capability, dtype, *cases):
     target = GPUTarget("cuda", int(capability), 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -73,23 +130,21 @@ def main(capability, shape, dtype, changes="{}"):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
-    kernels, launch, phase = {}, JITFunction.run, "trial"
+    Gpu.of = lambda _device: Gpu(int(capability), 132, 80e9)
+    seen, launch, where = set(), JITFunction.run, {}
 
     def compile_only(function, *arguments, warmup, **options):
         kernel = launch(function, *arguments, warmup=True, **options)
-        kernels.setdefault(kernel.hash, (kernel, phase))
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps(describe(kernel) | where), flush=True)
 
     JITFunction.run = compile_only
-    config = config_of(shape, num_hidden_layers=2, **json.loads(changes))
-    runner = hollow_runner(config, getattr(torch, dtype))
-    logits_of(runner, batch_of(ends[:2] for ends in trial.ENDS))
-    phase = "service"
-    for singles in (0, 1, 3, 16, 255, 257):
-        for prompts in ([], [(0, 2)], [(16, 32), (5, 2037)]):
-            if batch := batch_of([(40 * i, 40 * i + 1) for i in range(singles)] + prompts):
-                logits_of(runner, batch)
-    for kernel, first_used in kernels.values():
-        print(json.dumps(describe(kernel) | {"first_used": first_used}))
+    torch._scaled_mm = lambda *_, **__: None  # which takes no tensors without values
+    for name in cases or CASES:
+        where.update(case=name, first_used="loading")
+        for _ in CASES[name](getattr(torch, dtype)):
+            where.update(first_used="service")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, Pool, pages_for
+from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners import plain_torch
@@ -27,14 +27,15 @@ def torch_runner(folder):
     return runner
 
 
-def cuda_runner(folder):
+def cuda_runner(folder, dtype=None, **options):
     from torchberry.engine.runners.cuda.runner import CudaRunner
 
-    plain = torch_runner(folder)
-    runner = CudaRunner(plain)
+    checkpoint = open_checkpoint(folder)
+    dtype = dtype or checkpoint.dtype
+    runner = CudaRunner(program_of(checkpoint), checkpoint, DEVICE, dtype, **options)
     runner.allocate(Capacity.of_each(PAGES))
     with torch.inference_mode():
-        for block in plain.kv.tensors[Pool.PAGES]:
+        for block in (each for pool in runner.ops.kv.tensors.values() for each in pool):
             block.fill_(torch.nan)  # so that reading what was never written shows
     return runner
 

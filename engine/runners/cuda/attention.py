@@ -1,102 +1,160 @@
-"""Paged attention in Triton. One kernel reads prompts and decodes, in tiles of two sizes.
+"""Paged attention in Triton. One kernel prefills and decodes, with lanes of two counts.
 
-A program takes one tile and one key head. Its lanes are the tile's tokens times the query heads
-that share that key head, so keys and values are read once for all of them.
+A lane is one query head of one token. A program takes some lanes of a tile that share a key head,
+so keys and values are read once for all of them.
 """
 
 # Triton reads a kernel's annotations as its own types.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
-import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from torchberry.engine.cache.spec import PAGE_SIZE
+from torchberry.engine.cache.spec import PAGE_SIZE, Pool
 from torchberry.engine.network.ops import Attention
-from torchberry.engine.runners.cuda.metadata import TILE_FIELDS, DeviceMetadata
+from torchberry.engine.runners.cuda import metadata
+from torchberry.engine.runners.cuda.gpu import Gpu
+from torchberry.engine.runners.cuda.metadata import MAX_PARTIALS, MAX_PARTS, DeviceMetadata
+from torchberry.engine.runners.cuda.rowwise import capped
 
 NO_WINDOW = 1 << 30
-PAGE = tl.constexpr(PAGE_SIZE)
-FIELDS = tl.constexpr(TILE_FIELDS)
+PAGE, LOG2_E = tl.constexpr(PAGE_SIZE), tl.constexpr(1.4426950408889634)
+TILE_FIELDS, SPLIT_FIELDS = map(tl.constexpr, (metadata.TILE_FIELDS, metadata.SPLIT_FIELDS))
 FLOOR = tl.constexpr(-1e30)
 """The best score of a lane that has seen no key. Minus infinity would turn its sums into NaN."""
 
 
-@triton.jit(do_not_specialize=["window"])
+class Tiling(NamedTuple):
+    lanes: int
+    keys: int
+    """In a block. 64 at most, as a window's pages are freed by that many tokens."""
+    warps: int
+    stages: int
+    """Looking up a block's pages takes some of these. Under 5, each copy is awaited at once."""
+
+
+def tilings(layer: Attention, itemsize: int, gpu: Gpu) -> tuple[Tiling, Tiling]:
+    """For single tokens, and for chunks."""
+    row_bytes = max(128, triton.next_power_of_2(layer.head_dim)) * itemsize
+    keys = max(16, min(64, (16384 if gpu.takes_large_tiles else 8192) // row_bytes))
+    stages = 5 if keys * row_bytes <= 16384 else 3
+    decode = Tiling(16, keys, 4 if row_bytes <= 256 else 8, stages)
+    lanes = max(16, (32768 if gpu.takes_large_tiles else 16384) // row_bytes)
+    return decode, Tiling(lanes, keys, 8 if lanes * row_bytes > 16384 else decode.warps, stages)
+
+
+@triton.jit
+def _visit(state, query, cache, seen, block, scale, softcap, KEYS, DIM, STRIDE, MASKED):
+    """One block of keys, by the online softmax. `seen` has what the lanes may see."""
+    best, total, mixed = state
+    keys, values, table = cache
+    positions, end, window = seen
+    index, column = block * KEYS + tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
+    # The rest of a page may hold anything, NaN included, so it is never read.
+    written = index < end if MASKED else tl.full([KEYS], 1, tl.int1)
+    slot = tl.load(table + index // PAGE, written, 0).to(tl.int64) * PAGE + index % PAGE
+    place, real = slot[:, None] * STRIDE + column, written[:, None] & (column < DIM)
+    key, value = tl.load(keys + place, real, 0.0), tl.load(values + place, real, 0.0)
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+    scores = (
+        scores * (scale * LOG2_E) if softcap is None else capped(scores * scale, softcap) * LOG2_E
+    )
+    if MASKED:
+        distance = positions[:, None] - index[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+    better = tl.maximum(best, tl.max(scores, 1))
+    weights, fading = tl.exp2(scores - better[:, None]), tl.exp2(best - better)
+    mixed = tl.dot(weights.to(value.dtype), value, mixed * fading[:, None], input_precision="ieee")
+    return better, total * fading + tl.sum(weights, 1), mixed
+
+
+@triton.jit(do_not_specialize=["window", "pool"])
 def _attend(
     qkv,
     keys,
     values,
+    sinks,
     tiles,
     pages,
     out,
     partials,
     masses,
+    pool,
     window,
     scale,
+    softcap,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * FIELDS
-    first_row, count, past = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    table = pages + tl.load(tile + 3)
-    part, parts, first_partial = tl.load(tile + 4), tl.load(tile + 5), tl.load(tile + 6)
-    if count == 0:
-        return
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    PIECES: tl.constexpr = (TOKENS * GROUP + LANES - 1) // LANES
+    STRIDE: tl.constexpr = KV_HEADS * DIM
+    # A graph's grid is fixed, so programs take their work in turn.
+    for work in range(tl.program_id(0), tl.load(tiles) * KV_HEADS * PIECES, tl.num_programs(0)):
+        kv_head, tile = work % KV_HEADS, tiles + 1 + work // (KV_HEADS * PIECES) * TILE_FIELDS
+        first_lane, count = work // KV_HEADS % PIECES * LANES, tl.load(tile + 1)
+        if first_lane < count * GROUP:
+            first_row, past = tl.load(tile), tl.load(tile + 2)
+            part, parts = tl.load(tile + 5), tl.load(tile + 6)
+            lane, column = first_lane + tl.arange(0, LANES), tl.arange(0, COLUMNS)[None, :]
+            token, head = lane // GROUP, kv_head * GROUP + lane % GROUP
+            real = (token < count)[:, None] & (column < DIM)
+            source = qkv + (first_row + token) * WIDTH + head * DIM
+            query = tl.load(source[:, None] + column, real, 0.0)
 
-    lane = tl.arange(0, LANES)
-    token = lane // (HEADS // KV_HEADS)
-    head = kv_head * (HEADS // KV_HEADS) + lane % (HEADS // KV_HEADS)
-    column = tl.arange(0, COLUMNS)[None, :]
-    real = (token < count)[:, None] & (column < DIM)
-    vector = (first_row + token) * (HEADS + 2 * KV_HEADS) + head
-    query = tl.load(qkv + vector[:, None] * DIM + column, real, 0.0)
+            earliest = past + first_lane // GROUP
+            end = past + tl.minimum((first_lane + LANES - 1) // GROUP + 1, count)
+            first, last = tl.maximum(earliest + 1 - window, 0) // KEYS, (end + KEYS - 1) // KEYS
+            each = (last - first + parts - 1) // parts
+            first = tl.minimum(first + part * each, last)
+            last = tl.minimum(first + each, last)
+            best, total = tl.full([LANES], FLOOR, tl.float32), tl.full([LANES], 0, tl.float32)
+            if sinks is not None:
+                best = tl.where(part == 0, tl.load(sinks + head) * LOG2_E, best)
+                total = tl.where(part == 0, 1.0, total)
+            state = best, total, tl.full([LANES, COLUMNS], 0, tl.float32)
+            cache = keys + kv_head * DIM, values + kv_head * DIM, pages + tl.load(tile + 3 + pool)
+            seen = past + token, end, window
+            # Blocks that every lane sees whole need no mask.
+            low, high = last, last
+            if TOKENS > 1:
+                low = (tl.maximum(end - window, 0) + KEYS - 1) // KEYS
+                low = tl.minimum(tl.maximum(low, first), last)
+                high = tl.minimum(tl.maximum((earliest + 1) // KEYS, low), last)
+                for block in range(low, high):
+                    state = _visit(
+                        state, query, cache, seen, block, scale, softcap, KEYS, DIM, STRIDE, False
+                    )
+            for step in range(first, last - high + low):
+                edge = tl.where(step < low, step, step + high - low)
+                state = _visit(
+                    state, query, cache, seen, edge, scale, softcap, KEYS, DIM, STRIDE, True
+                )
 
-    end = past + count
-    first_block, last_block = tl.maximum(past + 1 - window, 0) // KEYS, tl.cdiv(end, KEYS)
-    each = tl.cdiv(last_block - first_block, parts)
-    first_block += part * each
-    best = tl.full([LANES], FLOOR, tl.float32)
-    total = tl.zeros([LANES], tl.float32)
-    mixed = tl.zeros([LANES, COLUMNS], tl.float32)
-    for block in range(first_block, tl.minimum(first_block + each, last_block)):
-        index = block * KEYS + tl.arange(0, KEYS)
-        slot = tl.load(table + index // PAGE, index < end, 0).to(tl.int64) * PAGE + index % PAGE
-        # The rest of a page may hold anything, NaN included, so it is never read.
-        written = (index < end)[:, None] & (column < DIM)
-        place = (slot[:, None] * KV_HEADS + kv_head) * DIM + column
-        key, value = tl.load(keys + place, written, 0.0), tl.load(values + place, written, 0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        distance = (past + token)[:, None] - index[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
-        better = tl.maximum(best, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - better[:, None]), tl.exp2(best - better)
-        total = total * fading + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(value.dtype), value, mixed * fading[:, None], input_precision="ieee"
-        )
-        best = better
-
-    total = tl.where(total > 0, total, 1.0)
-    mixed /= total[:, None]
-    if parts == 1:
-        target = out + ((first_row + token) * HEADS + head)[:, None] * DIM + column
-        tl.store(target, mixed.to(out.dtype.element_ty), real)
-    else:
-        partial = (first_partial + part) * HEADS + head
-        tl.store(partials + partial[:, None] * DIM + column, mixed, real)
-        tl.store(masses + partial, best + tl.log2(total), token < count)
+            best, total, mixed = state
+            total = tl.where(total == 0, 1.0, total)
+            mixed /= total[:, None]
+            if parts == 1:
+                target = out + ((first_row + token) * HEADS + head)[:, None] * DIM + column
+                tl.store(target, mixed.to(out.dtype.element_ty), real)
+            else:
+                partial = (tl.load(tile + 7) + part * count + token) * HEADS + head
+                tl.store(partials + partial[:, None] * DIM + column, mixed, real)
+                tl.store(masses + partial, best + tl.log2(total), token < count)
 
 
 @triton.jit
 def _merge(
-    tiles,
+    splits,
     partials,
     masses,
     out,
@@ -106,66 +164,63 @@ def _merge(
     PARTS: tl.constexpr,
 ):
     """Weighs the parts of a split context by the log of each one's sum of exponentials."""
-    head, tile = tl.program_id(0), tiles + tl.program_id(1) * FIELDS
-    row, parts, first_partial = tl.load(tile), tl.load(tile + 5), tl.load(tile + 6)
-    if parts <= 1:
-        return
     part, column = tl.arange(0, PARTS), tl.arange(0, COLUMNS)
-    partial = (first_partial + part) * HEADS + head
-    mass = tl.load(masses + partial, part < parts, FLOOR)
-    real = (part < parts)[:, None] & (column < DIM)[None, :]
-    mixed = tl.load(partials + partial[:, None] * DIM + column[None, :], real, 0.0)
-    weights = tl.exp2(mass - tl.max(mass, 0))
-    merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0)
-    target = out + (row * HEADS + head) * DIM + column
-    tl.store(target, merged.to(out.dtype.element_ty), column < DIM)
+    for work in range(tl.program_id(0), tl.load(splits) * HEADS, tl.num_programs(0)):
+        head, split = work % HEADS, splits + 1 + work // HEADS * SPLIT_FIELDS
+        partial = (tl.load(split + 1) + part * tl.load(split + 2)) * HEADS + head
+        exists = part < tl.load(split + 3)
+        mass = tl.load(masses + partial, exists, FLOOR)
+        real = exists[:, None] & (column < DIM)[None, :]
+        mixed = tl.load(partials + partial[:, None] * DIM + column[None, :], real, 0.0)
+        weights = tl.exp2(mass - tl.max(mass, 0))
+        merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0)
+        target = out + (tl.load(split) * HEADS + head) * DIM + column
+        tl.store(target, merged.to(out.dtype.element_ty), column < DIM)
 
 
 class PagedAttention:
-    """For layers of one shape: chooses the tiles' sizes, and holds split contexts' partial sums."""
+    """Holds the partial sums of split contexts, for any of these layers."""
 
-    def __init__(
-        self, shape: Attention, dtype: torch.dtype, device: torch.device, max_parts: int
-    ) -> None:
-        self._shape = shape
-        self._max_parts = max_parts
-        self._columns = max(16, triton.next_power_of_2(shape.head_dim))
-        # Wider heads get smaller blocks, to fit the 99 KB of shared memory that every GPU from
-        # Ampere on gives a program.
-        self._keys = max(16, min(64, 16384 // (self._columns * dtype.itemsize)))
-        group = shape.heads // shape.kv_heads
-        self._decode_lanes = max(16, triton.next_power_of_2(group))
-        self._prompt_lanes = max(self._keys, self._decode_lanes)
-        self.tile_tokens = self._prompt_lanes // group
-        # A context is split only if it has an extra part, so at most half the parts are first ones.
-        self._partials = torch.empty((2 * max_parts, shape.heads, shape.head_dim), device=device)
-        self._masses = torch.empty((2 * max_parts, shape.heads), device=device)
+    def __init__(self, layers: list[Attention], device: torch.device, gpu: Gpu) -> None:
+        self._gpu = gpu
+        width = max((each.heads * each.head_dim for each in layers), default=0)
+        self._partials, self._masses = (
+            torch.empty(MAX_PARTIALS * size, device=device)
+            for size in (width, max((each.heads for each in layers), default=0))
+        )
 
     def attend(
         self,
+        layer: Attention,
         inputs: DeviceMetadata,
         qkv: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        window: int,
+        cache: tuple[torch.Tensor, torch.Tensor],
+        pool: Pool,
+        sinks: torch.Tensor | None,
         out: torch.Tensor,
     ) -> None:
-        shape, extent = self._shape, inputs.extent
-        scale = math.log2(math.e) / math.sqrt(shape.head_dim)
-        for tiles, count, lanes in (
-            (inputs.prompt_tiles, extent.prompt_tiles, self._prompt_lanes),
-            (inputs.decode_tiles, extent.decode_tiles, self._decode_lanes),
+        extent, (decode, prompt) = inputs.extent, tilings(layer, qkv.itemsize, self._gpu)
+        heads, dim, scratch = layer.heads, layer.head_dim, (self._partials, self._masses)
+        columns, processors = max(16, triton.next_power_of_2(dim)), self._gpu.multiprocessors
+        scores = float(layer.scale or dim**-0.5), float(layer.softcap) if layer.softcap else None
+        for tiles, tokens, tiling, programs in (
+            (inputs.prompt_tiles, metadata.TILE_TOKENS, prompt, 4 * processors * extent.is_mixed),
+            (
+                inputs.decode_tiles,
+                1,
+                decode,
+                min(extent.decode_tiles * layer.kv_heads, 32 * processors),
+            ),
         ):
-            if count:
-                _attend[(shape.kv_heads, count)](
-                    *(qkv, keys, values, tiles, inputs.pages, out, self._partials, self._masses),
-                    *(window or NO_WINDOW, scale, shape.heads, shape.kv_heads, shape.head_dim),
-                    *(self._columns, lanes, self._keys),
-                    num_warps=4,
-                    num_stages=3,
+            if programs:
+                _attend[(programs,)](
+                    *(qkv, *cache, sinks, tiles, inputs.pages, out, *scratch),
+                    *(int(pool), layer.window or NO_WINDOW, *scores, qkv.shape[1], heads),
+                    *(layer.kv_heads, dim, columns, tokens, tiling.lanes, tiling.keys),
+                    num_warps=tiling.warps,
+                    num_stages=tiling.stages,
                 )
-        if extent.singles:
-            _merge[(shape.heads, extent.singles)](
-                *(inputs.decode_tiles, self._partials, self._masses, out),
-                *(shape.heads, shape.head_dim, self._columns, self._max_parts),
-            )
+        _merge[(min(extent.splits * heads, 4 * processors),)](
+            *(inputs.splits, *scratch, out, heads, dim, columns, MAX_PARTS),
+            num_warps=max(4, columns // 32),
+        )

@@ -1,103 +1,148 @@
 """Everything that a step's kernels must know of a batch, as one array of integers."""
 
-from array import array
+import functools
+import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchberry.engine.cache.spec import Pool
 from torchberry.engine.runners.step import StepInput
+from torchberry.engine.scheduling.budget import MAX_SEQUENCES
 
-TILE_FIELDS = 8
+Integers = NDArray[Any]
+TILE_TOKENS, TILE_FIELDS = 128, 8
 """A tile is some rows of one sequence, and a part of the keys that they see: its first row, its
-count of rows, the tokens before them, where their page table starts, which part of how many it is,
-where the first part's result goes, and a spare. A tile of zeros is padding.
+count of rows, the tokens before them, where their page table starts for each of the two pools,
+which part of how many it is, and where the first part's results go.
 """
+SPLIT_FIELDS = 4
+"""A row whose keys are cut into parts: it, its first partial result, their stride and count."""
+SPAN_FIELDS = 4
+"""A sequence's first row, its count of rows, the tokens before them, and its state."""
 MIN_PART_TOKENS = 128
 MAX_PARTS = 64
-"""Of one context, for decoding. With 8 key heads that is some four programs for each SM."""
+"""Of one context. With 8 key heads that is some four programs for each multiprocessor."""
+MAX_SPLIT_ROWS = 1024
+MAX_PARTIALS = 2 * (MAX_PARTS + MAX_SPLIT_ROWS)
 
 
 class Extent(NamedTuple):
-    """All that decides which kernels a step launches, and on what grids."""
+    """All that decides which kernels a step launches, on what grids, and where their inputs lie."""
 
     rows: int
-    wanted: int
-    singles: int
-    """Sequences that have one row. Each has its first part among the first decode tiles."""
-    decode_tiles: int
-    prompt_tiles: int
+    is_mixed: bool
+    """A sequence may have several rows."""
 
-    def sections(self) -> list[int]:
-        """The sizes of all but the page tables. Each is a multiple of 16 bytes, since Triton
-        compiles again for a pointer that is not.
-        """
-        tiles = [TILE_FIELDS * self.decode_tiles, TILE_FIELDS * self.prompt_tiles]
-        return [size + -size % 4 for size in (*[self.rows] * 4, self.wanted, *tiles)]
+    @property
+    def spans(self) -> int:
+        return min(self.rows, MAX_SEQUENCES)
+
+    @property
+    def decode_tiles(self) -> int:
+        return self.spans + MAX_PARTS
+
+    @property
+    def prompt_tiles(self) -> int:
+        return self.is_mixed * (self.rows // TILE_TOKENS + self.spans + MAX_PARTS)
+
+    @property
+    def splits(self) -> int:
+        return min(self.rows, MAX_PARTS + self.is_mixed * MAX_SPLIT_ROWS)
+
+
+@functools.cache
+def section_starts(extent: Extent) -> list[int]:
+    """Of `DeviceMetadata`'s tensors. Triton compiles again for an address not on 16 bytes."""
+    tiles = (1 + TILE_FIELDS * count for count in (extent.decode_tiles, extent.prompt_tiles))
+    sizes = MAX_SEQUENCES, *[extent.rows] * 5, SPAN_FIELDS * extent.spans, *tiles
+    padded = (size + -size % 4 for size in (*sizes, 1 + SPLIT_FIELDS * extent.splits))
+    return list(itertools.accumulate(padded, initial=0))
 
 
 @dataclass(frozen=True)
 class DeviceMetadata:
     extent: Extent
+    wanted: torch.Tensor
+    """It lies in the same place whatever the extent."""
     tokens: torch.Tensor
     sources: torch.Tensor
     """For each row, which of the carried tokens it takes, or -1."""
     positions: torch.Tensor
     slots: torch.Tensor
-    wanted: torch.Tensor
+    """-1 for a row that is only padding."""
+    window_slots: torch.Tensor
+    spans: torch.Tensor
     decode_tiles: torch.Tensor
+    """This and the next two begin with how many entries they have."""
     prompt_tiles: torch.Tensor
+    splits: torch.Tensor
     pages: torch.Tensor
 
     @classmethod
     def within(cls, buffer: torch.Tensor, extent: Extent) -> "DeviceMetadata":
-        sizes = extent.sections()
-        return cls(extent, *buffer.split([*sizes, len(buffer) - sum(sizes)]))
+        return cls(extent, *buffer.tensor_split(section_starts(extent)[1:]))
 
 
-class BatchMetadata:
-    """A batch, cut into tiles."""
+def packed(step: StepInput, extent: Extent) -> NDArray[np.int32]:
+    """As `DeviceMetadata` reads it, for an extent that holds the step."""
+    spans = step.span_columns()
+    first_rows, rows, pasts, tables = spans
+    tiles = np.array([*spans, tables + len(step.window_pages)])
+    decode_tiles, splits = _in_parts(tiles[:, rows == 1] if extent.is_mixed else tiles, 0)
+    prompt_tiles = decode_tiles[:0]
+    if extent.is_mixed:
+        prompt_tiles, more = _in_parts(_in_tiles(tiles[:, rows > 1]), 2 * MAX_PARTS)
+        splits = np.concatenate([splits, more])
 
-    def __init__(self, step: StepInput, tile_tokens: int, max_parts: int) -> None:
-        self._step = step
-        self._tiles = decode_tiles, extra_tiles, prompt_tiles = [array("i") for _ in range(3)]
-        spans = list(step.each_span())
-        # Parts of about one length, so that a long context among short ones is not left to one
-        # program. All the contexts together have fewer than `max_parts` extra ones.
-        contexts = sum(span.past + 1 for span in spans if span.rows == 1)
-        part_tokens, partials = max(MIN_PART_TOKENS, -(-contexts // max_parts)), 0
-        for row, rows, past, table in spans:
-            if rows == 1:
-                parts = past // part_tokens + 1
-                decode_tiles.extend((row, 1, past, table, 0, parts, partials, 0))
-                for part in range(1, parts):
-                    extra_tiles.extend((row, 1, past, table, part, parts, partials, 0))
-                partials += parts if parts > 1 else 0
-            else:
-                # The last tiles see the most keys, so they start first.
-                for start in reversed(range(0, rows, tile_tokens)):
-                    count = min(tile_tokens, rows - start)
-                    prompt_tiles.extend((row + start, count, past + start, table, 0, 1, 0, 0))
-        singles, extras, prompts = (len(tiles) // TILE_FIELDS for tiles in self._tiles)
-        self.extent = Extent(len(step.tokens), len(step.wanted), singles, singles + extras, prompts)
+    starts = section_starts(extent)
+    whole = np.zeros(starts[-1] + len(step.pages) + len(step.window_pages), np.int32)
+    _, _, sources, _, slots, window_slots, *_ = starts
+    whole[sources : sources + extent.rows] = whole[slots : window_slots + extent.rows] = -1
+    if step.carried:
+        whole[sources + first_rows] = step.carried.sources
+    sections: list[Any] = [step.wanted, step.tokens, (), step.positions, step.slots()]
+    sections += [step.slots(Pool.WINDOW_PAGES) if step.window_pages else sections[-1]]
+    sections += [np.array([first_rows, rows, pasts, step.states]).T.ravel()]
+    sections += [np.append(len(each), each) for each in (decode_tiles, prompt_tiles, splits)]
+    sections += [step.pages + step.window_pages]
+    for start, values in zip(starts, sections, strict=True):
+        whole[start : start + len(values)] = values
+    return whole
 
-    def packed(self, extent: Extent) -> NDArray[np.int32]:
-        """Padded to an extent that is no smaller than its own."""
-        step, (singles, extras, prompts) = self._step, self._tiles
-        sizes = extent.sections()
-        packed = np.zeros(sum(sizes) + len(step.pages), np.int32)
-        tokens, sources, positions, slots, wanted, decode_tiles, prompt_tiles, pages = np.split(
-            packed, np.cumsum(sizes)
-        )
-        sources[:] = slots[:] = -1
-        if step.carried:
-            sources[[*step.carried.sources]] = [*step.carried.sources.values()]
-        for section, values in (
-            *((tokens, step.tokens), (positions, step.positions), (slots, step.slots())),
-            *((wanted, step.wanted), (pages, step.pages), (prompt_tiles, prompts)),
-            *((decode_tiles, singles), (decode_tiles[extent.singles * TILE_FIELDS :], extras)),
-        ):
-            section[: len(values)] = values
-        return packed
+
+def _in_tiles(spans: Integers) -> Integers:
+    """Those that see the most keys come first, so that they start first."""
+    tiles, index = _repeated(spans, -(-spans[1] // TILE_TOKENS))
+    skipped = index * TILE_TOKENS
+    tiles[1] = np.minimum(tiles[1] - skipped, TILE_TOKENS)
+    tiles[[0, 2]] += skipped
+    return tiles[:, np.argsort(-tiles[2])]
+
+
+def _in_parts(tiles: Integers, first_partial: int) -> tuple[Integers, Integers]:
+    """And the rows that are split.
+
+    Parts are of about one length, so that no long context is left to a few programs. All tiles
+    together get fewer than MAX_PARTS extra ones, and those have fewer than MAX_SPLIT_ROWS rows.
+    """
+    rows, pasts = tiles[1], tiles[2]
+    contexts = (pasts + rows).astype(np.int64)
+    least = contexts.sum() // MAX_PARTS, contexts @ rows // MAX_SPLIT_ROWS
+    parts = pasts // max(MIN_PART_TOKENS, max(least) + 1) + 1
+    partials = rows * parts * (is_split := parts > 1)
+    firsts = first_partial + partials.cumsum() - partials
+    cut, part = _repeated(np.array([*tiles, parts, parts, firsts]), parts)
+    cut[5] = part
+    splits, row = _repeated(np.array([tiles[0], firsts, rows, parts]), rows * is_split)
+    splits[:2] += row
+    return cut.T, splits.T
+
+
+def _repeated(columns: Integers, counts: Integers) -> tuple[Integers, Integers]:
+    """And which copy of its column each is."""
+    copies = columns.repeat(counts, 1)
+    return copies, np.arange(copies.shape[1]) - (counts.cumsum() - counts).repeat(counts)

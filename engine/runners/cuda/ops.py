@@ -1,18 +1,26 @@
-"""Walks a program in Triton kernels and cuBLAS, on the torch runner's weights and cache."""
+"""Walks a program in Triton kernels and cuBLAS."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from torchberry.engine.cache.spec import CacheSpec, Capacity, Pool
+from torchberry.engine.devices.rank import Rank
 from torchberry.engine.devices.transfers import replace_rows
-from torchberry.engine.network.recording import AttentionOp, EmbedOp, LinearOp, LogitsOp, Op
-from torchberry.engine.network.weights import Linear, Norm
-from torchberry.engine.runners.cuda import rowwise
+from torchberry.engine.network import recording
+from torchberry.engine.network.checkpoint import Checkpoint, report_progress
+from torchberry.engine.network.program import Program
+from torchberry.engine.network.recording import ExpertsOp, LinearOp, LogitsOp, Op, fused_runs
+from torchberry.engine.network.weights import Linear, Norm, Vector
+from torchberry.engine.runners.cuda import matrices, recurrent, rowwise
 from torchberry.engine.runners.cuda.attention import PagedAttention
-from torchberry.engine.runners.cuda.metadata import MAX_PARTS, DeviceMetadata
-from torchberry.engine.runners.plain_torch import TorchRunner
-from torchberry.engine.scheduling.budget import MAX_PREFILL_TOKENS, MAX_SEQUENCES
-
-MAX_ROWS = MAX_SEQUENCES + MAX_PREFILL_TOKENS
+from torchberry.engine.runners.cuda.experts import Router
+from torchberry.engine.runners.cuda.gpu import Gpu
+from torchberry.engine.runners.cuda.metadata import DeviceMetadata
+from torchberry.engine.runners.cuda.products import Products
+from torchberry.engine.runners.kv_tensors import KvTensors
+from torchberry.engine.scheduling.budget import MAX_SEQUENCES
 
 
 class CudaOps:
@@ -20,103 +28,202 @@ class CudaOps:
     runs out of memory halfway, with other ranks waiting for it.
     """
 
-    def __init__(self, plain: TorchRunner) -> None:
-        self._plain, program, dtype, device = plain, plain.program, plain.dtype, plain.device
-        self.paged = PagedAttention(program.attentions[0], dtype, device, MAX_PARTS)
+    def __init__(
+        self,
+        program: Program,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        rank: Rank,
+        fp8: bool,
+    ) -> None:
+        self._program, self._device, self._dtype, self._rank = program, device, dtype, rank
+        self.gpu = Gpu.of(device)
+        self.max_rows = rows = MAX_SEQUENCES + self.gpu.max_prefill_tokens
+        self._matrices = dict(self._load(checkpoint, fp8))
+        """Those of a layer's experts are under the first expert's."""
+        self._vectors = program.load_vectors(checkpoint, device)
+        rotaries = {each.rotary for each in program.attentions if each.rotary}
+        self._frequencies = {rotary: rotary.frequencies.to(device) for rotary in rotaries}
 
         def zeros(*sizes: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.zeros(sizes, dtype=dtype, device=device)
 
-        self._buffers = [
-            zeros(MAX_ROWS, each.width, dtype=torch.float32 if each.is_residual else dtype)
+        self.buffers = [
+            zeros(rows, each.width, dtype=torch.float32 if each.is_residual else dtype)
             for each in program.buffers
         ]
-        linears = [op.weight for op in program.ops if isinstance(op, LinearOp)]
-        self._normed = zeros(MAX_ROWS * max(each.inputs for each in linears))
-        self._product = zeros(MAX_ROWS * max(each.outputs for each in linears))
-        wanted = MAX_SEQUENCES if plain.rank.leads else 0
-        self._head = zeros(wanted, program.logit_width)
+        self._scratch = {name: zeros(rows * size) for name, size in self._scratch_sizes().items()}
+        wanted = MAX_SEQUENCES if rank.leads else 0
         self.logits = zeros(wanted, program.logit_width, dtype=torch.float32)
-        self.carried = zeros(MAX_SEQUENCES, dtype=torch.int64)
+        self.carried = zeros(MAX_SEQUENCES, dtype=torch.int32)
+        self._attention = PagedAttention(program.attentions, device, self.gpu)
+        mixtures = [op.experts for op in program.ops if isinstance(op, ExpertsOp)]
+        self._router = Router(mixtures, rows, device)
+        fp8_inputs = [each.inputs for each in self._matrices.values() if each.kind == "e4m3"]
+        self.has_fp8 = bool(fp8_inputs)
+        self._products = Products(self.gpu, device, rows, max(fp8_inputs, default=0))
+        self._body, self._head = fused_runs(program.ops[:-1]), program.logits
 
-    def forward(self, metadata: DeviceMetadata, embeddings: dict[int, bytes]) -> None:
-        rows = [buffer[: metadata.extent.rows] for buffer in self._buffers]
-        ops, change = self._plain.program.ops, None
-        for op, following in zip(ops, [*ops[1:], None], strict=True):
-            match op:
-                case EmbedOp(table, output):
-                    self._embed(table, metadata, embeddings, rows[output.buffer])
-                case AttentionOp(_, qkv, output):
-                    self._attention(op, metadata, rows[qkv.buffer], rows[output.buffer])
-                case LogitsOp(_, x):
-                    self._logits(op, metadata, rows[x.buffer], change)
-                case LinearOp(_, x, output):
-                    change = self._linear(op, rows[x.buffer], change, rows[output.buffer])
-                    if change is not None and not _norms_the_sum(op, following):
-                        rows[output.buffer] += change
-                        change = None
+    def allocate(self, spec: CacheSpec, capacity: Capacity) -> None:
+        self.kv = KvTensors(spec, capacity, self._dtype, self._device)
+        self._caches = dict(zip(self._program.cached, self.kv.layers, strict=True))
 
-    def _embed(
-        self, table: Linear, metadata: DeviceMetadata, embeddings: dict[int, bytes], out: Tensor
-    ) -> None:
-        if self._plain.rank.leads:
-            weight = self._plain.weights.matrices[table].weight
-            rowwise.embed(metadata.tokens, metadata.sources, self.carried, weight, out)
-            replace_rows(out, embeddings)
-        self._plain.rank.spread(out)
+    def forward(self, inputs: DeviceMetadata, embeddings: dict[int, bytes]) -> None:
+        """All but the logits."""
+        for ops in self._body:
+            self.run(ops, inputs, embeddings)
+
+    def run(self, ops: list[Op], inputs: DeviceMetadata, embeddings: dict[int, bytes]) -> None:
+        """One of `fused_runs`. What each adds to its rows, the next one's norm adds on its way."""
+        change = None
+        for op in ops:
+            change = self._run(op, inputs, embeddings, change)
+        if change is not None and not isinstance(op, LogitsOp):
+            self.buffers[op.output.buffer][: len(change)] += change
+
+    def write_logits(self, wanted: Tensor) -> None:
+        op = self._head
+        x, normed = self.buffers[op.input.buffer], self._rows("normed", len(wanted), op.input.width)
+        rowwise.rms_norm(x, self._vectors[op.norm], op.norm.epsilon, normed, rows=wanted)
+        out = self.logits[: len(wanted)]
+        self._products.multiply(normed, self._matrices[op.weight], out, op.softcap)
+
+    def _run(
+        self, op: Op, inputs: DeviceMetadata, embeddings: dict[int, bytes], change: Tensor | None
+    ) -> Tensor | None:
+        """Returns what is still to be added to its output, if anything is."""
+        assert not isinstance(op, LogitsOp)
+
+        def rows(value: recording.Value) -> Tensor:
+            return self.buffers[value.buffer][: inputs.extent.rows]
+
+        out, vectors = rows(op.output), self._vectors
+        match op:
+            case LinearOp():
+                return self._linear(op, rows(op.input), change, out)
+            case ExpertsOp():
+                return self._experts(op, inputs, rows(op.input), change)
+            case recording.AttentionOp():
+                self._attend(op, inputs, rows(op.input), out)
+            case recording.EmbedOp():
+                if self._rank.leads:
+                    table = self._matrices[op.weight].values
+                    rowwise.embed(inputs.tokens, inputs.sources, self.carried, table, op.scale, out)
+                    replace_rows(out, embeddings, op.replaced_scale)
+                self._rank.spread(out)
+            case recording.ZerosOp():
+                out.zero_()
+            case recording.NormOp(norm):
+                rowwise.rms_norm(rows(op.input), vectors[norm], norm.epsilon, out, adds=True)
+            case recording.MultiplyOp():
+                rowwise.multiply(out, rows(op.input), op.activation, out)
+            case recording.ScaleOp():
+                rowwise.multiply(out, vectors[op.factor], "identity", out)
+            case recording.ConvolveOp(layer):
+                own = vectors[layer.taps], self._optional(layer.bias)
+                recurrent.convolve(layer, *own, rows(op.input), inputs, self._states(op), out)
+            case recording.DeltaRuleOp(rule):
+                recalled = self._rows("wide", *out.shape, torch.float32)
+                given = vectors[rule.log_rates], vectors[rule.time_biases], rows(op.input)
+                recurrent.recall(rule, *given, rows(op.gates), inputs, self._states(op), recalled)
+                rowwise.rms_norm(recalled, vectors[rule.norm], rule.norm.epsilon, out)
+        return None
 
     def _linear(self, op: LinearOp, x: Tensor, change: Tensor | None, out: Tensor) -> Tensor | None:
-        """Returns what is still to be added to `out`, if anything is."""
-        x = self._norm(x, change, op.norm) if op.norm else x.to(self._plain.dtype)
-        product = _rows(self._product, len(x), op.weight.outputs) if op.gated or op.adds else out
-        self._multiply(op.weight, x, product)
+        if op.norm:
+            x = self._norm(op.norm, x, change, self._rows("normed", *x.shape))
+        elif x.dtype != self._dtype:
+            x = self._rows("normed", *x.shape).copy_(x)
+        product = self._rows("product", len(x), op.weight.outputs) if op.gated or op.adds else out
+        self._products.multiply(x, self._matrices[op.weight], product)
+        if op.weight.is_partial:
+            self._rank.sum(product)
         if op.gated:
-            rowwise.gated_silu(product, out)
+            _gate(product, op.gated, out)
         return product if op.adds else None
 
-    def _attention(
-        self, op: AttentionOp, metadata: DeviceMetadata, qkv: Tensor, out: Tensor
-    ) -> None:
-        plain, layer = self._plain, op.attention
-        gains = [plain.weights.vectors[norm] for norm in layer.head_norms or ()]
-        frequencies = plain.frequencies[layer.rotary] if layer.rotary else None
-        cache = plain.caches[layer]
-        rowwise.rotate_and_cache(
-            layer, gains, frequencies, qkv, metadata.positions, metadata.slots, *cache
+    def _experts(
+        self, op: ExpertsOp, inputs: DeviceMetadata, x: Tensor, change: Tensor | None
+    ) -> Tensor:
+        layer, (gate_up, down), pairs = op.experts, op.experts.mlps[0], len(x) * op.experts.chosen
+        normed = self._norm(op.norm, x, change, self._rows("normed", *x.shape))
+        # In 16 bits, one row in twenty would go to another expert.
+        exact = self._rows("wide", *x.shape, torch.float32)
+        scores = self._rows("product", len(x), len(layer.mlps), torch.float32)
+        self._norm(layer.router_norm or op.norm, x, None, exact)
+        self._products.multiply(exact, self._matrices[layer.router], scores)
+        routes = self._router.route(layer, scores, self._optional(layer.scales), inputs.slots)
+
+        both, inner = (
+            self._rows("product", pairs, gate_up.outputs),
+            self._rows("wide", pairs, down.inputs),
         )
-        self.paged.attend(metadata, qkv, *cache, layer.window, out)
+        self._products.by_expert(normed, self._matrices[gate_up], routes, both)
+        _gate(both, op.gated, inner)
+        outputs, mixture = self._rows("product", pairs, down.outputs), self._rows("wide", *x.shape)
+        self._products.by_expert(inner, self._matrices[down], routes, outputs)
+        self._router.mix(outputs, mixture)
+        return self._rank.sum(mixture) if down.is_partial else mixture
 
-    def _logits(
-        self, op: LogitsOp, metadata: DeviceMetadata, x: Tensor, change: Tensor | None
+    def _attend(
+        self, op: recording.AttentionOp, inputs: DeviceMetadata, qkv: Tensor, out: Tensor
     ) -> None:
-        if self._plain.rank.leads and (count := metadata.extent.wanted):
-            normed, last = self._norm(x, change, op.norm), _rows(self._product, count, x.shape[1])
-            torch.index_select(normed, 0, metadata.wanted[:count], out=last)
-            self._multiply(op.weight, last, self._head[:count])
-            self.logits[:count] = self._head[:count]
+        layer, owner = op.attention, op.attention.borrows or op.attention
+        gains = [self._vectors[norm] for norm in layer.head_norms or ()]
+        frequencies = self._frequencies[layer.rotary] if layer.rotary else None
+        pool, slots = (
+            (Pool.WINDOW_PAGES, inputs.window_slots) if owner.window else (Pool.PAGES, inputs.slots)
+        )
+        cache = self._caches[owner]
+        rowwise.rotate_and_cache(layer, gains, frequencies, qkv, inputs.positions, slots, cache)
+        self._attention.attend(layer, inputs, qkv, cache, pool, self._optional(layer.sinks), out)
 
-    def _norm(self, x: Tensor, change: Tensor | None, norm: Norm) -> Tensor:
-        """Adds the change to `x` on the way."""
-        out = _rows(self._normed, *x.shape)
-        rowwise.add_rms_norm(x, change, self._plain.weights.vectors[norm], norm.epsilon, out)
+    def _norm(self, norm: Norm, x: Tensor, change: Tensor | None, out: Tensor) -> Tensor:
+        rowwise.rms_norm(x, self._vectors[norm], norm.epsilon, out, change=change)
         return out
 
-    def _multiply(self, linear: Linear, x: Tensor, out: Tensor) -> None:
-        weight, bias = self._plain.weights.matrices[linear]
-        if bias is None:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.addmm(bias, x, weight.T, out=out)
-        if linear.is_partial:
-            self._plain.rank.sum(out)
+    def _optional(self, vector: Vector | None) -> Tensor | None:
+        return self._vectors[vector] if vector else None
+
+    def _states(self, op: recording.RecurrentOp) -> Tensor:
+        return self.kv.states[:, self._program.state_offsets[op.layer] :]
+
+    def _rows(self, name: str, count: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._scratch[name].view(dtype or self._dtype)[: count * width].view(count, width)
+
+    def _scratch_sizes(self) -> dict[str, int]:
+        """For each row. A float32 number is counted as two."""
+        normed, product, wide = [self._program.head.inputs], [2], [2]
+        for op in self._program.ops:
+            if isinstance(op, LinearOp):
+                normed.append(op.weight.inputs * (op.norm is not None or op.input.is_residual))
+                product.append(op.weight.outputs)
+            elif isinstance(op, ExpertsOp):
+                (gate_up, down), chosen = op.experts.mlps[0], op.experts.chosen
+                normed.append(gate_up.inputs)
+                product += chosen * max(gate_up.outputs, down.outputs), 2 * len(op.experts.mlps)
+                wide += chosen * down.inputs, 2 * gate_up.inputs
+            elif isinstance(op, recording.DeltaRuleOp):
+                wide.append(2 * op.output.width)
+        return {"normed": max(normed), "product": max(product), "wide": max(wide)}
+
+    def _load(
+        self, checkpoint: Checkpoint, fp8: bool
+    ) -> Iterator[tuple[Linear, matrices.Matrices]]:
+        program = self._program
+        mixtures = (op.experts.mlps for op in program.ops if isinstance(op, ExpertsOp))
+        stacks = [stack for mlps in mixtures for stack in zip(*mlps, strict=True)]
+        stacked = {each for stack in stacks for each in stack}
+        stacks += [(each,) for each in program.linears if each not in stacked]
+        for done, stack in enumerate(stacks, 1):
+            first = stack[0]
+            dtype = torch.float32 if first in program.routers else self._dtype
+            form = matrices.may_be_coded(program, first), fp8 and matrices.takes_fp8(program, first)
+            yield first, matrices.load(stack, checkpoint, self._device, dtype, *form)
+            report_progress(done, len(stacks))
 
 
-def _norms_the_sum(op: LinearOp, following: Op | None) -> bool:
-    """If so, one kernel does both."""
-    if not isinstance(following, LinearOp | LogitsOp):
-        return False
-    return following.norm is not None and following.input is op.output
-
-
-def _rows(flat: Tensor, count: int, width: int) -> Tensor:
-    return flat[: count * width].view(count, width)
+def _gate(gate_up: Tensor, activation: str, out: Tensor) -> None:
+    gates, x = gate_up.chunk(2, 1)
+    rowwise.multiply(x, gates, activation, out)

@@ -1,11 +1,11 @@
-"""The Triton kernels that treat each row of a batch by itself. Every tensor is contiguous."""
+"""The Triton kernels that treat each row of a batch by itself."""
 
 # Triton reads a kernel's annotations as its own types.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from torchberry.engine.network.ops import Attention
 
@@ -16,78 +16,108 @@ BLOCK = 1024
 kernel = triton.jit(do_not_specialize=["count"])
 
 
+def warps_for(values: int) -> int:
+    return min(max(4, values // 256), 16)
+
+
+@triton.jit
+def activated(x, NAME: tl.constexpr):
+    """As `plain_torch.ACTIVATIONS`."""
+    if NAME == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif NAME == "gelu_pytorch_tanh":
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif NAME == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    else:
+        tl.static_assert(NAME == "identity")
+    return x
+
+
+@triton.jit
+def capped(x, softcap):
+    return softcap - 2 * softcap / (1 + tl.exp(x * (2 / softcap)))
+
+
 @kernel
 def _embed(
-    tokens,
-    sources,
-    carried,
-    table,
-    residual,
-    count,
-    HIDDEN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    tokens, sources, carried, table, out, count, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row, column = index // HIDDEN, index % HIDDEN
+    row, column = index // WIDTH, index % WIDTH
     real = row < count
-    token = tl.load(tokens + row, real, 0).to(tl.int64)
     source = tl.load(sources + row, real, -1)
-    token = tl.where(source >= 0, tl.load(carried + source, source >= 0, 0), token)
-    tl.store(residual + index, tl.load(table + token * HIDDEN + column, real).to(tl.float32), real)
+    token = tl.where(
+        source < 0, tl.load(tokens + row, real, 0), tl.load(carried + source, source >= 0, 0)
+    )
+    vector = tl.load(table + token.to(tl.int64) * WIDTH + column, real)
+    tl.store(out + index, vector.to(tl.float32) * scale, real)
 
 
 def embed(
-    tokens: torch.Tensor,
-    sources: torch.Tensor,
-    carried: torch.Tensor,
-    table: torch.Tensor,
-    residual: torch.Tensor,
+    tokens: Tensor, sources: Tensor, carried: Tensor, table: Tensor, scale: float, out: Tensor
 ) -> None:
     """A row whose source is not negative takes that one of `carried` as its token."""
-    count, hidden = residual.shape
-    _embed[(triton.cdiv(count * hidden, BLOCK),)](
-        tokens, sources, carried, table, residual, count, hidden, BLOCK
+    count, width = out.shape
+    _embed[(triton.cdiv(count * width, BLOCK),)](
+        tokens, sources, carried, table, out, count, float(scale), width, BLOCK
     )
 
 
 @kernel
-def _add_rms_norm(
-    residual,
+def _rms_norm(
+    x,
     change,
-    weight,
+    rows,
+    gains,
     out,
     count,
     epsilon,
-    HIDDEN: tl.constexpr,
-    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    EACH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ADDS: tl.constexpr,
+    VECTORS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    index, real = row * HIDDEN + column, (row < count) & (column < HIDDEN)
-    x = tl.load(residual + index, real, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, column < HIDDEN, 0.0)
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    row, column = vector // EACH, tl.arange(0, COLUMNS)[None, :]
+    inside, real = vector % EACH * SIZE + column, (row < count) & (column < SIZE)
+    source = (row if rows is None else tl.load(rows + row, row < count, 0)) * X_STRIDE + inside
+    values = tl.load(x + source, real, 0.0).to(tl.float32)
     if change is not None:
-        x += tl.load(change + index, real, 0.0).to(tl.float32)
-        tl.store(residual + index, x, real)
-    normed = x * tl.rsqrt(tl.sum(x * x, 1) / HIDDEN + epsilon)[:, None] * gain
-    tl.store(out + index, normed.to(out.dtype.element_ty), real)
+        values += tl.load(change + source, real, 0.0).to(tl.float32)
+        tl.store(x + source, values.to(x.dtype.element_ty), real)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
+    values *= tl.load(gains + column, column < SIZE, 0.0)
+    target = out + row * OUT_STRIDE + inside
+    if ADDS:
+        values += tl.load(target, real, 0.0).to(tl.float32)
+    tl.store(target, values.to(out.dtype.element_ty), real)
 
 
-def add_rms_norm(
-    residual: torch.Tensor,
-    change: torch.Tensor | None,
-    weight: torch.Tensor,
+def rms_norm(
+    x: Tensor,
+    gains: Tensor,
     epsilon: float,
-    out: torch.Tensor,
+    out: Tensor,
+    *,
+    change: Tensor | None = None,
+    rows: Tensor | None = None,
+    adds: bool = False,
 ) -> None:
-    """Adds the change to the residual, in place, and writes the sum's norm."""
-    count, hidden = residual.shape
-    columns = triton.next_power_of_2(hidden)
-    rows = max(1, BLOCK // columns)
-    _add_rms_norm[(triton.cdiv(count, rows),)](
-        *(residual, change, weight, out, count, epsilon, hidden, rows, columns),
-        num_warps=min(max(4, columns // 256), 16),
+    """Of each run of as many numbers as there are gains.
+
+    A `change` is first added to `x`, in place. `rows` chooses those of `x` that are read.
+    """
+    count, each = len(out), out.shape[1] // (size := len(gains))
+    columns = triton.next_power_of_2(size)
+    vectors = max(1, BLOCK // columns)
+    _rms_norm[(triton.cdiv(count * each, vectors),)](
+        *(x, change, rows, gains, out, count, float(epsilon), size, each, x.stride(0)),
+        *(out.stride(0), adds, vectors, columns),
+        num_warps=warps_for(columns),
     )
 
 
@@ -97,13 +127,16 @@ def _rotate_and_cache(
     positions,
     slots,
     frequencies,
-    query_norm,
-    key_norm,
+    query_gains,
+    key_gains,
     keys,
     values,
     count,
     epsilon,
+    value_epsilon,
     rotary_scale,
+    growth,
+    PERIOD: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -125,73 +158,110 @@ def _rotate_and_cache(
         low = tl.where(column < PAIRS, column, column + PAIRS)
         high = tl.where(column < PAIRS, column + PAIRS, column + HALF)
     source = qkv + vector * (2 * HALF)
-    first, second = tl.load(source + low, real, 0.0), tl.load(source + high, real, 0.0)
+    first = tl.load(source + low, real, 0.0).to(tl.float32)
+    second = tl.load(source + high, real, 0.0).to(tl.float32)
     position = tl.load(positions + row, row < count, 0)
-    slot = tl.load(slots + row, row < count, -1).to(tl.int64)
 
-    a, b = first.to(tl.float32), second.to(tl.float32)
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + epsilon)[:, None]
-        a *= scale * tl.where(
-            is_query, tl.load(query_norm + low, inside, 0.0), tl.load(key_norm + low, inside, 0.0)
+    a, b = first, second
+    if query_gains is not None or value_epsilon is not None:
+        squares = tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF)
+    if value_epsilon is not None:
+        unit = tl.rsqrt(squares + value_epsilon)
+        first, second = first * unit, second * unit
+    if query_gains is not None:
+        unit = tl.rsqrt(squares + epsilon)
+        a *= unit * tl.where(
+            is_query, tl.load(query_gains + low, inside), tl.load(key_gains + low, inside)
         )
-        b *= scale * tl.where(
-            is_query, tl.load(query_norm + high, inside, 0.0), tl.load(key_norm + high, inside, 0.0)
+        b *= unit * tl.where(
+            is_query, tl.load(query_gains + high, inside), tl.load(key_gains + high, inside)
         )
     if frequencies is not None:
         angle = position.to(tl.float32) * tl.load(frequencies + column, column < PAIRS, 0.0)
         length = tl.where(column < PAIRS, rotary_scale, 1.0)
         cosine, sine = tl.cos(angle) * length, tl.sin(angle) * length
         a, b = a * cosine - b * sine, b * cosine + a * sine
-    rotated_first, rotated_second = a.to(first.dtype), b.to(first.dtype)
+    if growth is not None:
+        factor = tl.where(is_query, 1 + growth * tl.log(1.0 + position // PERIOD), 1.0)
+        a, b = a * factor, b * factor
+    a = tl.where(is_value, first, a).to(qkv.dtype.element_ty)
+    b = tl.where(is_value, second, b).to(qkv.dtype.element_ty)
 
-    tl.store(source + low, rotated_first, real & is_query)
-    tl.store(source + high, rotated_second, real & is_query)
-    cached = real & (slot >= 0) & (head >= HEADS)
-    target = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * (2 * HALF)
-    tl.store(keys + target + low, rotated_first, cached & ~is_value)
-    tl.store(keys + target + high, rotated_second, cached & ~is_value)
-    tl.store(values + target + low, first, cached & is_value)
-    tl.store(values + target + high, second, cached & is_value)
+    tl.store(source + low, a, real & is_query)
+    tl.store(source + high, b, real & is_query)
+    if KV_HEADS > 0:
+        slot = tl.load(slots + row, row < count, -1).to(tl.int64)
+        cached = real & (slot >= 0) & (head >= HEADS)
+        target = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * (2 * HALF)
+        tl.store(keys + target + low, a, cached & ~is_value)
+        tl.store(keys + target + high, b, cached & ~is_value)
+        tl.store(values + target + low, a, cached & is_value)
+        tl.store(values + target + high, b, cached & is_value)
 
 
 def rotate_and_cache(
     layer: Attention,
-    gains: list[torch.Tensor],
-    frequencies: torch.Tensor | None,
-    qkv: torch.Tensor,
-    positions: torch.Tensor,
-    slots: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
+    gains: list[Tensor],
+    frequencies: Tensor | None,
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: tuple[Tensor, Tensor],
 ) -> None:
     """Queries are rotated where they lie. A row whose slot is negative is not cached.
 
     `gains` and `frequencies` are the values of the layer's head norms and its rotary embedding.
     """
-    count, half = qkv.shape[0], layer.head_dim // 2
-    columns = triton.next_power_of_2(half)
+    heads, dim, kv_heads = layer.heads, layer.head_dim, 0 if layer.borrows else layer.kv_heads
+    if gains and layer.head_norms and len(gains[0]) > dim:
+        parts = qkv.split([heads * dim, kv_heads * dim, kv_heads * dim], 1)
+        for part, own, norm in zip(parts, gains, layer.head_norms, strict=False):
+            rms_norm(part, own, norm.epsilon, part)
+        gains = []
+    columns = triton.next_power_of_2(half := dim // 2)
     vectors = max(1, BLOCK // columns // 2)
-    epsilon = layer.head_norms[0].epsilon if layer.head_norms else 0.0
-    scale = float(layer.rotary.scale) if layer.rotary else 1.0
+    epsilon = float(layer.head_norms[0].epsilon if layer.head_norms else 0)
+    scale = float(layer.rotary.scale if layer.rotary else 1)
     pairs = half if frequencies is None else len(frequencies)
-    _rotate_and_cache[(triton.cdiv(count * (layer.heads + 2 * layer.kv_heads), vectors),)](
-        *(qkv, positions, slots, frequencies, *(gains or (None, None)), keys, values),
-        *(count, epsilon, scale, layer.heads, layer.kv_heads, half, pairs, vectors, columns),
+    _rotate_and_cache[(triton.cdiv(len(qkv) * (heads + 2 * kv_heads), vectors),)](
+        *(qkv, positions, slots, frequencies, *(gains or (None, None)), *cache, len(qkv), epsilon),
+        *(layer.value_epsilon, scale, *(layer.query_growth or (None, 1))),
+        *(heads, kv_heads, half, pairs, vectors, columns),
     )
 
 
 @kernel
-def _gated_silu(gate_up, out, count, INNER: tl.constexpr, BLOCK: tl.constexpr):
+def _multiply(
+    x,
+    gates,
+    out,
+    count,
+    NAME: tl.constexpr,
+    WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    GATE_STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = index // INNER
+    row, column = index // WIDTH, index % WIDTH
     real = row < count
-    source = gate_up + row * INNER + index
-    gate = tl.load(source, real, 0.0).to(tl.float32)
-    up = tl.load(source + INNER, real, 0.0).to(tl.float32)
-    tl.store(out + index, (gate / (1 + tl.exp(-gate)) * up).to(out.dtype.element_ty), real)
+    gate = tl.load(gates + row * GATE_STRIDE + column * GATE_STEP, real, 0.0).to(tl.float32)
+    values = tl.load(x + row * X_STRIDE + column, real, 0.0).to(tl.float32)
+    if NAME == "clamped_swiglu":
+        gate = tl.minimum(gate, 7.0)
+        values = gate / (1 + tl.exp(-1.702 * gate)) * (tl.clamp(values, -7.0, 7.0) + 1)
+    else:
+        values *= activated(gate, NAME)
+    tl.store(out + index, values.to(out.dtype.element_ty), real)
 
 
-def gated_silu(gate_up: torch.Tensor, out: torch.Tensor) -> None:
-    count, inner = out.shape
-    _gated_silu[(triton.cdiv(count * inner, BLOCK),)](gate_up, out, count, inner, BLOCK)
+def multiply(x: Tensor, gates: Tensor, activation: str, out: Tensor) -> None:
+    """As `plain_torch.gated_by`. The gates are broadcast."""
+    count, width = out.shape
+    # The stride of an axis of one is arbitrary, and each new one would be compiled for.
+    row_stride = gates.stride(0) if gates.dim() == 2 else 0
+    _multiply[(triton.cdiv(count * width, BLOCK),)](
+        *(x, gates, out, count, activation, width, x.stride(0), row_stride),
+        *(int(gates.shape[-1] > 1), BLOCK),
+    )

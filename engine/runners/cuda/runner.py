@@ -1,94 +1,145 @@
-"""The CUDA back end: it uploads a step's metadata, and replays a graph where it has one."""
+"""The CUDA back end: it uploads a step's metadata, and replays two graphs."""
 
 import bisect
-from collections.abc import Callable
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from torchberry.engine.cache.spec import Capacity
+from torchberry.engine.cache.sequence import Segment
+from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, KvFormat
+from torchberry.engine.devices.graphs import Recorder, Work
+from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import staged
-from torchberry.engine.runners.cuda.metadata import (
-    MAX_PARTS,
-    TILE_FIELDS,
-    BatchMetadata,
-    DeviceMetadata,
-    Extent,
-)
-from torchberry.engine.runners.cuda.ops import MAX_ROWS, CudaOps
-from torchberry.engine.runners.plain_torch import TorchRunner
+from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.program import Program
+from torchberry.engine.runners.cuda import matrices
+from torchberry.engine.runners.cuda.metadata import DeviceMetadata, Extent, packed, section_starts
+from torchberry.engine.runners.cuda.ops import CudaOps
+from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput, StepOutput
 
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 257, 16))
-"""A batch of single tokens is padded to the next of these."""
-MAX_TABLE_PAGES = 1 << 22
+DECODE_ROWS = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
+"""A batch of single tokens is padded to the next of these, and so are the rows of logits."""
+MIXED_ROWS = (16, 32, 48, *range(64, 512, 64), *range(512, 2048, 128), *range(2048, 4097, 256))
+"""For any other batch. A larger one takes so long that launching its kernels singly costs none."""
+MAX_TABLE_PAGES = 1 << 23
 
-Work = Callable[[], None]
+log = logging.getLogger("torchberry")
 
 
 class CudaRunner:
-    def __init__(self, plain: TorchRunner) -> None:
-        self._plain, self._ops = plain, CudaOps(plain)
-        plain.info = replace(plain.info, cache=plain.info.cache.without_windows())
-        description = f"Triton kernels under CUDA graphs on {plain.device}"
-        self.info = replace(plain.info, description=description, runs_ahead=True)
-        integers = (5 + TILE_FIELDS) * (MAX_ROWS + MAX_PARTS) + MAX_TABLE_PAGES
-        self._integers = torch.zeros(integers, dtype=torch.int32, device=plain.device)
-        self._replays: list[Work] = []
+    def __init__(
+        self,
+        program: Program,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        rank: Rank = ALONE,
+        fp8: bool = False,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self._recorder, self._leads = recorder, rank.leads
+        self.ops = CudaOps(program, checkpoint, device, dtype, rank, fp8)
+        self._residual = self.ops.buffers[program.logits.input.buffer]
+        self.info = RunnerInfo(
+            description=f"Triton kernels{' under CUDA graphs' if recorder else ''} on {device}",
+            device=device,
+            weight_bytes=matrices.weight_bytes(program, checkpoint, dtype, fp8),
+            cache=program.cache_spec(KvFormat(dtype.itemsize)),
+            embedding_width=program.embedding_width,
+            logit_width=program.logit_width,
+            verifies_drafts=not program.state_size,
+            runs_ahead=True,
+            max_prefill_tokens=self.ops.gpu.max_prefill_tokens,
+            logits=self.ops.logits,
+        )
+        size = section_starts(Extent(self.ops.max_rows, True))[-1] + MAX_TABLE_PAGES
+        self._integers = torch.zeros(size, dtype=torch.int32, device=device)
+        self.replays: dict[Extent | int, Work] = {}
+        """For each extent, and for each count of rows of logits."""
 
     @torch.inference_mode()
     def allocate(self, capacity: Capacity) -> None:
-        self._replays = []  # they hold the old cache's address
-        self._plain.allocate(capacity)
-        works: list[Work] = [
-            partial(self._ops.forward, DeviceMetadata.within(self._integers, extent), {})
-            for extent in map(_graph_extent, GRAPH_ROWS)
-        ]
-        # Capturing runs each of them. With these inputs, they only write to a page not yet in use.
-        self._integers.zero_()
-        self._replays = _capture(works, self._plain.device)
+        self.replays = {}  # they hold the old cache's address
+        self.ops.allocate(self.info.cache, capacity)
+        if self._recorder and not self._record(self._recorder):
+            log.warning("A CUDA graph gave other results than its kernels do, so none is used.")
+            self.replays, told = {}, self.info.description.replace(" under CUDA graphs", "")
+            self.info = replace(self.info, description=f"{told}, as a CUDA graph failed its check")
 
     @torch.inference_mode()
     def run(self, step: StepInput) -> StepOutput:
         """Returns before the device is done."""
-        self._plain.kv.copy(step.copies)
-        metadata = BatchMetadata(step, self._ops.paged.tile_tokens, MAX_PARTS)
-        extent = metadata.extent
-        graph = bisect.bisect_left(GRAPH_ROWS, extent.rows)
-        replays = graph < len(GRAPH_ROWS) and extent.rows == extent.singles and not step.embeddings
-        packed = metadata.packed(_graph_extent(GRAPH_ROWS[graph]) if replays else extent)
-        if len(packed) > len(self._integers):
-            raise torch.OutOfMemoryError("the batch's page tables do not fit their buffer")
-        self._integers[: len(packed)].copy_(staged(packed, self._plain.device), non_blocking=True)
-        if step.carried:
-            self._ops.carried[: len(step.carried.token_ids)] = step.carried.token_ids
-        if replays:
-            self._replays[graph]()
+        self.ops.kv.copy(step.copies)
+        is_mixed = len(step.tokens) > len(step.states)
+        rows = _padded(len(step.tokens), MIXED_ROWS if is_mixed else DECODE_ROWS)
+        self.upload(step, extent := Extent(min(rows, self.ops.max_rows), is_mixed))
+        if extent in self.replays and not step.embeddings:
+            self.replays[extent]()
         else:
-            self._ops.forward(DeviceMetadata.within(self._integers, extent), step.embeddings)
-        return StepOutput(self._ops.logits[: extent.wanted])
+            self._forward(extent, step.embeddings)
+        if self._leads and step.wanted:
+            wanted = _padded(len(step.wanted), DECODE_ROWS)
+            self.replays.get(wanted, partial(self._write_logits, wanted))()
+        return StepOutput(self.ops.logits[: len(step.wanted)])
+
+    def upload(self, step: StepInput, extent: Extent) -> None:
+        integers = packed(step, extent)
+        if len(integers) > len(self._integers):
+            raise torch.OutOfMemoryError("the batch's page tables do not fit their buffer")
+        self._integers[: len(integers)].copy_(staged(integers, self.info.device), non_blocking=True)
+        if step.carried:
+            self.ops.carried.copy_(step.carried.token_ids)
+
+    def metadata(self, extent: Extent) -> DeviceMetadata:
+        return DeviceMetadata.within(self._integers, extent)
+
+    def _forward(self, extent: Extent, embeddings: dict[int, bytes]) -> None:
+        self.ops.forward(self.metadata(extent), embeddings)
+
+    def _write_logits(self, count: int) -> None:
+        self.ops.write_logits(self._integers[:count])
+
+    def _record(self, recorder: Recorder) -> bool:
+        """Whether each graph, on other tokens than it was recorded with, does as its kernels do."""
+        extents = [Extent(rows, False) for rows in DECODE_ROWS]
+        extents += [Extent(rows, True) for rows in MIXED_ROWS if rows <= self.ops.max_rows]
+        agreements = []
+        for extent in extents:
+            works: dict[Extent | int, Work] = {extent: partial(self._forward, extent, {})}
+            results = self._residual[: extent.rows]
+            if self._leads and not extent.is_mixed:
+                works[extent.rows] = partial(self._write_logits, extent.rows)
+                results = self.ops.logits[: extent.rows]
+            self.upload(_filling(extent, 0), extent)
+            replays = {key: recorder(work) for key, work in works.items()}
+            self.upload(_filling(extent, 1), extent)
+            agreements.append(self._agree(works.values(), replays.values(), results))
+            self.replays |= replays
+        return all(agreements)
+
+    def _agree(self, works: Iterable[Work], replays: Iterable[Work], results: torch.Tensor) -> bool:
+        outcomes = []
+        for each in (works, replays):
+            self._residual.fill_(torch.nan)
+            results.fill_(torch.nan)
+            for work in each:
+                work()
+            outcomes.append(results.clone())
+        # Ranks may add up their sums in another order.
+        errors = (outcomes[0] - outcomes[1]).norm(dim=1) / outcomes[0].norm(dim=1)
+        return bool((errors < 0.05).all())
 
 
-def _graph_extent(rows: int) -> Extent:
-    return Extent(rows, rows, singles=rows, decode_tiles=rows + MAX_PARTS, prompt_tiles=0)
+def _padded(rows: int, sizes: tuple[int, ...]) -> int:
+    return sizes[bisect.bisect_left(sizes, rows)] if rows <= sizes[-1] else rows
 
 
-def _capture(works: list[Work], device: torch.device) -> list[Work]:
-    """Each must take its inputs from fixed addresses. Off a GPU, a replay is another call."""
-    if device.type != "cuda":
-        return works
-    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-    torch.cuda.synchronize(device)
-    replays: list[Work] = []
-    for work in works:
-        # Triton compiles, and cuBLAS and NCCL allocate, on first use, which no capture allows.
-        with torch.cuda.stream(stream):
-            work()
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            work()
-        replays.append(graph.replay)
-    torch.cuda.synchronize(device)
-    return replays
+def _filling(extent: Extent, token: int) -> StepInput:
+    """Its sequences are all alike, so they can share the first page and the first state."""
+    length = PAGE_SIZE if extent.is_mixed else 1
+    tokens = [32 + token + index for index in range(length)]
+    return StepInput.of([Segment(tokens, 0, length, [0], True)] * (extent.rows // length))

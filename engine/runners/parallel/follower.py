@@ -25,12 +25,12 @@ def follow(leader: Connection) -> None:
     threading.Thread(target=listen, daemon=True).start()
     group, index, meeting_place = orders.get()
     try:
-        plain = group.load(index)
+        runner = group.load(index)
     except Exception as problem:
         leader.send(ModelLoadError(str(problem) or type(problem).__name__))
         raise
     leader.send(None)
-    runner = group.join(plain, meeting_place)
+    group.join(index, meeting_place)
     while True:
         function, arguments, answers = orders.get()
         try:

@@ -60,12 +60,12 @@ class Leader:
             for index, follower in enumerate(self._followers, 1):
                 # A connection's own pickler would put tensors in shared memory.
                 follower.line.send_bytes(pickle.dumps((group, index, meeting_place)))
-            plain = group.load(0)
+            self._runner = group.load(0)
             for follower in self._followers:
                 follower.answer()
             for follower in self._followers:
                 threading.Thread(target=self._watch, args=[follower], daemon=True).start()
-            self._runner = group.join(plain, meeting_place)
+            group.join(0, meeting_place)
         except BaseException:
             self.close()
             raise

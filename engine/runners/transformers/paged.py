@@ -4,11 +4,11 @@ An encoder's input has pages too: they hold the keys and values that cross-atten
 shared, cached, preempted and counted like any other prefix.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 

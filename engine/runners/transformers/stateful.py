@@ -2,11 +2,11 @@
 
 import copy
 import enum
-from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from msgspec.structs import replace
 
 from torchberry.engine.cache.sequence import Layout, Segment
 from torchberry.engine.cache.spec import CacheSpec, Capacity, KvFormat, PagedLayerSpec, Pool

@@ -5,9 +5,10 @@ import pytest
 
 from torchberry.engine.cache.blocks import BlockPool
 from torchberry.engine.cache.manager import CacheManager
-from torchberry.engine.cache.sequence import Sequence
+from torchberry.engine.cache.sequence import Layout, Sequence
 from torchberry.engine.cache.spec import PAGE_SIZE, CacheSpec, KvFormat, PagedLayerSpec, Pool
-from torchberry.engine.scheduling.scheduler import Scheduler
+from torchberry.engine.scheduling.budget import CHUNK_SECONDS, PrefillBudget
+from torchberry.engine.scheduling.scheduler import MAX_PASSES, Scheduler
 
 FULL, SLIDING = PagedLayerSpec(1, 1, 1), PagedLayerSpec(1, 1, 1, window=21)
 SPECS = {
@@ -26,8 +27,8 @@ class Cache:
         self.capacity = self.spec.capacity(pages, sequences)
         self.scheduler = Scheduler(CacheManager(self.spec, self.capacity, idle_bytes))
 
-    def step(self, budget):
-        batch, copies = self.scheduler.schedule(budget)
+    def step(self, budget, **options):
+        batch, copies = self.scheduler.schedule(budget, **options)
         for pool, source, target in copies:
             for i in range(PAGE_SIZE):
                 self.held[pool, target, i] = self.held.get((pool, source, i))
@@ -74,15 +75,16 @@ def test_every_sequence_finishes_reads_only_its_own_past_and_frees_its_blocks(ki
     cache = Cache(kind, *map(rng.choice, ([12, 13, 20, 90], [2, 3, 40], [0, 200, 10**6])))
     scheduler = cache.scheduler
     stems = [rng.choices(range(5), k=150) for _ in range(2)]
-    to_come, lengths = 25, {}
+    layouts = [Layout(caller=str(number)) for number in range(1 + seed % 4)]
+    to_come, lengths, most = 25, {}, rng.choice([2, 5, 99])
     for _ in range(10000):
         if to_come and rng.random() < 0.3:
             to_come -= 1
-            sequence = Sequence(rng.choice(stems)[: rng.randint(1, 150)])
+            sequence = Sequence(rng.choice(stems)[: rng.randint(1, 150)], rng.choice(layouts))
             lengths[sequence] = rng.randint(len(sequence.tokens) + 1, 12 * PAGE_SIZE)
             scheduler.add(sequence)
         leaving = rng.sample(list(lengths), 1) if lengths and rng.random() < 0.02 else []
-        for sequence in cache.step(rng.choice([16, 32, 50, 200])):
+        for sequence in cache.step(rng.choice([16, 32, 50, 200]), max_sequences=most):
             if len(sequence.tokens) + 1 < lengths[sequence] and rng.random() < 0.01:
                 lengths[scheduler.fork(sequence, 2)] = lengths[sequence]
             sequence.tokens.append(rng.randrange(2))
@@ -150,3 +152,88 @@ def test_idle_pages_are_reused_before_memory_grows_past_their_limit():
         pool.release([page])
     assert len(touched) == 5
     assert pool.has(bytes([99])) and not pool.has(bytes([0]))
+
+
+def of_caller(cache, caller, length, first=0):
+    cache.scheduler.add(sequence := Sequence([first, *range(1, length)], Layout(caller=caller)))
+    return sequence
+
+
+def decode(cache, steps, **options):
+    for _ in range(steps):
+        for sequence in cache.step(512, **options):
+            sequence.tokens.append(0)
+
+
+@pytest.mark.parametrize("kind", SPECS)
+def test_a_caller_who_fills_the_cache_gives_way_to_one_who_has_none(kind):
+    cache = Cache(kind, pages=64, sequences=4)
+    greedy = [of_caller(cache, "greedy", 230, first) for first in range(9)]
+    decode(cache, 12)
+    assert cache.scheduler.waiting
+    modest = of_caller(cache, "modest", 90)
+    decode(cache, 12)
+    assert len(modest.tokens) >= 90 + 10 and greedy[0] in cache.scheduler.running
+
+
+def test_when_growth_runs_out_of_pages_the_caller_with_the_most_gives_way():
+    cache = Cache(pages=16)
+    greedy, modest = (
+        [of_caller(cache, "greedy", 60, n) for n in range(2)],
+        of_caller(cache, "modest", 9),
+    )
+    decode(cache, 60)
+    assert (len(modest.tokens), list(cache.scheduler.waiting)) == (69, greedy[1:])
+
+
+def test_a_large_prompt_lets_small_ones_pass_but_not_for_ever():
+    cache, passed = Cache(pages=20), 0
+    last, large = of_caller(cache, "first", 70), of_caller(cache, "large", 290, first=-1)
+    for number in range(200):
+        small = of_caller(cache, str(number), 70)
+        if large in (ended := cache.step(512)):
+            break
+        if last in cache.scheduler.running:
+            cache.scheduler.remove(last)
+        last, passed = small, passed + (small in ended)
+    assert passed == MAX_PASSES and large in ended
+
+
+def test_admission_counts_what_the_prefix_cache_gives():
+    cache = Cache(pages=40)
+    of_caller(cache, "", 400)
+    decode(cache, 1)
+    twins = [of_caller(cache, "", 403 + n) for n in range(3)]
+    assert set(twins) <= set(cache.step(512))
+
+
+def test_rows_go_by_turns_among_callers_and_within_each():
+    cache = Cache()
+    many, one = [of_caller(cache, "many", 1, n) for n in range(9)], of_caller(cache, "one", 1)
+    decode(cache, 30, max_sequences=4)
+    assert (len(one.tokens), {len(each.tokens) for each in many}) == (31, {11})
+
+
+def test_many_short_prompts_do_not_keep_back_another_callers_and_a_long_one_does_not_slow_it():
+    cache = Cache(pages=400)
+    for first, length in enumerate([2000] + [20] * 30):
+        of_caller(cache, "many", length, first)
+    other = of_caller(cache, "other", 40)
+    assert (cache.step(59), cache.computed) == ([other], 40)
+
+
+def test_only_the_servers_own_prefix_is_found_by_another_caller():
+    cache = Cache()
+    for caller, ran in [("a", 100), ("b", 100 - 32), ("a", 4)]:
+        before, layout = cache.computed, Layout(caller=caller, public_length=47)
+        cache.scheduler.add(Sequence(list(range(100)), layout))
+        cache.scheduler.remove(*cache.step(512))
+        assert cache.computed - before == ran
+
+
+def test_a_short_prompt_does_not_shrink_the_budget_and_a_slow_step_does():
+    budget, batch = PrefillBudget(512, 8192, on_gpu=True), {Sequence([0] * 20): None}
+    budget.ran(batch, 20, 0.01)
+    assert budget.tokens == 8192
+    budget.ran(batch, 8192, 2 * CHUNK_SECONDS)
+    assert budget.tokens == 4096

@@ -1,0 +1,65 @@
+"""Places, room in the queue and the preparing threads go by caller, not by arrival."""
+
+import threading
+from functools import partial
+from types import SimpleNamespace
+
+from tests.rigs.engine import Rig, completion, ids, load
+from torchberry.api.archive import EngineSettings
+from torchberry.api.events import Ended
+from torchberry.api.requests import CountTokens
+from torchberry.engine.core import engine
+from torchberry.engine.core.preparers import Preparers
+
+LONG = {"min_tokens": 40, "max_tokens": 40}
+
+
+def test_a_caller_with_no_place_takes_one_from_a_caller_with_all(tiny_folder):
+    requests = [completion([n], caller="greedy", **LONG) for n in range(5)]
+    undisturbed, rig = Rig(load(tiny_folder)).run(*requests), Rig(load(tiny_folder), max_running=3)
+    greedy = [rig.start(request) for request in requests]
+    rig.batcher.step()
+    modest = rig.start(completion([9], caller="modest", min_tokens=3, max_tokens=3))
+    for _ in range(3):
+        rig.batcher.step()
+    assert [len(ids(each)) for each in (modest, *greedy)] == [3, 4, 4, 1, 0, 0]
+    rig.finish()
+    assert list(map(ids, greedy)) == list(map(ids, undisturbed))
+
+
+def test_a_step_has_a_bound_on_its_rows_however_many_choices_run(tiny_folder, monkeypatch):
+    model, rows = load(tiny_folder), []
+    run = model.runner.run
+    monkeypatch.setattr(
+        model.runner, "run", lambda step: rows.append(len(step.tokens)) or run(step)
+    )
+    results = Rig(model).run(*(completion([n], n=32, min_tokens=3, max_tokens=3) for n in range(5)))
+    assert max(rows) == 64 and all(each.usage.completion_tokens == 96 for each in results)
+
+
+def test_a_caller_holds_one_preparing_thread_and_then_waits_its_turn():
+    preparers, order, gates = Preparers("test"), [], {name: threading.Event() for name in "ab"}
+    for name in "aaabb":
+        preparers.submit(name, partial(lambda own: gates[own].wait(60) and order.append(own), name))
+    preparers.submit("c", lambda: (order.append("c"), gates["b"].set()))
+    preparers.submit("c", (done := threading.Event()).set)
+    gates["a"].set()
+    assert done.wait(60) and order[:2] == ["a", "c"]
+
+
+def test_slow_large_requests_that_fill_the_queue_leave_room_for_another_caller(
+    tiny_folder, monkeypatch
+):
+    gate, done, look_up = threading.Event(), threading.Event(), engine.look_up
+
+    def slow_when_large(model, request):
+        return () if len(request.prompts[0]) > 1 and gate.wait(60) else look_up(model, request)
+
+    monkeypatch.setattr(engine, "look_up", slow_when_large)
+    monkeypatch.setattr(engine, "MAX_LOOKUPS", 6)
+    worker = engine.Engine(load(tiny_folder), EngineSettings())
+    outlet = SimpleNamespace(emit=lambda event: isinstance(event, Ended) and done.set(), full=False)
+    large = [CountTokens(prompts=["x" * 10**5], caller=name) for name in "abababa"]
+    assert [bool(worker.submit(each, [], outlet)) for each in large] == [True] * 6 + [False]
+    assert worker.submit(CountTokens(prompts=["x"], caller="c"), [], outlet) and done.wait(60)
+    gate.set()
