@@ -3,6 +3,7 @@
 import argparse
 import os
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -212,3 +213,5 @@ if __name__ == "__main__":
         parser.error("torch finds no GPU. Without one, only the toy shapes run.")
     with tempfile.TemporaryDirectory(prefix="torchberry-") as folder:
         STAGES[options.stage](drawn_checkpoint(Path(folder), options.shape), options.fp8)
+    sys.stdout.flush()
+    os._exit(0)  # Triton complains at an orderly exit while the engine's threads live

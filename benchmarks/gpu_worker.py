@@ -46,7 +46,8 @@ class HandlerDriver:
         while unfinished or unsent:
             began, new = time.perf_counter(), []
             while unsent and (due := start + len(streams) * apart_seconds) <= began:
-                streams[id := next(self._numbers)] = unfinished[id] = Stream(sent_at=due)
+                id = next(self._numbers)
+                streams[id] = unfinished[id] = Stream(sent_at=due)
                 new.append(Submit(id, 0, msgspec.Raw(exchange.encode(unsent.popleft())), []))
             reply = self._call(new, [Ack(id, 0, None, s.received) for id, s in unfinished.items()])
             now = time.perf_counter()

@@ -113,6 +113,7 @@ def main(*others: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--once"]:
-        print(json.dumps(one_round(Path(sys.argv[2]))))
+        print(json.dumps(one_round(Path(sys.argv[2]))), flush=True)
+        os._exit(0)  # Triton complains at an orderly exit while the engine's threads live
     else:
         main(*sys.argv[1:])

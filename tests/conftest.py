@@ -13,10 +13,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process runs all that starts servers, in order, and another runs the rest."""
+    """One process runs all that starts servers, in order, and then helps with the other files."""
     for item in items:
         is_served = item.nodeid.startswith(("tests/cli", "tests/compat", "tests/graphql_server"))
-        group = "servers" if is_served or "server" in item.fixturenames else "rest"
+        group = "servers" if is_served or "server" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -50,9 +50,7 @@ def stock(
     earlier = _marks(store)
     before = read_registry(state)
     is_alone = len(sources) == 1 and all(each.mar_name in earlier for each in before.values())
-    if is_alone and usable_gpus() and not engine.kv_share:
-        engine = replace(engine, kv_share=1.0)
-    packer = _Packer(store, engine, template)
+    packer = _Packer(store, engine, template, 1.0 if is_alone and usable_gpus() else None)
     marks = {}
     for name, source in _by_name(sources).items():
         marks[name] = source, *packer.pack(source, name)
@@ -106,7 +104,11 @@ def _marks(store: Path) -> dict[str, _Mark]:
 class _Packer:
     """Folders enter and leave the store by renaming, so that a crash leaves none half there."""
 
-    def __init__(self, store: Path, engine: EngineSettings, template: Template | None) -> None:
+    def __init__(
+        self, store: Path, engine: EngineSettings, template: Template | None, kv_share: float | None
+    ) -> None:
+        """`kv_share` is for a model whose settings have none."""
+        self._kv_share = kv_share
         self.staging = store / ".staging"
         self._store, self.engine, self._template = store, engine, template
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -136,7 +138,8 @@ class _Packer:
         device = "cuda:0" if usable_gpus() else "cpu"
         files = fetch(source, partial(check, source.name, self.engine, device))
         with step(f"Packaging {source.name}"):
-            folder = write_folder(source.name, files, self.engine, self._template, self._work())
+            engine = self._with_share(self.engine)
+            folder = write_folder(source.name, files, engine, self._template, self._work())
         return (
             folder,
             _Mark(source.revision or FIRST_VERSION, worker_count(self.engine)),
@@ -145,10 +148,8 @@ class _Packer:
 
     def _unpack(self, archive: Archive) -> tuple[Path, _Mark]:
         """Flags that were given win over the archive's own settings."""
-        folder, engine = (
-            self._work(),
-            replace(archive.settings, **msgspec.to_builtins(self.engine)),
-        )
+        engine = self._with_share(replace(archive.settings, **msgspec.to_builtins(self.engine)))
+        folder = self._work()
         with step(f"Unpacking {archive.file.name}"):
             archive.unpack(folder)
         fetch(Source(str(folder)))  # which names any file that is missing
@@ -158,6 +159,9 @@ class _Packer:
         config = archive.config | config_for(engine)
         (folder / archive.config_file).write_text(yaml.safe_dump(config))
         return folder, _Mark(archive.version, worker_count(engine))
+
+    def _with_share(self, engine: EngineSettings) -> EngineSettings:
+        return replace(engine, kv_share=engine.kv_share or self._kv_share)
 
     def _work(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.staging))

@@ -5,6 +5,7 @@ from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.grammars.guide import Guide
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.sampling.host_ops import Mask
 from torchberry.engine.sampling.interface import SampleRequest
 from torchberry.engine.scheduling.budget import DRAFT_ROWS
 from torchberry.engine.text.output import OutputText
@@ -35,11 +36,15 @@ class OutputProcessor:
         controls = plan.controls
         if forced := controls.forced_output_tokens:
             return SampleRequest(controls, 0, written, sequence, forced=forced[written])
-        mask = self._guide.mask(self._parser, self._drops_space) if self._guide else None
+        mask = self.mask() if plan.rules else None
         edits = plan.logits_processors.edits(sequence, written)
-        return SampleRequest(
-            controls, self._seed, written, sequence, edits, mask if written else plan.first_mask
-        )
+        return SampleRequest(controls, self._seed, written, sequence, edits, mask)
+
+    def mask(self) -> Mask | None:
+        """None allows every token."""
+        if not self.output:
+            return self._plan.first_mask
+        return self._guide.mask(self._parser, self._drops_space) if self._guide else None
 
     def draft(self) -> list[int]:
         """The tokens that its forced output, or its grammar, all but settles."""

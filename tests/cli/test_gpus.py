@@ -3,11 +3,14 @@
 import os
 
 import pytest
+import yaml
 
 from tests.rigs.engine import Rig, ids, load
 from tests.rigs.server import alive, serve, wait_until
 from torchberry.api.archive import EngineSettings
 from torchberry.cli.models import gpus
+from torchberry.cli.models.sources import sources_of
+from torchberry.cli.torchserve import model_store
 
 
 @pytest.fixture
@@ -44,6 +47,21 @@ def test_a_model_gets_a_worker_for_each_gpu_or_group(
         monkeypatch.setenv(name, value)
     settings = EngineSettings(tensor_parallel=ranks)
     assert (gpus.worker_count(settings), gpus.placement(settings)) == (workers, placement)
+
+
+@pytest.mark.usefixtures("five_gpus")
+@pytest.mark.parametrize(
+    ("names", "asked", "share"), [("a", None, 1), ("ab", None, None), ("a", 0.3, 0.3)]
+)
+def test_a_lone_model_takes_all_of_a_gpus_spare_memory(
+    tmp_path, tiny_folder, monkeypatch, names, asked, share
+):
+    monkeypatch.setattr(model_store, "check", lambda *_: None)
+    (tmp_path / "model_store").mkdir()
+    sources = sources_of([str(tiny_folder)] * len(names), [], list(names))
+    model_store.stock(tmp_path, sources, EngineSettings(kv_share=asked), None)
+    config = yaml.safe_load((tmp_path / "model_store/a/model-config.yaml").read_text())
+    assert config["torchberry"].get("kv_share") == share
 
 
 def test_two_ranks_serve_and_the_death_of_either_costs_only_a_pause(tmp_path, tiny_folder):

@@ -33,7 +33,7 @@ def test_drafts_change_no_token_and_no_logprob(subject, seed):
 
 def test_pages_filled_by_drafts_serve_the_prefix_cache(subject):
     rig, prompt = Rig(subject.model), [5, 6, 7] * 4
-    first = rig.complete(prompt, logit_bias=[(5, 9), (6, 9)], max_tokens=70)
+    first = rig.complete(prompt, logit_bias=[(5, 9), (6, 9)], min_tokens=70, max_tokens=70)
     request = completion(prompt + ids(first), logprobs=True, max_tokens=3)
     (cached,), (fresh,) = rig.run(request), Rig(subject.model).run(request)
     assert cached.usage.cached_tokens == 80

@@ -21,13 +21,19 @@ from triton.runtime.jit import JITFunction
 from benchmarks.random_models import config_of
 from tests.rigs.engine import logits_of
 from torchberry.engine.cache.sequence import Segment
-from torchberry.engine.cache.spec import Capacity, pages_for
+from torchberry.engine.cache.spec import Capacity, Pool, pages_for
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import Checkpoint
+from torchberry.engine.network.ops import Attention, Rotary
+from torchberry.engine.network.weights import Norm
+from torchberry.engine.runners.cuda import rowwise
 from torchberry.engine.runners.cuda import runner as cuda
+from torchberry.engine.runners.cuda.attention import PagedAttention
 from torchberry.engine.runners.cuda.gpu import Gpu
 from torchberry.engine.runners.cuda.matrices import Matrices
+from torchberry.engine.runners.cuda.metadata import DeviceMetadata, Extent, packed
 from torchberry.engine.runners.cuda.products import Products
+from torchberry.engine.runners.step import StepInput
 from torchberry.engine.sampling.device import DeviceSampler
 
 META = torch.device("meta")
@@ -79,6 +85,24 @@ def codes(dtype):
     yield
 
 
+def odd_layers(dtype):
+    """Gemma 4's widest heads, with every option, and gpt-oss's."""
+    rotary, norm = Rotary(torch.empty(64)), Norm.of("norm", 512, 1e-6)
+    wide = Attention(8, 1, 512, rotary, 0, (norm, norm), 1.0, 50.0, None, (0.1, 8192), 1e-6)
+    step, extent = StepInput.of(batch_of([(0, 2)])), Extent(16, True)
+    inputs = DeviceMetadata.within(torch.from_numpy(packed(step, extent)).to(META), extent)
+    floats, qkv = torch.empty(512, device=META), torch.empty((16, 5120), dtype=dtype, device=META)
+    rowwise.rotate_and_cache(
+        wide, [floats] * 2, floats[:64], qkv, inputs.positions, inputs.slots, (qkv, qkv)
+    )
+    for layer, sinks in (wide, None), (Attention(64, 8, 64, rotary, 128), floats):
+        paged = PagedAttention([layer], META, Gpu.of(META))
+        paged.attend(layer, inputs, qkv, (qkv, qkv), Pool.PAGES, sinks, qkv)
+    for name in ("gelu_pytorch_tanh", "clamped_swiglu"):
+        rowwise.multiply(qkv, qkv, name, qkv)
+    yield
+
+
 def sampler(_dtype):
     DeviceSampler(151665, None, META).call_kernel(torch.empty((1, 151936), device=META), 1)
     yield
@@ -89,6 +113,7 @@ CASES = {
     "llama": partial(steps, "llama-3.1-8b", num_hidden_layers=2),
     "experts": partial(steps, "qwen3-30b-a3b", num_hidden_layers=1),
     "hybrid": partial(steps, "qwen3.5-0.8b", **HYBRID),
+    "odd layers": odd_layers,
     "codes": codes,
     "sampler": sampler,
 }

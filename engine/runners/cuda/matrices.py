@@ -102,7 +102,7 @@ def _as_published(
         return None
 
     def by_run(tensor: Tensor) -> Tensor:
-        return tensor.to(device).unflatten(0, (len(each), -1)).mT.contiguous()
+        return tensor.to(device).reshape(len(each), -1, tensor.shape[1]).mT.contiguous()
 
     values, order = whole.codes.to(device).unflatten(0, (len(each), -1)), None
     if BITS[whole.kind] == 4:

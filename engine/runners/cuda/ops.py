@@ -124,7 +124,7 @@ class CudaOps:
                 own = vectors[layer.taps], self._optional(layer.bias)
                 recurrent.convolve(layer, *own, rows(op.input), inputs, self._states(op), out)
             case recording.DeltaRuleOp(rule):
-                recalled = self._rows("wide", *out.shape, torch.float32)
+                recalled = self._rows("wide", len(out), op.output.width, torch.float32)
                 given = vectors[rule.log_rates], vectors[rule.time_biases], rows(op.input)
                 recurrent.recall(rule, *given, rows(op.gates), inputs, self._states(op), recalled)
                 rowwise.rms_norm(recalled, vectors[rule.norm], rule.norm.epsilon, out)
@@ -149,7 +149,7 @@ class CudaOps:
         layer, (gate_up, down), pairs = op.experts, op.experts.mlps[0], len(x) * op.experts.chosen
         normed = self._norm(op.norm, x, change, self._rows("normed", *x.shape))
         # In 16 bits, one row in twenty would go to another expert.
-        exact = self._rows("wide", *x.shape, torch.float32)
+        exact = self._rows("wide", len(x), op.input.width, torch.float32)
         scores = self._rows("product", len(x), len(layer.mlps), torch.float32)
         self._norm(layer.router_norm or op.norm, x, None, exact)
         self._products.multiply(exact, self._matrices[layer.router], scores)
