@@ -39,12 +39,19 @@ MODELS = {"rich_help_panel": "The engine"}
 
 Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535)]
+<<<<<<< HEAD
 MaxRunning = Annotated[
     int | None,
     flag(
         "max-running", "Generations in a batch.", min=1, show_default="64; 512 on a GPU", **MODELS
     ),
 ]
+=======
+AppPath = Annotated[
+    Path | None, flag("app", "An app's own schema, for /app/graphql.", metavar="FILE")
+]
+MaxRunning = Annotated[int, flag("max-running", "Generations in a batch.", min=1, **MODELS)]
+>>>>>>> store
 MaxQueued = Annotated[int, flag("max-queued", "Generations that may wait.", min=0, **MODELS)]
 KvTokens = Annotated[
     int | None,
@@ -153,6 +160,7 @@ def serve(
     revision: Annotated[
         list[str] | None, flag("revision", "A hub model's branch, tag or commit. Repeatable too.")
     ] = None,
+    app_path: AppPath = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     grpc_port: Annotated[
@@ -173,11 +181,17 @@ def serve(
     log_to_stdout: Annotated[
         bool, flag("log-to-stdout", "Print each request's line, instead of logging it to a file.")
     ] = False,
+    redis_url: Annotated[
+        str | None, flag("redis-url", "Share keys and limits with other gateways, there.")
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, flag("allow-origin", "Let its pages in. Repeatable.", **CALLERS)
     ] = None,
     api_key: Annotated[
         list[str] | None, flag("api-key", "Let its holder in. Repeatable.", **CALLERS)
+    ] = None,
+    metrics_key: Annotated[
+        str | None, flag("metrics-key", "Let its holder read /metrics, and no more.", **CALLERS)
     ] = None,
     jwt_secret: Annotated[
         str | None, flag("jwt-secret", "Accept JWTs signed with this shared secret.", **CALLERS)
@@ -196,7 +210,13 @@ def serve(
     ] = False,
     tokens_per_minute: Annotated[
         int | None,
-        flag("tokens-per-minute", "For each caller.", min=1, show_default="no limit", **CALLERS),
+        flag(
+            "tokens-per-minute",
+            "For each caller.",
+            min=1,
+            show_default="300,000 with a JWT, else no limit",
+            **CALLERS,
+        ),
     ] = None,
     max_generations: Annotated[
         int | None,
@@ -259,7 +279,15 @@ def serve(
         from torchberry.gateway.quotas import Limits
 
         models = models or ([] if backends else [DEFAULT_MODEL])
-        credentials = Credentials(api_key or [], jwt_secret, jwks_url, jwt_audience, jwt_issuer)
+        credentials = Credentials(
+            api_key or [],
+            jwt_secret,
+            jwks_url,
+            jwt_audience,
+            jwt_issuer,
+            metrics_key,
+            serves_app=bool(app_path),
+        )
         server.serve(
             Settings(
                 models=sources_of(models, revision or [], name or []),
@@ -273,6 +301,8 @@ def serve(
                 drain_seconds=drain_seconds,
                 log_to_stdout=log_to_stdout,
                 backends=backends,
+                redis_url=access.store_url(redis_url) if redis_url else None,
+                app=app_path,
                 torchserve=OwnTorchServe(
                     host=backend_host,
                     plaintext=backend_plaintext,
@@ -333,6 +363,27 @@ def archive(
         template = template_of(chat_template, replace_chat_template)
         engine, version = _engine_settings(context.params), version and version.strip()
         print(f"Wrote {write_mar(source, out, version, engine, template, force)}")
+
+
+@app.command()
+def schema(
+    app_path: AppPath = None,
+    subgraph: Annotated[
+        bool, flag("subgraph", "Print the app's as an Apollo Federation subgraph.")
+    ] = False,
+) -> None:
+    """Print the schema of /graphql, or with --app that of /app/graphql, without its prompts."""
+    with _one_line_failures():
+        from torchberry.cli.serve.app_file import AppFile
+        from torchberry.graphql_server.schema import schema as own
+
+        if app_path:
+            served = AppFile(app_path).app
+            print(served.subgraph_sdl if subgraph else served.sdl)
+        elif subgraph:
+            raise CommandError("Only an app is a subgraph. Name its file with --app.")
+        else:
+            print(own.as_str())
 
 
 @app.command()

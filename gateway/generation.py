@@ -6,10 +6,12 @@ import enum
 import itertools
 import secrets
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchberry.api import limits
+from torchberry.api.controls import Controls
 from torchberry.api.errors import Failure, RequestError
 from torchberry.api.events import (
     Accepted,
@@ -26,6 +28,10 @@ from torchberry.api.requests import Completion, Generate
 from torchberry.api.tools import ToolCall
 
 QUEUED_NOTICE_SECONDS = 0.25
+USUAL_TOKENS = 1024
+"""Taken for the length of an answer that has no limit, in counting its memory."""
+LOGITS_BYTES = 1 << 20
+"""Of one token, with the largest vocabularies."""
 
 
 class Status(enum.Enum):
@@ -199,8 +205,12 @@ class Generation:
         self.status = Status.QUEUED
         self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None
+        self.max_bytes = _max_bytes(controls)
+        self.accepted = False
+        """A worker has counted its prompt, and queued it."""
+        self.on_milestone: Callable[[], None] = lambda: None
+        """Called when it is accepted, before any token, and when it is over."""
         self._prompt_tokens = self._cached_tokens = 0
-        self._accepted = False
         # A search starts again on another worker, so its results count only once all have come.
         self._searched: list[Sampled] | None = [] if controls.beams else None
         # A row of logits is some hundred kilobytes, and clients limit a message's size.
@@ -217,7 +227,11 @@ class Generation:
     @property
     def refused(self) -> bool:
         """It failed before any worker had taken it."""
-        return self.error is not None and not self._accepted
+        return self.error is not None and not self.accepted
+
+    @property
+    def is_over(self) -> bool:
+        return self._over.is_set()
 
     def resume(self) -> list[list[int]]:
         if self._searched:
@@ -233,7 +247,8 @@ class Generation:
             case Sampled():
                 self.choices[event.index].append(event)
             case Accepted():
-                self._prompt_tokens, self._accepted = event.prompt_tokens, True
+                self._prompt_tokens, self.accepted = event.prompt_tokens, True
+                self.on_milestone()
             case Started() if self.status is Status.QUEUED:
                 self.status, self._cached_tokens = Status.RUNNING, event.cached_tokens
             case Ended():
@@ -243,9 +258,11 @@ class Generation:
                 self.choices = [choice for choice in self.choices if choice.finish_reason]
                 self.status = Status.DONE
                 self._over.set()
+                self.on_milestone()
             case Failure():
                 self.status, self.error = Status.FAILED, event
                 self._over.set()
+                self.on_milestone()
         self._changed.set()
 
     def stop(self, reason: FinishReason) -> None:
@@ -317,6 +334,19 @@ class Generation:
         cursor.offset += _utf16_length(delta)
         cursor.reasoning_offset += _utf16_length(update.reasoning_delta)
         return update
+
+
+def _max_bytes(controls: Controls) -> int:
+    token_bytes = limits.TOKEN_BYTES * (1 + controls.top_logprobs) + LOGITS_BYTES * controls.logits
+    return min(
+        limits.OUTPUT_BYTES, controls.n * (max_length(controls) or USUAL_TOKENS) * token_bytes
+    )
+
+
+def max_length(controls: Controls) -> int:
+    """Of one sequence, or 0 if it is open."""
+    stated = controls.max_tokens or controls.max_total_tokens or 0
+    return len(controls.forced_output_tokens) or stated
 
 
 def _utf16_length(text: str) -> int:

@@ -1,6 +1,5 @@
 """Parses and validates a document within stated limits, and remembers the short ones."""
 
-import asyncio
 import functools
 from collections import Counter
 from typing import Any
@@ -10,6 +9,7 @@ from graphql import (
     FieldNode,
     FragmentSpreadNode,
     GraphQLError,
+    GraphQLSchema,
     OperationDefinitionNode,
     SelectionSetNode,
     ValidationRule,
@@ -18,11 +18,13 @@ from graphql import (
     validate,
 )
 
+from torchberry.gateway.shares import Share
 from torchberry.graphql_server.errors import Refused
-from torchberry.graphql_server.schema import executable
 
 MAX_LEXICAL_TOKENS = 10_000
 MAX_ALIASES = 15
+ALIAS_CHARACTERS = 256
+"""An alias is written again for each item of a list."""
 MAX_DEPTH = 20
 """The usual introspection query has 15 levels."""
 MAX_USES_OF_A_VARIABLE = 16
@@ -45,6 +47,10 @@ class _Limits(ValidationRule):
                 message = f"The operation has {count} {what}, and the limit is {most}."
                 self.report_error(GraphQLError(message, node))
 
+    def enter_field(self, node: FieldNode, *_: Any) -> None:
+        if node.alias and len(node.alias.value) > ALIAS_CHARACTERS:
+            self.report_error(GraphQLError(f"An alias has {ALIAS_CHARACTERS} characters at most."))
+
     def _measure(self, root: SelectionSetNode) -> tuple[int, int]:
         @functools.cache  # fragments that spread one another twice would take exponential time
         def of_fragment(name: str) -> tuple[int, int]:
@@ -66,11 +72,11 @@ class _Limits(ValidationRule):
         return of_selections(root)
 
 
-def _check(query: str) -> DocumentNode:
+def _check(schema: GraphQLSchema, query: str) -> DocumentNode:
     try:
         document = parse(query, max_tokens=MAX_LEXICAL_TOKENS)
-        errors = validate(executable, document, specified_rules, max_errors=10)
-        errors = errors or validate(executable, document, [_Limits], max_errors=10)
+        errors = validate(schema, document, specified_rules, max_errors=10)
+        errors = errors or validate(schema, document, [_Limits], max_errors=10)
     except GraphQLError as error:
         errors = [error]
     except RecursionError:
@@ -80,14 +86,17 @@ def _check(query: str) -> DocumentNode:
     return document
 
 
-_remembered: dict[str, DocumentNode] = {}
+_remembered: dict[tuple[GraphQLSchema, str], DocumentNode] = {}
 
 
-async def checked_document(query: str) -> DocumentNode:
+async def checked_document(schema: GraphQLSchema, query: str, share: Share) -> DocumentNode:
+    key = schema, query
     # On a thread, since a document can take a second, in which other clients' streams must flow.
-    document = _remembered.pop(query, None) or await asyncio.to_thread(_check, query)
+    document = _remembered.pop(key, None) or await share.on_thread(
+        lambda: _remembered.get(key) or _check(*key)
+    )
     if len(query) <= REMEMBERED_CHARACTERS:
-        _remembered[query] = document
+        _remembered[key] = document
     if len(_remembered) > MAX_REMEMBERED:
         del _remembered[next(iter(_remembered))]
     return document

@@ -15,6 +15,7 @@ import uvloop
 from torchberry.cli.models.templates import template_of
 from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.cli.serve import state
+from torchberry.cli.serve.app_file import AppFile
 from torchberry.cli.serve.backends_file import Remote, read_backends
 from torchberry.cli.serve.listeners import Listeners, open_listeners
 from torchberry.cli.serve.logs import open_logs
@@ -26,8 +27,10 @@ from torchberry.cli.torchserve.snapshots import Registry
 from torchberry.cli.torchserve.supervisor import bring_up, keep_up
 from torchberry.cli.torchserve.token_renewal import keep_tokens_fresh
 from torchberry.cli.torchserve.worker_watchdog import watch_workers
+from torchberry.gateway import traces
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.gateway import Gateway
+from torchberry.gateway.store.connection import Store
 
 DEFAULT_PORT, DEFAULT_GRPC_PORT, DEFAULT_MANAGEMENT_PORT = 8000, 50051, 8081
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -45,19 +48,25 @@ def serve(settings: Settings) -> None:
             "Give the engine's to `torchberry archive`."
         )
     remotes = read_backends(settings.backends) if settings.backends else None
+    app = AppFile(settings.app) if settings.app else None
     _allow_many_connections()
     for number in _stop_signals():
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
         listeners = Listeners(
-            settings.host, listener, _grpc_port(settings), settings.allowed_origins
+            settings.host,
+            listener,
+            _grpc_port(settings),
+            settings.allowed_origins,
+            app.schema if app else None,
         )
         folder = settings.state_dir or state.default_state_dir(listener.getsockname()[1])
         folder = folder.expanduser().absolute()
         stack.enter_context(state.claim(folder))
         open_logs(folder / "logs", settings.log_to_stdout)
-        server = _Service(settings, listeners)
+        stack.enter_context(traces.exporting())
+        server = _Service(settings, listeners, app)
         if remotes:
             job = partial(server.use_remotes, remotes)
         else:
@@ -124,15 +133,17 @@ def _side_port(
 
 
 class _Service:
-    def __init__(self, settings: Settings, listeners: Listeners) -> None:
-        self._settings, self._listeners = settings, listeners
+    def __init__(self, settings: Settings, listeners: Listeners, app: AppFile | None) -> None:
+        self._settings, self._listeners, self._app = settings, listeners, app
         self._drain, self._stop = asyncio.Event(), asyncio.Event()
         self._open = False
+        self._store = Store(settings.redis_url) if settings.redis_url else None
 
     async def run(self, job: Callable[[], Job]) -> None:
         for number in _stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        await _until_one_ends(self._stop.wait(), job())
+        async with self._store or contextlib.nullcontext():
+            await _until_one_ends(self._stop.wait(), job())
 
     async def use_own(self, torchserve: TorchServe, named: list[Named], registry: Registry) -> None:
         async def answer() -> None:
@@ -167,17 +178,23 @@ class _Service:
         self, backends: list[Backend], models: list[str], aliases: dict[str, str]
     ) -> None:
         settings = self._settings
-        gateway = Gateway(backends, models, aliases, settings.credentials, settings.limits)
+        gateway = Gateway(
+            backends, models, aliases, settings.credentials, settings.limits, self._store
+        )
         await _announce(gateway)
-        async with open_listeners(gateway, self._listeners) as lines:
+        if self._app:
+            await self._app.check(gateway)
+        async with open_listeners(gateway, self._listeners) as opened:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time
             self._open = True
-            console.print("\n".join(lines), style="bold green")
+            console.print("\n".join(opened.lines), style="bold green")
             try:
-                await self._drain.wait()
-                await _until_one_ends(gateway.drain(), asyncio.sleep(settings.drain_seconds))
+                edits = [self._app.follow(gateway)] if self._app else []
+                await _until_one_ends(self._drain.wait(), *edits)
+                await _until_one_ends(opened.drain(), asyncio.sleep(settings.drain_seconds))
             finally:
+                await gateway.hand_over()
                 gateway.close()
                 await asyncio.sleep(FLUSH_SECONDS)
 
