@@ -47,6 +47,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     speculation: bool = True
     draft: str | None = None
     """The folder of a smaller model to speculate with, relative to this one's."""
+    adapters: dict[str, str] = {}
+    """The folders of LoRA adapters, relative to this one's, by the names that they are asked by."""
     dtype: Dtype | None = None
     """What the weights are kept in. None is as they are stored."""
     context_length: Positive | None = None

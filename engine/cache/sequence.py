@@ -25,6 +25,8 @@ class Layout:
     """So many first tokens are an encoder's input. Filler follows, to the end of their page."""
     caller: str = ""
     """Only its own sequences may find these tokens in the prefix cache."""
+    adapter: int = 0
+    """Which of the model's adapters it runs through, counted from 1."""
     public_length: int = 0
     """So many first tokens are the server's own. Any caller may find their full pages."""
 
@@ -149,7 +151,7 @@ class Sequence:
 
     def _root(self) -> bytes:
         # An encoder reads both ways, so all of its input decides even the first page.
-        return self._hash(b"", 0, self.layout.source_length)
+        return self._hash(b"%d" % self.layout.adapter, 0, self.layout.source_length)
 
     def _hash(self, before: bytes, start: int, end: int) -> bytes:
         layout = self.layout

@@ -39,18 +39,24 @@ class CCodebook(Structure):
     )
 
 
-class CMatrix(Structure):
+class _Pointing(Structure):
+    def point(self, **tensors: Any) -> None:
+        """Sets fields to the addresses of contiguous tensors, and keeps those alive."""
+        for field, tensor in tensors.items():
+            setattr(self, field, tensor.data_ptr())
+            setattr(self, f"_{field}", tensor)
+
+
+class CMatrix(_Pointing):
     _fields_ = (
         _fields(c_void_p, "panels bias input_scales input_order codebook")
         + _fields(c_int32, "format outputs inputs")
         + _fields(c_float, "scale")
     )
 
-    def point(self, **tensors: Any) -> None:
-        """Sets fields to the addresses of contiguous tensors, and keeps those alive."""
-        for field, tensor in tensors.items():
-            setattr(self, field, tensor.data_ptr())
-            setattr(self, f"_{field}", tensor)
+
+class CLora(_Pointing):
+    _fields_ = _fields(c_void_p, "down up strips") + _fields(c_int32, "rank format")
 
 
 class CNorm(Structure):
@@ -113,6 +119,7 @@ class COp(Structure):
         *_fields(c_int32, "kind input output gates activation"),
         *(("factor", c_float), ("matrix", CMatrix), ("norm", CNorm), ("attention", CAttention)),
         *(("convolution", CConvolution), ("delta_rule", CDeltaRule), ("experts", CExperts)),
+        ("loras", POINTER(CLora)),
     )
 
 
@@ -130,7 +137,7 @@ class CProgram(Structure):
 
 class CStepInput(Structure):
     _fields_ = _fields(c_int32, "rows span_count wanted_count replaced_count") + _fields(
-        c_void_p, "tokens positions spans pages window_pages states wanted replaced embeddings"
+        c_void_p, "tokens positions spans pages window_pages states wanted replaced embeddings adapters"
     )
 
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from msgspec import structs
 
+from pathlib import Path
+from torchberry.api import adapters
+from torchberry.engine.network.adapters import Adapter
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.model_files import ORIGINAL
@@ -75,6 +78,13 @@ class LoadPlan:
         return [
             torch.device("cuda", first.index + n) if first.type == "cuda" else first for n in ranks
         ]
+
+    @property
+    def adapters(self) -> dict[str, Path]:
+        """Their folders, by name. One with no name lies beside the weights, and is the model."""
+        folder, named = self.checkpoint.folder, self.settings.adapters
+        own = {"": folder} if (folder / adapters.CONFIG).exists() else {}
+        return own | {name: folder / each for name, each in named.items()}
 
     @property
     def in_fp8(self) -> bool:
@@ -175,6 +185,7 @@ def _plan(
         plan = LoadPlan(checkpoint, settings, device, kernels, path, program, None)
     _check_precision(plan)
     _check_context(checkpoint, settings)
+    _check_adapters(plan)
     if settings.draft and settings.speculation:
         _check_drafts(plan)
     if plan.lacking and settings.tensor_parallel > 1:
@@ -216,6 +227,19 @@ def _check_drafts(plan: LoadPlan) -> None:
         )
     if plan.program.state_size:
         raise ModelLoadError("--draft cannot be used with recurrent layers, which cannot go back")
+
+
+def _check_adapters(plan: LoadPlan) -> None:
+    for name, folder in plan.adapters.items():
+        if not plan.program:
+            raise ModelLoadError(
+                f"adapters are for the native runner, which lacks {plan.lacking}. {adapters.MERGE}"
+            )
+        try:
+            Adapter(folder, plan.program)
+        except ModelLoadError as problem:
+            which = f"the adapter {name}" if name else "its adapter"
+            raise ModelLoadError(f"{which} cannot be used, since {problem}") from None
 
 
 def _check_context(checkpoint: Checkpoint, settings: EngineSettings) -> None:

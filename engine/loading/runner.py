@@ -15,6 +15,7 @@ from torchberry.engine.loading.gpu_check import Level, Trial, Verdict, check_gpu
 from torchberry.engine.loading.int4 import int4_matrices
 from torchberry.engine.loading.kernel_check import first_sound_kernel
 from torchberry.engine.loading.plan import NO_GRAPHS, NO_KERNEL, LoadPlan, ServingPath, plan_loading
+from torchberry.engine.network.adapters import loras_of
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.parallel.group import Group
@@ -72,6 +73,7 @@ def _gpu_verdict(plan: LoadPlan) -> Verdict:
 
 def _load(plan: LoadPlan, kernel: str | None, threads: int, level: Level) -> Runner:
     checkpoint, device, dtype = plan.checkpoint, plan.device, plan.dtype
+    adapters = list(plan.adapters.values())
     if plan.program is None:
         from torchberry.engine.runners.transformers.probe import fastest_runner
 
@@ -80,9 +82,9 @@ def _load(plan: LoadPlan, kernel: str | None, threads: int, level: Level) -> Run
         workspace, quantize = binding.Workspace(kernel, threads), plan.settings.quantize
         packed = int4_matrices(plan.program, checkpoint, workspace) if quantize == "int4" else {}
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
-        return CpuRunner(plan.program, checkpoint, workspace, quantize, dtype, packed)
+        return CpuRunner(plan.program, checkpoint, workspace, quantize, dtype, packed, loras_of(plan.program, adapters))
     recipe = Recipe(
-        checkpoint, dtype, plan.path is ServingPath.TRITON, plan.in_fp8, level is Level.GRAPHS
+        checkpoint, dtype, plan.path is ServingPath.TRITON, plan.in_fp8, level is Level.GRAPHS, adapters
     )
     if (ranks := plan.settings.tensor_parallel) > 1:
         return Leader(Group(recipe, plan.devices, max(1, threads // ranks)))

@@ -12,6 +12,7 @@ from torchberry.engine.kernel import binding
 from torchberry.engine.kernel.binding import CMatrix, WeightFormat
 from torchberry.engine.kernel.codes import pack_codes
 from torchberry.engine.kernel.packing import FORMATS, aligned_bytes, in_panels, pack
+from torchberry.engine.network.adapters import Loras
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import DeltaRuleOp
@@ -67,6 +68,7 @@ class CpuRunner:
         quantize: str | None = None,
         dtype: torch.dtype | None = None,
         packed: dict[Linear, CMatrix] | None = None,
+        loras: Loras | None = None,
     ) -> None:
         """`packed` has any matrices that are in their panels already."""
         self.workspace, self._quantize, self._packed = workspace, quantize, packed or {}
@@ -89,7 +91,8 @@ class CpuRunner:
         weights = program.load(
             checkpoint, self.info.device, partial(self._pack, program, checkpoint)
         )
-        self._program = CpuProgram(program, weights, self.info.cache)
+        lora_dtype = torch.float32 if self._format == WeightFormat.FLOAT32 else torch.float16
+        self._program = CpuProgram(program, weights, self.info.cache, loras or {}, lora_dtype)
 
     def allocate(self, capacity: Capacity) -> None:
         sizes, self._pools = self.info.cache.block_bytes, []
@@ -109,6 +112,8 @@ class CpuRunner:
         blocks = step.pages, step.tables(Pool.WINDOW_PAGES), step.states
         arrays = step.tokens, step.positions, step.spans, *blocks, step.wanted, replaced, vectors
         flat = binding.CStepInput(*counts, *(values.buffer_info()[0] for values in arrays))
+        adapters = step.row_adapters() if any(step.adapters) else None
+        flat.adapters = None if adapters is None else adapters.ctypes.data
         logits = np.empty((len(step.wanted), self._program.padded_logit_width), np.float32)
         self.workspace.step(self._program.struct, flat, logits.ctypes.data)
         return StepOutput(torch.from_numpy(logits[:, : self.info.logit_width]))

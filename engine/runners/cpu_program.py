@@ -3,10 +3,14 @@
 from ctypes import c_int32
 from typing import assert_never
 
+import torch
+
 from torchberry.engine.cache.spec import CacheSpec, Pool
 from torchberry.engine.kernel import binding
-from torchberry.engine.kernel.binding import Activation, CAttention, CMatrix, CNorm, COp, OpKind
+from torchberry.engine.kernel.binding import Activation, CAttention, CLora, CMatrix, CNorm, COp, OpKind
+from torchberry.engine.kernel.lora import pack_lora
 from torchberry.engine.network import recording
+from torchberry.engine.network.adapters import Loras
 from torchberry.engine.network.ops import Attention, Experts
 from torchberry.engine.network.program import Program, Weights
 from torchberry.engine.network.weights import Norm, Vector
@@ -23,7 +27,8 @@ ACTIVATIONS = {
 class CpuProgram:
     """It keeps alive all that the structs point to."""
 
-    def __init__(self, program: Program, weights: Weights[CMatrix], cache: CacheSpec) -> None:
+    def __init__(self, program: Program, weights: Weights[CMatrix], cache: CacheSpec, loras: Loras, lora_dtype: torch.dtype) -> None:
+        self._loras, self._lora_dtype, self._packed_loras = loras, lora_dtype, list[CLora]()
         self._weights, self._state_offsets = weights, program.state_offsets
         self._rotaries = list(dict.fromkeys(filter(None, (n.rotary for n in program.attentions))))
         self._cache_offsets, ends = {}, dict.fromkeys(Pool, 0)
@@ -69,6 +74,7 @@ class CpuProgram:
             case recording.LinearOp(weight, _, _, norm, gated, adds):
                 parts = {"matrix": matrices[weight], "norm": self._norm(norm)}
                 parts["activation"] = ACTIVATIONS[gated] if gated else Activation.NONE
+                parts |= {"loras": self._adapters(op)} if weight in self._loras else {}
                 return OpKind.ADD if adds else OpKind.LINEAR, parts
             case recording.NormOp(norm):
                 return OpKind.NORM, {"norm": self._norm(norm)}
@@ -98,6 +104,15 @@ class CpuProgram:
                 parts = {"matrix": matrices[weight], "norm": self._norm(norm)}
                 return OpKind.LOGITS, parts | {"factor": softcap or 0}
         assert_never(op)
+
+    def _adapters(self, op: recording.LinearOp) -> object:
+        gains = self._weights.vectors[op.norm] if op.norm else 1
+        packed = [
+            pack_lora(each.down * gains, each.up, bool(op.gated), self._lora_dtype) if each else CLora()
+            for each in self._loras[op.weight]
+        ]
+        self._packed_loras += packed
+        return (CLora * len(packed))(*packed)
 
     def _attention(self, each: Attention) -> CAttention:
         return CAttention(

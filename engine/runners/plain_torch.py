@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchberry.engine.cache.spec import Capacity, KvFormat
 from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import replace_rows, upload
+from torchberry.engine.network.adapters import Lora, Loras
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.ops import Attention, Convolution, DeltaRule, Experts
 from torchberry.engine.network.program import Program, Weights
@@ -47,7 +48,14 @@ class TorchRunner:
         device: torch.device,
         dtype: torch.dtype,
         rank: Rank = ALONE,
+        loras: Loras | None = None,
     ) -> None:
+        self.loras = {
+            (linear, number): Lora(*(matrix.to(device) for matrix in lora))
+            for linear, each in (loras or {}).items()
+            for number, lora in enumerate(each, 1)
+            if lora
+        }
         self.program, self.device, self.dtype, self.rank = program, device, dtype, rank
         self.info = RunnerInfo(
             description=f"torch forward pass on {device}",
@@ -89,6 +97,10 @@ class TorchOps:
         self._runner, self._step, self._vectors = runner, step, runner.weights.vectors
         self._spans = list(step.each_span())
         self._lengths = [span.rows for span in self._spans]
+        self._adapted = {
+            number: self._integers(np.flatnonzero(step.row_adapters() == number))
+            for number in set(step.adapters) - {0}
+        }
         self._slots = {
             (pool, window): (
                 self._integers(step.slots(pool)),
@@ -217,8 +229,11 @@ class TorchOps:
         return self._runner.weights.matrices[linear]
 
     def _product(self, weight: Linear, x: Tensor) -> Tensor:
-        product = functional.linear(x.to(self._runner.dtype), *self._matrix(weight))
-        return product.float() if weight.scale == 1 else product.float() * weight.scale
+        product = functional.linear(x.to(self._runner.dtype), *self._matrix(weight)).float()
+        for number, rows in self._adapted.items():
+            if lora := self._runner.loras.get((weight, number)):
+                product[rows] += x[rows].float() @ lora.down.T @ lora.up.T
+        return product if weight.scale == 1 else product * weight.scale
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:
         return (unit_rms(x.reshape(-1, norm.size), norm.epsilon) * self._vectors[norm]).view(

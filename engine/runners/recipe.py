@@ -1,12 +1,14 @@
 """Makes a native runner that computes in torch or in Triton, for a whole model or for one rank."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from torchberry.engine.devices.graphs import graph_recorder
 from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.models import program_of
+from torchberry.engine.network.adapters import loras_of
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.runners.plain_torch import TorchRunner
@@ -19,9 +21,11 @@ class Recipe:
     in_triton: bool
     in_fp8: bool
     has_graphs: bool
+    adapters: list[Path]
 
     def load(self, device: torch.device, rank: Rank = ALONE) -> Runner:
-        given = program_of(self.checkpoint, rank), self.checkpoint, device, self.dtype, rank
+        program = program_of(self.checkpoint, rank)
+        given = program, self.checkpoint, device, self.dtype, rank, loras_of(program, self.adapters)
         if not self.in_triton:
             return TorchRunner(*given)
         # Imported only here, since a machine without a GPU need not have Triton.

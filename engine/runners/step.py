@@ -54,7 +54,8 @@ class StepInput:
     window_pages: "array[int]" = field(default_factory=_integers)
     """Laid out as `pages` are, or empty if those serve every layer."""
     states: "array[int]" = field(default_factory=_integers)
-    """One for each span."""
+    adapters: "array[int]" = field(default_factory=_integers)
+    """These two have one for each span."""
     wanted: "array[int]" = field(default_factory=_integers)
     """The rows whose logits are wanted."""
     embeddings: dict[int, bytes] = field(default_factory=dict)
@@ -85,6 +86,7 @@ class StepInput:
         step.tokens, step.positions = array("i", tokens), array("i", positions)
         step.spans, step.wanted = array("i", spans), array("i", wanted)
         step.states = array("i", [segment.state for segment in segments])
+        step.adapters = array("i", [segment.layout.adapter for segment in segments])
         return step
 
     def each_span(self) -> Iterator[Span]:
@@ -93,6 +95,9 @@ class StepInput:
     def span_columns(self) -> NDArray[Any]:
         """One for each field of `Span`."""
         return np.asarray(self.spans).reshape(-1, len(Span._fields)).T
+
+    def row_adapters(self) -> NDArray[np.int32]:
+        return np.asarray(self.adapters).repeat(self.span_columns()[1])
 
     def tables(self, pool: Pool) -> "array[int]":
         return self.window_pages or self.pages if pool is Pool.WINDOW_PAGES else self.pages

@@ -64,6 +64,19 @@ struct Matrix {
   float scale;  // of its products
 };
 
+// The ranks that some outputs of an adapter use, and where their weights start in its `up`.
+struct LoraStrip {
+  int32_t first_rank, ranks, first_line;
+};
+
+// What one adapter adds to one matrix: see lora.h.
+struct Lora {
+  const void *down, *up;  // [strip][input][rank of the strip], and [line][output of a strip]
+  const LoraStrip* strips;
+  int32_t rank;    // padded to whole strips; 0 where it leaves the matrix alone
+  int32_t format;  // FLOAT32 or FLOAT16
+};
+
 struct Norm {
   const float* weight;  // null where there is none
   float epsilon;
@@ -129,6 +142,7 @@ struct Op {
   Convolution convolution;
   DeltaRule delta_rule;
   Experts experts;
+  const Lora* loras;  // of the matrix, one for each adapter, or null
 };
 
 enum Pool { PAGES, WINDOW_PAGES, STATES };
@@ -160,6 +174,7 @@ struct StepInput {
   const int32_t *pages, *window_pages, *states, *wanted;
   const int32_t* replaced;  // the rows that take one of `embeddings` in place of their token's
   const float* embeddings;
+  const int32_t* adapters;  // for each row, counted from 1; null if no row has one
 };
 
 struct Probs {
@@ -192,7 +207,7 @@ struct Workspace {
   explicit Workspace(int threads) : pool(threads), scratch(threads) {}
   Arena weights, patches;
   ThreadPool pool;
-  Buffer inputs, expert_scores, expert_inner, expert_results;
+  Buffer inputs, low_ranks, expert_scores, expert_inner, expert_results;
   std::vector<Buffer> buffers;  // the program's, and then one for each rotary embedding
   std::vector<Buffer> scratch;  // one for each thread
 };

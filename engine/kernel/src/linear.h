@@ -33,6 +33,8 @@ struct Activations {
   int rows;
   const float* norm = nullptr;
   float epsilon = 0;
+  const Lora* loras = nullptr;
+  const int32_t* adapters = nullptr;
 };
 
 // Inputs lie [group][row], so a tile finds its rows side by side.
@@ -79,7 +81,8 @@ INLINE void finish(Into into, const Lanes* values, int column, float* out) {
 
 // `count` of the `rows` rows, from `x` on, times the panel that starts at output `column`.
 template <class F>
-void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x, int rows, int count, Into into, Rows out) {
+void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x, int rows, int count, Into into, Rows out,
+                    const Sums* gains = nullptr) {
   constexpr int STORED = sizeof(typename F::Group);
   const char* panel = matrix.panels + column / PANEL * panel_bytes<F>(matrix.inputs);
   const int groups = groups_of(matrix.inputs), tiles = Tiles<F>::count(count);
@@ -103,6 +106,7 @@ void multiply_panel(const Matrix& matrix, int column, const typename F::Input* x
     Lanes values[ACROSS];
     UNROLL for (int c = 0; c < ACROSS; ++c) {
       values[c] = reader.scaled(load(sums[r] + c * LANES), c * LANES);
+      if (gains) values[c] += load(gains[r] + c * LANES);
       if (matrix.bias) values[c] += load(matrix.bias + column + c * LANES);
       values[c] *= matrix.scale;
     }
@@ -127,10 +131,17 @@ inline void linear(Workspace& space, const Matrix& matrix, const Activations& fr
     Input* inputs = space.inputs.hold<Input>(size_t(groups) * rows + SPARE_INPUTS);
     each_row(space.pool, rows, [&](int row) { prepare_row<F>(from, row, matrix, inputs); });
     const int most = block_rows<F>(groups), blocks = (rows + most - 1) / most;
+    LoraProducts loras(from.loras, from.adapters, rows, blocks);
+    if (!loras.empty())
+      loras.down(space.pool, from.x, matrix.inputs, rows_of(space.low_ranks, rows, loras.max_rank()),
+                 [&](int row) { return from.norm ? inverse_rms(from.x[row], matrix.inputs, from.epsilon) : 1; });
     space.pool.run(blocks * panels, [&](int task, int) {
       const int64_t block = task / panels;
       const int first = rows * block / blocks, end = rows * (block + 1) / blocks;
-      multiply_panel<F>(matrix, task % panels * PANEL, inputs + first, rows, end - first, into, out.from(first));
+      const int column = task % panels * PANEL;
+      alignas(64) Sums gains[BLOCK_ROWS];
+      if (!loras.empty()) loras.up(block, first, end - first, column, gains);
+      multiply_panel<F>(matrix, column, inputs + first, rows, end - first, into, out.from(first), loras.empty() ? nullptr : gains);
     });
   });
 }

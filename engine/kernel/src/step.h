@@ -14,6 +14,7 @@
 #include "amx_tiles.h"
 #endif
 #include "activations.h"
+#include "lora.h"
 #include "linear.h"
 #include "experts.h"
 #include "cache.h"
@@ -46,7 +47,7 @@ class Step {
   void run(const Op& op, float* logits) {
     const Rows x = buffers_[op.input], out = buffers_[op.output];
     const int width = program_.widths[op.output];
-    const Activations from{x, input_.rows, op.norm.weight, op.norm.epsilon};
+    const Activations from{x, input_.rows, op.norm.weight, op.norm.epsilon, op.loras, input_.adapters};
     switch (op.kind) {
       case OpKind::EMBED: return embed_rows(op.matrix, op.factor, out);
       case OpKind::ZEROS: return void(std::fill_n(out.data, input_.rows * out.stride, 0.f));
@@ -174,9 +175,11 @@ class Step {
       while (old >= span->first_row + span->rows) ++span;
       kept_.spans.push_back({row, 1, span->past + old - span->first_row, span->first_page});
       kept_.tokens.push_back(input_.tokens[old]), kept_.positions.push_back(input_.positions[old]);
+      if (input_.adapters) kept_.adapters.push_back(input_.adapters[old]);
     }
     input_.rows = input_.span_count = input_.wanted_count;
     input_.spans = kept_.spans.data(), input_.tokens = kept_.tokens.data(), input_.positions = kept_.positions.data();
+    if (input_.adapters) input_.adapters = kept_.adapters.data();
     places_ = {}, grouped_ = nullptr;
   }
 
@@ -185,7 +188,7 @@ class Step {
   Workspace& space_;
   struct {
     std::vector<Span> spans;
-    std::vector<int32_t> tokens, positions;
+    std::vector<int32_t> tokens, positions, adapters;
   } kept_;
   std::vector<Rows> buffers_, rotations_;
   std::array<std::vector<Place>, 2> places_;

@@ -58,7 +58,7 @@ class Extent(NamedTuple):
 def section_starts(extent: Extent) -> list[int]:
     """Of `DeviceMetadata`'s tensors. Triton compiles again for an address not on 16 bytes."""
     tiles = (1 + TILE_FIELDS * count for count in (extent.decode_tiles, extent.prompt_tiles))
-    sizes = MAX_SEQUENCES, *[extent.rows] * 5, SPAN_FIELDS * extent.spans, *tiles
+    sizes = MAX_SEQUENCES, *[extent.rows] * 6, SPAN_FIELDS * extent.spans, *tiles
     padded = (size + -size % 4 for size in (*sizes, 1 + SPLIT_FIELDS * extent.splits))
     return list(itertools.accumulate(padded, initial=0))
 
@@ -75,6 +75,7 @@ class DeviceMetadata:
     slots: torch.Tensor
     """-1 for a row that is only padding."""
     window_slots: torch.Tensor
+    adapters: torch.Tensor
     spans: torch.Tensor
     decode_tiles: torch.Tensor
     """This and the next two begin with how many entries they have."""
@@ -106,6 +107,7 @@ def packed(step: StepInput, extent: Extent) -> NDArray[np.int32]:
         whole[sources + first_rows] = step.carried.sources
     sections: list[Any] = [step.wanted, step.tokens, (), step.positions, step.slots()]
     sections += [step.slots(Pool.WINDOW_PAGES) if step.window_pages else sections[-1]]
+    sections += [np.repeat(step.adapters, rows)]
     sections += [np.array([first_rows, rows, pasts, step.states]).T.ravel()]
     sections += [np.append(len(each), each) for each in (decode_tiles, prompt_tiles, splits)]
     sections += [step.pages + step.window_pages]

@@ -9,6 +9,8 @@ from torchberry.engine.cache.spec import CacheSpec, Capacity, Pool
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.devices.transfers import replace_rows
 from torchberry.engine.network import recording
+from torchberry.engine.network.adapters import Loras
+from torchberry.engine.runners.cuda.adapters import CudaAdapters
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import ExpertsOp, LinearOp, LogitsOp, Op, fused_runs
@@ -36,6 +38,7 @@ class CudaOps:
         dtype: torch.dtype,
         rank: Rank,
         fp8: bool,
+        loras: Loras,
     ) -> None:
         self._program, self._device, self._dtype, self._rank = program, device, dtype, rank
         self.gpu = Gpu.of(device)
@@ -63,6 +66,7 @@ class CudaOps:
         fp8_inputs = [each.inputs for each in self._matrices.values() if each.kind == "e4m3"]
         self.has_fp8 = bool(fp8_inputs)
         self._products = Products(self.gpu, device, rows, max(fp8_inputs, default=0))
+        self._adapters = CudaAdapters(loras, rows, device, dtype)
         self._body, self._head = fused_runs(program.ops[:-1]), program.logits
 
     def allocate(self, spec: CacheSpec, capacity: Capacity) -> None:
@@ -71,6 +75,7 @@ class CudaOps:
 
     def forward(self, inputs: DeviceMetadata, embeddings: dict[int, bytes]) -> None:
         """All but the logits."""
+        self._adapters.choose(inputs.adapters[: inputs.extent.rows])
         for ops in self._body:
             self.run(ops, inputs, embeddings)
 
@@ -137,6 +142,7 @@ class CudaOps:
             x = self._rows("normed", *x.shape).copy_(x)
         product = self._rows("product", len(x), op.weight.outputs) if op.gated or op.adds else out
         self._products.multiply(x, self._matrices[op.weight], product)
+        self._adapters.add(op.weight, x, product)
         if op.weight.is_partial:
             self._rank.sum(product)
         if op.gated:

@@ -13,6 +13,7 @@ from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, KvFormat
 from torchberry.engine.devices.graphs import Recorder, Work
 from torchberry.engine.devices.rank import ALONE, Rank
 from torchberry.engine.devices.transfers import staged
+from torchberry.engine.network.adapters import Loras
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.program import Program
 from torchberry.engine.runners.cuda import matrices
@@ -38,11 +39,12 @@ class CudaRunner:
         device: torch.device,
         dtype: torch.dtype,
         rank: Rank = ALONE,
+        loras: Loras | None = None,
         fp8: bool = False,
         recorder: Recorder | None = None,
     ) -> None:
         self._recorder, self._leads = recorder, rank.leads
-        self.ops = CudaOps(program, checkpoint, device, dtype, rank, fp8)
+        self.ops = CudaOps(program, checkpoint, device, dtype, rank, fp8, loras or {})
         self._residual = self.ops.buffers[program.logits.input.buffer]
         self.info = RunnerInfo(
             description=f"Triton kernels{' under CUDA graphs' if recorder else ''} on {device}",

@@ -1,0 +1,83 @@
+"""Finds PEFT adapters and their base models, and puts adapters into a model's folder."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from torchberry.api import adapters
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.model_files import CHAT_TEMPLATE, Tensors
+from torchberry.cli.models.archives import NAME
+from torchberry.cli.models.sources import Files, Source, check, fetch
+from torchberry.cli.terminal import CommandError, blaming
+
+FOLDER = "adapters"
+
+
+def named_adapters(flags: list[str]) -> dict[str, str]:
+    named = {}
+    for flag in flags:
+        name, _, given = (part.strip() for part in flag.partition("="))
+        if not (NAME.fullmatch(name) and given):
+            raise CommandError(f"--adapter takes NAME=PATH, such as sql=./my-adapter, not {flag!r}.")
+        if name in named:
+            raise CommandError(f"Two adapters would be served under the name {name}.")
+        named[name] = given
+    return named
+
+
+def fetch_model(
+    source: Source, settings: EngineSettings, device: str | None, always: bool = False
+) -> Files:
+    """As `fetch`, with the check. For an adapter, they are the files of its base model."""
+    folders = {name: _fetch_adapter(given) for name, given in settings.adapters.items()}
+    if source.name in folders:
+        raise ModelLoadError(f"it and an adapter would both be served under the name {source.name}")
+
+    def check_all(folder: Path, tensors: Tensors) -> None:
+        found = structs.replace(settings, adapters={n: str(own) for n, own in folders.items()})
+        check(source.name, found, device, folder, tensors)
+
+    files = fetch(source, check_all, always)
+    if files.weights:
+        return files
+    config, folders[source.name] = adapters.read_config(files.folder), files.folder
+    advice = "Serve its base model with --adapter NAME=PATH"
+    if not (base := config.base_model_name_or_path):
+        raise ModelLoadError(f"its {adapters.CONFIG} names no base model. {advice}")
+    try:
+        based = fetch(Source(base, config.revision), check_all, always)
+    except ModelLoadError as problem:
+        raise ModelLoadError(f"its base model is {base}, and {problem}. {advice}") from None
+    if adapters.CONFIG in based.small:
+        raise ModelLoadError(f"its base model, {base}, is an adapter too. {adapters.MERGE}")
+    return replace(based, version=files.version, adapter=files.folder)
+
+
+def add_adapters(folder: Path, given: dict[str, str], with_templates: bool) -> None:
+    """In place of any of those names."""
+    for name, each in given.items():
+        shutil.rmtree(own := folder / FOLDER / name, ignore_errors=True)
+        own.mkdir(parents=True)
+        copy_adapter(_fetch_adapter(each), own, with_templates)
+
+
+def copy_adapter(source: Path, folder: Path, with_template: bool = True) -> None:
+    """It was trained on its own chat template, if it has one."""
+    for name in (adapters.CONFIG, adapters.WEIGHTS):
+        shutil.copyfile(source / name, folder / name)
+    file, config = source / CHAT_TEMPLATE, source / "tokenizer_config.json"
+    stated = json.loads(config.read_bytes()).get("chat_template") if config.exists() else None
+    template = file.read_text("utf-8") if file.exists() else stated
+    if with_template and isinstance(template, str):
+        (folder / CHAT_TEMPLATE).write_text(template, "utf-8")
+
+
+def _fetch_adapter(given: str) -> Path:
+    with blaming(given):
+        adapters.read_config(folder := fetch(Source(given)).folder)
+    return folder

@@ -1,0 +1,91 @@
+"""LoRA adapters, as what they add to a program's matrices."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from torchberry.api import adapters, model_files
+from torchberry.api.errors import ModelLoadError
+from torchberry.engine.network.checkpoint import TEXT_MODEL
+from torchberry.engine.network.program import Program
+from torchberry.engine.network.recording import LinearOp
+from torchberry.engine.network.weights import Block, Linear
+
+TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+
+
+class Lora(NamedTuple):
+    """A product with `x` gains `x @ down.T @ up.T`, before its scale. Both are float32."""
+
+    down: torch.Tensor
+    up: torch.Tensor
+
+
+Loras = dict[Linear, list[Lora | None]]
+"""For each matrix that any adapter changes, an entry for each adapter."""
+
+
+class Adapter:
+    """Making one checks it against the program, from its file's header alone."""
+
+    def __init__(self, folder: Path, program: Program) -> None:
+        self._config, self._file = adapters.read_config(folder), folder / adapters.WEIGHTS
+        if not self._file.exists():
+            raise ModelLoadError(f"it has no {adapters.WEIGHTS}, and only safetensors are loaded")
+        tensors = model_files.stored_tensors([self._file])
+        linears = (op.weight for op in program.ops if isinstance(op, LinearOp))
+        blocks = {block.name: block for each in linears for block in each.weights if _is_plain(block)}
+        self._modules: dict[str, str] = {}
+        """As PEFT names them, by the name of the weight that they adapt."""
+        for name in tensors:
+            module = (found := TENSOR.fullmatch(name)) and found[1]
+            if not module or (weight := f"{TEXT_MODEL.sub('', module)}.weight") not in blocks:
+                raise ModelLoadError(
+                    f"it has {name}, which is no low-rank pair for a projection of this model's"
+                    f" attention or plain MLP. {adapters.MERGE}"
+                )
+            outputs, inputs = blocks[weight].stored_shape
+            down, up = (tensors.get(each) for each in _names(module))
+            rank = down.shape[0] if down else 0
+            if not (down and up and (down.shape, up.shape) == ((rank, inputs), (outputs, rank))):
+                raise ModelLoadError(f"its {module} does not fit. It is for another base model")
+            self._modules[weight] = module
+        if not tensors:
+            raise ModelLoadError(f"its {adapters.WEIGHTS} is empty")
+
+    def lora(self, linear: Linear) -> Lora | None:
+        """The pairs of all its blocks, side by side."""
+        names = [*dict.fromkeys(n.name for n in linear.weights if n.name in self._modules)]
+        downs, ups = [], []
+        for name in names:
+            with safe_open(self._file, "pt") as file:
+                down, up = (file.get_tensor(each).float() for each in _names(self._modules[name]))
+            up *= self._config.scale(self._modules[name], len(down))
+            downs.append(down[:, linear.weights[0].axes[1].part])
+            parts = (
+                up[block.axes[0].part]
+                if block.name == name
+                else up.new_zeros((len(block.axes[-2].own), len(down)))
+                for block in linear.weights
+            )
+            ups.append(torch.cat([*parts]))
+        return Lora(torch.cat(downs), torch.cat(ups, 1)) if names else None
+
+
+def loras_of(program: Program, folders: Sequence[Path]) -> Loras:
+    each = [Adapter(folder, program) for folder in folders]
+    linears = [op.weight for op in program.ops if isinstance(op, LinearOp)]
+    found = {linear: [adapter.lora(linear) for adapter in each] for linear in linears}
+    return {linear: loras for linear, loras in found.items() if any(loras)}
+
+
+def _names(module: str) -> list[str]:
+    return [f"base_model.model.{module}.lora_{half}.weight" for half in "AB"]
+
+
+def _is_plain(block: Block) -> bool:
+    return len(block.axes) == 2 and not block.transposed
