@@ -6,7 +6,6 @@ import json
 import re
 import resource
 import secrets
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -112,7 +111,7 @@ LOADS = {
     ),
     "A 1 MB token count with its tokens": _asking(1, _count(TOKENS), awaits=True),
     "64 such subscriptions, never read": Load(64, lambda caller: caller.never_read(UNREAD_COUNT)),
-    "2,000 silent connections": Load(2000, Caller.say_nothing),
+    "2,000 silent connections": Load(2000, Caller.say_nothing, awaits_an_answer=True),
 }
 
 
@@ -137,10 +136,12 @@ async def _run(
     async with httpx.AsyncClient(
         headers=headers, limits=limits, timeout=None, trust_env=False
     ) as http:
-        caller, deadline = Caller(url, http), time.monotonic() + seconds
+        caller = Caller(url, http)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(repeat()) for _ in range(load.at_once)]
-            while time.monotonic() < deadline or (load.awaits_an_answer and not caller.outcomes):
+            await asyncio.sleep(0)  # starting thousands takes a while
+            await asyncio.sleep(seconds)
+            while load.awaits_an_answer and not caller.outcomes:
                 await asyncio.sleep(PAUSE_SECONDS)
             for task in tasks:
                 task.cancel()
