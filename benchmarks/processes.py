@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -48,3 +49,16 @@ def start_server(*command: str, **options: Any) -> Iterator[ServerProcess]:
             yield ServerProcess(process.pid, ready.split()[1])
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def start_store(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
+    """An empty Valkey or Redis, and its address."""
+    program, socket = shutil.which("valkey-server") or "redis-server", folder / "store.sock"
+    command = [program, "--port", "0", "--unixsocket", str(socket), "--save", ""]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stdout or [] if "ready to accept" in line.lower())
+            yield f"unix://{socket}", psutil.Process(process.pid)
+        finally:
+            process.kill()

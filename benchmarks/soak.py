@@ -1,63 +1,57 @@
-"""Sends 10,000 mixed requests to a tiny random model, and then far more at once than fit.
+"""Sends 100,000 mixed requests to a tiny random model, and then far more at once than fit.
 
-It fails if a request hangs or has the wrong outcome, the engine does not end empty, or a process
-grows by more than a tenth after the warm-up.
-
-The gateway keeps each keyed result for five minutes, so its size depends on the rate of requests.
-They therefore come in bursts at a fixed pace, and the warm-up lasts those five minutes.
+Two gateways share a store. Each minute the worker, the JVM, the second gateway or the store is
+killed. It fails if a request hangs or has the wrong outcome, a process ends unasked, anything is
+left behind, or a process grows by more than a tenth over the second half of its life. By then the
+gateway's keyed results, which it keeps for five minutes, have reached their steady number.
 """
 
 import argparse
 import asyncio
 import contextlib
 import json
-import subprocess
+import random
 import sys
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import psutil
+import redis
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import ClientConnection
 
-from benchmarks.processes import start_server
-from benchmarks.soak_clients import KEY, MixedClients
-from torchberry.cli.ports import free_ports
-from torchberry.gateway.resumable import RETENTION_SECONDS
+from benchmarks.soak_clients import MixedClients
+from benchmarks.tiny_fleet import QUEUED, RUNNING, TinyFleet
+from torchberry.api.exchange import GATEWAY_SILENCE_SECONDS
 
-RUNNING, QUEUED = 32, 32
-CLIENTS = 24
-BURST, BURST_SECONDS = 200, 5
-WARM_UP = BURST * round(RETENTION_SECONDS / BURST_SECONDS)
+CLIENTS = 40
+SAMPLE_REQUESTS = 500
+MIN_SAMPLES = 10
+"""A shorter life shows nothing of a leak."""
 HANG_SECONDS = 60
 MAX_GROWTH = 0.1
 SOCKET_OPERATIONS = 100
-TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 FLOOD_TOKENS = 2000
 """So that the first cannot finish, and make room, while the others are still arriving."""
-SAVE_MODEL = """import sys
-from tests.rigs.models import save_tiny_model
-save_tiny_model(sys.argv[1], max_position_embeddings=2048)"""
+Sizes = dict[tuple[str, int], list[int]]
+"""Resident bytes over each process's life, by its role and id."""
 
 
-async def send(clients: MixedClients, count: int) -> Counter[str]:
+async def send(
+    clients: MixedClients, fleet: TinyFleet, count: int, seconds: float
+) -> tuple[Counter[str], Sizes]:
     outcomes: Counter[str] = Counter()
-    due = time.monotonic()
-    for sent in range(0, count, BURST):
-        outcomes += await send_burst(clients, min(BURST, count - sent))
-        due += BURST_SECONDS
-        await asyncio.sleep(due - time.monotonic())
-    return outcomes
-
-
-async def send_burst(clients: MixedClients, count: int) -> Counter[str]:
-    outcomes: Counter[str] = Counter()
-    numbers = iter(range(count))
+    sizes: Sizes = {}
+    numbers, deadline = iter(range(count)), time.monotonic() + seconds
 
     async def client() -> None:
-        for _ in numbers:
+        for number in numbers:
+            if time.monotonic() > deadline:
+                return
+            if not number % SAMPLE_REQUESTS:
+                for role, process in fleet.processes().items():
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        sizes.setdefault((role, process.pid), []).append(process.memory_info().rss)
             kind, request = clients.pick()
             try:
                 await asyncio.wait_for(request(), HANG_SECONDS)
@@ -67,7 +61,22 @@ async def send_burst(clients: MixedClients, count: int) -> Counter[str]:
             outcomes[kind] += 1
 
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
-    return outcomes
+    return outcomes, sizes
+
+
+async def keep_killing(
+    clients: MixedClients, fleet: TinyFleet, seconds: float, over: asyncio.Event
+) -> Counter[str]:
+    """In a random order, in which each has its turn."""
+    rng, kills = random.Random(0), Counter[str]()
+    while True:
+        for role in rng.sample(["worker", "JVM", "second gateway", "store"], 4):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(over.wait(), seconds)
+                return kills
+            kills[role] += 1
+            await asyncio.to_thread(fleet.kill_and_restart, role)
+            clients.other_url = fleet.second.url
 
 
 async def ends_empty(clients: MixedClients) -> bool:
@@ -111,29 +120,37 @@ async def flood(clients: MixedClients, count: int) -> dict[str, list[float]]:
     return times
 
 
-def resident_bytes() -> dict[tuple[str, int], int]:
-    """By role and process id."""
-    [command] = psutil.Process().children()
-    [jvm] = [child for child in command.children() if child.name() == "java"]
-    roles = {"gateway": command, "JVM": jvm, "worker": jvm.children()[0]}
-    return {(role, each.pid): each.memory_info().rss for role, each in roles.items()}
-
-
-async def soak(url: str, grpc_address: str, count: int, warm_up: int) -> bool:
-    async with contextlib.aclosing(MixedClients(url, grpc_address, seed=0)) as clients:
-        warming = await send(clients, warm_up)
-        before, began = resident_bytes(), time.monotonic()
-        outcomes = await send(clients, count)
-        print(f"{count:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
-        after = resident_bytes()
+async def soak(fleet: TinyFleet, count: int, seconds: float, kill_seconds: float) -> bool:
+    async with contextlib.aclosing(MixedClients(fleet.first.url, fleet.grpc, seed=0)) as clients:
+        clients.other_url, over = fleet.second.url, asyncio.Event()
+        files, began = fleet.first.root.num_fds(), time.monotonic()
+        killing = asyncio.create_task(keep_killing(clients, fleet, kill_seconds, over))
+        outcomes, sizes = await send(clients, fleet, count, seconds)
+        print(
+            f"{outcomes.total():,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}"
+        )
+        over.set()
+        kills, lives = await killing, Counter(role for role, _ in sizes)
+        print(f"Killed: {dict(kills)}. {clients.reconnections} keyed streams changed gateways.")
+        kills["worker"] += kills["JVM"]
+        await asyncio.sleep(GATEWAY_SILENCE_SECONDS)  # for the work of a gateway killed just now
+        with redis.Redis.from_url(fleet.store_url) as store:
+            keys = list(store.scan_iter(count=1000))
+            lasting = [key for key in keys if store.ttl(key) == -1 or b":running:" in key]
         passed = {
-            "None hung or was wrong": not {"hung", "wrong"} & {*warming, *outcomes},
+            f"All {count:,} were sent in time": outcomes.total() == count,
+            "None hung or was wrong": not {"hung", "wrong"} & {*outcomes},
             "The engine ended empty": await ends_empty(clients),
-            "No process was replaced": before.keys() == after.keys(),
+            "No process ended unasked": all(lives[role] <= kills[role] + 1 for role in lives),
+            f"The store's {len(keys):,} keys all expire, and hold no place": not lasting,
+            "No connection was left open": fleet.first.root.num_fds() <= files + 2 * CLIENTS,
         }
-        for (role, _), old, new in zip(before, before.values(), after.values(), strict=True):
-            growth = f"{role}: {old >> 20} to {new >> 20} MiB, {new / old - 1:+.1%}"
-            passed[growth] = new <= old * (1 + MAX_GROWTH)
+        for (role, _), life in sizes.items():
+            # The JVM ends if its fixed heap fills, and the others hold five minutes of keys.
+            if role in ("gateway", "worker") and len(life) >= MIN_SAMPLES:
+                old, new, span = life[len(life) // 2], life[-1], len(life) // 2 * SAMPLE_REQUESTS
+                growth = f"{old >> 20} to {new >> 20} MiB, {new / old - 1:+.1%}"
+                passed[f"{role}, over {span:,} requests: {growth}"] = new <= old * (1 + MAX_GROWTH)
 
         times = await flood(clients, RUNNING + 10 * QUEUED)
         for outcome, each in times.items():
@@ -151,21 +168,15 @@ async def soak(url: str, grpc_address: str, count: int, warm_up: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--warm-up", type=int, default=WARM_UP)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temp:
-        model, template, [port] = Path(temp, "tiny"), Path(temp, "chat.jinja"), free_ports(1)
-        subprocess.run([sys.executable, "-c", SAVE_MODEL, model], check=True, capture_output=True)
-        template.write_text(TEMPLATE)
-        # The cache takes memory as it fills, so it is small enough for the warm-up to fill it.
-        flags = f"--max-running {RUNNING} --max-queued {QUEUED} --kv-tokens 16384 --threads 1"
-        flags += f" --port 0 --grpc-port {port} --api-key {KEY}"
-        paths = str(model), "--state-dir", f"{temp}/state", "--chat-template", str(template)
-        command = sys.executable, "-m", "torchberry", "serve", *paths, *flags.split()
-        with start_server(*command) as server:
-            job = soak(server.url, f"127.0.0.1:{port}", arguments.requests, arguments.warm_up)
-            sys.exit(not asyncio.run(job))
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--minutes", type=float, default=30, help="It sends for this long at most.")
+    parser.add_argument("--kill-seconds", type=float, default=60)
+    given = parser.parse_args()
+    with TinyFleet() as fleet:
+        fleet.start_second()
+        sys.exit(
+            not asyncio.run(soak(fleet, given.requests, given.minutes * 60, given.kill_seconds))
+        )
 
 
 if __name__ == "__main__":

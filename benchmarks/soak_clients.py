@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 import httpx
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
 from websockets.typing import Subprotocol
 
 from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest
@@ -30,6 +31,9 @@ def operation(kind: str, field: str, input: Json, selection: str) -> Json:
 
 class MixedClients:
     def __init__(self, url: str, grpc_address: str, seed: int) -> None:
+        self.other_url = url
+        """Of a gateway that shares the store, and may die."""
+        self.reconnections = 0
         self._url, self._random = url, random.Random(seed)
         self._headers = {"authorization": f"Bearer {KEY}"}
         base = url.removesuffix("/graphql")
@@ -46,7 +50,15 @@ class MixedClients:
     def pick(self) -> tuple[str, Callable[[], Awaitable[None]]]:
         """A tenth are cancelled, and a tenth invalid."""
         kinds = {
-            "answered": [self.query, self.chat, self.socket, self.events, self.rpc, self.count],
+            "answered": [
+                self.query,
+                self.chat,
+                self.socket,
+                self.events,
+                self.rpc,
+                self.count,
+                self.keyed,
+            ],
             "cancelled": [self.left_socket, self.left_events, self.left_rpc, self.cancelled_key],
             "invalid": [self.bad_input, self.bad_json, self.bad_key],
         }
@@ -74,13 +86,26 @@ class MixedClients:
         assert response.json()["choices"][0]["finish_reason"], response.text
 
     async def socket(self) -> None:
-        input = self._input()
-        async with self.open_socket() as socket:
+        await self._read(self._input(), [], self._url)
+
+    async def keyed(self) -> None:
+        """It begins at the other gateway, and goes on at this one if that fails."""
+        input, shown = self._input() | {"key": str(uuid.uuid4())}, list[int]()
+        try:
+            await self._read(input, shown, self.other_url)
+        except (OSError, WebSocketException):
+            self.reconnections += 1
+            await self._read(input, whole := [], self._url)
+            assert whole[: len(shown)] == shown
+
+    async def _read(self, input: Json, ids: list[int], url: str) -> None:
+        async with self.open_socket(url) as socket:
             await self.subscribe(socket, "1", input)
-            tokens = 0
             while (message := json.loads(await socket.recv()))["type"] != "complete":
-                tokens += len(message["payload"]["data"]["completion"]["tokens"])
-        assert tokens == input["maxTokens"]
+                assert "errors" not in message["payload"], message
+                tokens = message["payload"]["data"]["completion"]["tokens"]
+                ids += [token["tokenId"] for token in tokens]
+        assert len(ids) == input["maxTokens"]
 
     async def events(self) -> None:
         body = {"prompt": self._prompt(), "max_tokens": 12, "stream": True}
@@ -142,8 +167,11 @@ class MixedClients:
         assert (await self.http.get("/v1/models", headers=wrong)).status_code == 401
 
     @contextlib.asynccontextmanager
-    async def open_socket(self) -> AsyncIterator[ClientConnection]:
-        url, protocols = self._url.replace("http", "ws", 1), [Subprotocol("graphql-transport-ws")]
+    async def open_socket(self, url: str | None = None) -> AsyncIterator[ClientConnection]:
+        url, protocols = (
+            (url or self._url).replace("http", "ws", 1),
+            [Subprotocol("graphql-transport-ws")],
+        )
         async with connect(url, subprotocols=protocols, proxy=None, max_queue=None) as socket:
             await socket.send(json.dumps({"type": "connection_init", "payload": self._headers}))
             await socket.recv()

@@ -1,10 +1,12 @@
 """How many subscriptions one gateway carries: the real server, with a stand-in for the engine.
 
 Each has a connection and a key of its own, and all begin at once. A token's delay runs from when it
-was due in the engine until the client has it.
+was due in the engine until the client has it. With `--store`, keys and limits go through Valkey
+or Redis.
 """
 
 import asyncio
+import contextlib
 import gc
 import json
 import os
@@ -29,7 +31,7 @@ from websockets.asyncio.client import connect
 from websockets.typing import Subprotocol
 
 from benchmarks.ours import SUBSCRIPTION
-from benchmarks.processes import start_server
+from benchmarks.processes import start_server, start_store
 from benchmarks.subscriptions_engine import TOKENS_PER_SECOND
 from torchberry.api.archive import EngineSettings
 from torchberry.cli.models.packaging import config_for
@@ -40,18 +42,20 @@ Arrivals = list[tuple[float, str | bytes]]
 Reader = Callable[[str, str, asyncio.Barrier], Awaitable[Arrivals]]
 
 
-def main(counts: str = "300,3000", seconds: int = 10) -> None:
+def main(counts: str = "300,3000", seconds: int = 10, store: bool = False) -> None:
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     gc.disable()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         command = [sys.executable, "-m", "torchberry", "serve", str(_archive(Path(folder)))]
         command += ["--port", "0", "--state-dir", f"{folder}/state"]
+        if store:
+            url, _ = stack.enter_context(start_store(Path(folder)))
+            command += ["--redis-url", url, "--tokens-per-minute", str(10**9)]
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
         with start_server(*command, env=environment) as server:
-            (gateway,) = psutil.Process().children()
             numbers = [int(count) for count in counts.split(",")]
-            uvloop.run(_measure(server.url, gateway, numbers, seconds * TOKENS_PER_SECOND))
+            uvloop.run(_measure(server.url, server.root, numbers, seconds * TOKENS_PER_SECOND))
 
 
 def _archive(folder: Path) -> Path:
