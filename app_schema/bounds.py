@@ -25,6 +25,8 @@ from torchberry.app_schema.mistakes import Mistake
 FLOAT_BOUND = 1e15
 """For a Float that has none: JSON has numbers that no Float holds."""
 RANGES = {"Int": (GRAPHQL_MIN_INT, GRAPHQL_MAX_INT), "Float": (-FLOAT_BOUND, FLOAT_BOUND)}
+ARGUMENT_ITEMS = 1000
+"""For a list that a client sends, and that has no bound."""
 PAIRS = (("minLength", "length"), ("minItems", "items"), ("min", "max"))
 
 
@@ -98,7 +100,8 @@ def checked_argument(path: str, value: Any, type_: Any, bounds: Bounds) -> Any:
     if value is None:
         return None
     if isinstance(type_, GraphQLList):
-        _check(path, len(value), bounds.min_items, bounds.items, " items")
+        most = ARGUMENT_ITEMS if bounds.items is None else bounds.items
+        _check(path, len(value), bounds.min_items, most, " items")
         return [checked_argument(path, each, type_.of_type, bounds) for each in value]
     if isinstance(type_, GraphQLInputObjectType):
         # Of all input objects only a Turn takes a length, which is its content's.

@@ -20,11 +20,13 @@ from graphql import (
     SchemaExtensionNode,
     Source,
     TypeDefinitionNode,
+    TypeExtensionNode,
     build_ast_schema,
     build_schema,
     get_directive_values,
     get_named_type,
     parse,
+    specified_scalar_types,
     validate_schema,
 )
 from graphql.validation.validate import validate_sdl
@@ -165,12 +167,12 @@ def _check_definition(node: Any, added: tuple[Any, ...]) -> None:
         for root in node.operation_types or ():
             if (root.operation.value, root.type.name.value) != ("query", "Query"):
                 raise Mistake.at(root.type, "The only root is `type Query`. Put the fields there.")
-    if isinstance(node, TypeDefinitionNode):
+    if isinstance(node, TypeDefinitionNode | TypeExtensionNode):
         if (name := node.name.value) in ("Mutation", "Subscription"):
             message = f"The server writes {name} itself. Move these fields to Query."
             raise Mistake.at(node, message)
-        if name.startswith("_"):
-            raise Mistake.at(node, "Types that begin with _ are the server's. Rename this one.")
+        if name.startswith("_") or name in specified_scalar_types:
+            raise Mistake.at(node, "GraphQL keeps this name for itself. Rename the type.")
         if any(each.name.value == name for each in added if isinstance(each, TypeDefinitionNode)):
             raise name_taken(node)
 

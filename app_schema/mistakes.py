@@ -25,7 +25,7 @@ WAYS_OUT = {
     "must be Input Type": "Define an argument's type with `input`, not `type`.",
     "must be Output Type": "Define an answer's type with `type`, not `input`.",
     "Interface field": "Give the type each field just as its interface has it.",
-    "invalid value": "Give it a value of that type. Only a text stands in quotes.",
+    "invalid (default )?value": "Give it a value of that type. Only a text stands in quotes.",
 }
 
 
@@ -53,4 +53,5 @@ class Mistake(Exception):
         error = min(errors, key=offset)
         ways = (way for sign, way in WAYS_OUT.items() if re.search(sign, error.message))
         way = next(ways, "Change it, or delete it.") if "Did you" not in error.message else ""
-        return cls(source, offset(error), f"{error.message} {way}".strip())
+        stop = "" if error.message.endswith((".", "?")) else "."
+        return cls(source, offset(error), f"{error.message}{stop} {way}".strip())

@@ -46,7 +46,9 @@ class Template:
         self._node = node
         try:
             tree = _JINJA.parse(node.value)
-            self.names = meta.find_undeclared_variables(tree)
+            # Jinja leaves out the names of its globals, which an argument may have too: `range`.
+            shadowing = {each.name for each in tree.find_all(nodes.Name) if each.name in known}
+            self.names = meta.find_undeclared_variables(tree) | shadowing
             self._template = _JINJA.from_string(node.value)
         except jinja2.TemplateSyntaxError as problem:
             line = "".join(node.value.split("\n")[problem.lineno - 1 : problem.lineno])

@@ -42,7 +42,7 @@ class AppFile:
             try:
                 if await self._reload(gateway):
                     console.print(f"Serving the new {self._path}")
-            except (Mistake, OSError) as problem:
+            except Exception as problem:  # whatever is wrong with an edit, the server goes on
                 console.print(f"{problem}\nThe last good schema is still served.", style="yellow")
 
     async def _reload(self, gateway: Gateway) -> bool:

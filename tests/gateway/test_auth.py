@@ -61,6 +61,7 @@ BAD_TOKENS = {
     "a subject with half a character": token("\ud800"),
     "a number for a subject": token(7),
     "another service's": token(aud="shop"),
+    "a scope that is no text": token(scope={"torchberry:app": True}),
 }
 
 
@@ -143,3 +144,22 @@ async def test_a_token_from_a_clock_that_is_ahead_or_with_a_numbered_id_is_taken
 async def test_a_wrong_claim_is_named(bad, claim):
     with pytest.raises(RequestError, match=f'"{claim}"'):
         await Authenticator(Credentials(jwt_secret=SECRET)).identify(f"Bearer {bad}")
+
+
+@pytest.mark.parametrize(
+    ("claims", "without_an_app", "with_an_app"),
+    [
+        ({}, "APP READ MODELS", "APP"),
+        ({"scope": "openid torchberry:apps"}, "APP READ MODELS", "APP"),
+        ({"scope": "torchberry:app"}, "APP", "APP"),
+        ({"scope": "openid  torchberry:read"}, "READ", "READ"),
+        ({"scope": "torchberry:app,torchberry:read"}, "APP READ", "APP READ"),
+        ({"scp": ["torchberry:read"]}, "READ", "READ"),
+        ({"scope": ["torchberry:models"]}, "APP READ MODELS METRICS", "APP READ MODELS METRICS"),
+    ],
+)
+async def test_a_tokens_scope_says_what_it_may_use(claims, without_an_app, with_an_app):
+    for serves_app, right in ((False, without_an_app), (True, with_an_app)):
+        authenticator = Authenticator(Credentials(jwt_secret=SECRET, serves_app=serves_app))
+        identity = await authenticator.identify(f"Bearer {token(**claims)}")
+        assert [each.name for each in identity.access] == right.split()

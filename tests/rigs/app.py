@@ -6,7 +6,8 @@ import contextlib
 from msgspec.structs import replace
 
 from tests.rigs.engine import Rig
-from tests.rigs.scripted import ScriptedGateway
+from tests.rigs.scripted import ScriptedGateway, write
+from torchberry.api.errors import Failure
 from torchberry.app_schema.schema import App
 from torchberry.gateway.auth import Identity
 from torchberry.graphql_server.execution import Operation, prepare
@@ -22,6 +23,25 @@ async def results(app, gateway, query, caller="", claims=None, **variables):
     context = Context(gateway, identity, app_schema=lambda: app.executable)
     run = await prepare(Operation(query, variables), context)
     return [result async for result in run.results()]
+
+
+class Answering(ScriptedGateway):
+    """It writes `deltas` at once, and ends as `ending` says."""
+
+    def __init__(self, *deltas, ending=None):
+        super().__init__()
+        self.requests, self._deltas, self._ending = [], deltas or ["{}"], ending
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request, caller):
+        self.requests.append(request)
+        async with super().generate(request, caller) as generation:
+            write(generation, *self._deltas, end=not self._ending)
+            if isinstance(self._ending, Failure):
+                generation.apply(self._ending)
+            elif self._ending:
+                generation.stop(self._ending)
+            yield generation
 
 
 class EngineGateway(ScriptedGateway):
