@@ -19,12 +19,15 @@ WAYS_OUT = {
     "Unknown directive": "Use only @generate, @limit, @app, @deprecated and @oneOf.",
     "Unknown argument": "docs/app.md lists the directive's arguments.",
     "may not be used on": "@generate goes on a field of Query, and @limit on a field or argument.",
-    "only be (one|defined once|used once)|already exists": "Rename or delete one of the two.",
+    "only (one|be defined|be used)|already exists": "Rename or delete one of the two.",
     "root type must be provided": "Add a `type Query` with a field that has @generate.",
     "must define one or more": "Add one, or delete the type.",
     "must be Input Type": "Define an argument's type with `input`, not `type`.",
     "must be Output Type": "Define an answer's type with `type`, not `input`.",
     "Interface field": "Give the type each field just as its interface has it.",
+    "must implement": "Add it after `implements`.",
+    "Cannot extend": "Define it, without `extend`.",
+    "was not provided": "Add it.",
     "invalid (default )?value": "Give it a value of that type. Only a text stands in quotes.",
 }
 

@@ -86,7 +86,7 @@ class Selector:
         texts, properties = ["__typename"], {"__typename": {"const": type_.name}}
         for name, field in self.rng.sample([*type_.fields.items()], len(type_.fields)):
             is_leaf = graphql.is_leaf_type(graphql.get_named_type(field.type))
-            if self.rng.random() < 0.4 + 0.1 * depth or (depth > 1 and not is_leaf):
+            if self.rng.random() < 0.45 + 0.15 * bool(depth) or (depth > 1 and not is_leaf):
                 continue
             key = self.rng.choice([name] * 9 + [f"a{next(self.names)}_{name}"])
             text, schema = self.field(field, name, depth + 1)
@@ -147,7 +147,7 @@ def model(tiny_folder, tmp_path_factory):
         "tokenizer_config": {"chat_template": PLAIN},
         "config": {"max_position_embeddings": 8192},
     }
-    return load(variant(tiny_folder, tmp_path_factory.mktemp("chatty"), **changes), 32768)
+    return load(variant(tiny_folder, tmp_path_factory.mktemp("chatty"), **changes), 32768, threads=1)
 
 
 @pytest.mark.parametrize("number", range(SELECTIONS))

@@ -141,7 +141,7 @@ def test_a_reader_reads_and_cancels_what_its_backend_started_and_does_nothing_el
     assert site.called_with(token("bob", scope="torchberry:read")).ask(READ, key=key) is None
     for query in (
         "{ models { name } }",
-        '{ ...F } fragment F on Query { generation: tokenCount(input: {prompts: "a"}) { __typename } }',
+        "{ ...F } fragment F on Query { generation: detokenize(tokenIds: [1]) }",
         'mutation { completion(input: {prompt: "a"}) { status } }',
     ):
         assert code_of(reader.ask, query) == "FORBIDDEN"
