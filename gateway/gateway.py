@@ -72,9 +72,9 @@ class Gateway:
         self._accounts = SharedAccounts(store, MemoryAccounts()) if store else None
         self._quotas = Quotas(self._limits, self._accounts)
         self._soft_prompts = SharedSoftPrompts(store) if store else SoftPrompts()
-        self._metrics = Metrics()
+        self._metrics = Metrics(store)
         self._request_log = RequestLog(self._metrics)
-        self._closing = False
+        self._closing = self._closed = False
         self.shares = Shares()
         self.resumable = (
             SharedGenerations(self.generate, store)
@@ -112,7 +112,7 @@ class Gateway:
         async with contextlib.AsyncExitStack() as stack:
             kind = "chat" if isinstance(request, Chat) else "completion"
             record = stack.enter_context(self._request_log.record(kind, caller))
-            link = await self._admit(record, request)
+            link = await self._admit(record, request, bool(journal and journal.generation))
             request = self._quotas.bounded(await self._completed(request, link))
             generation = (journal.open if journal else Generation)(link.name, request)
             stack.enter_context(self.shares.holding(caller)).pin(generation)
@@ -120,6 +120,7 @@ class Gateway:
             await stack.enter_async_context(quotas.generating(request, generation, facts))
             item = stack.enter_context(self._running(record, link, request, generation))
             record.generation, record.counted = generation, generation.usage
+            record.carried_tokens = record.counted.completion_tokens
             item.ever_taken = generation.accepted  # one that is carried on is never turned away
 
             def time_out() -> None:
@@ -187,17 +188,20 @@ class Gateway:
 
     async def hand_over(self) -> None:
         """Before `close`, it leaves keyed generations to the gateways that share its store."""
-        self._closing = True
+        self._closing = self._closed = True
         await self.resumable.hand_over()
 
     def close(self) -> None:
-        self._closing = True
+        self._closing = self._closed = True
         self._router.close(SHUTTING_DOWN)
 
-    async def _admit(self, record: RequestRecord, request: Request) -> Link:
-        request.check()
+    async def _admit(
+        self, record: RequestRecord, request: Request, has_begun: bool = False
+    ) -> Link:
+        if not has_begun:  # else it has been checked, and completed since
+            request.check()
         link = record.link = await self._router.choose(request)
-        if self._closing:
+        if self._closed or (self._closing and not has_begun):
             raise RequestError(SHUTTING_DOWN)
         return link
 

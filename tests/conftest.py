@@ -6,6 +6,7 @@ from hypothesis import settings
 import tests.rigs.interpreter  # noqa: F401
 from tests.rigs.models import GPT2, SMOL, T5, save_tiny_model
 from tests.rigs.server import serve
+from tests.rigs.store import StoreServer
 
 SERVED = ("tests/cli", "tests/compat", "tests/graphql_server", "tests/app_schema/test_served")
 
@@ -15,10 +16,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process runs all that starts servers, in order, and another runs the rest."""
+    """One process runs all that starts servers, in order, and then helps with the other files."""
     for item in items:
         is_served = item.nodeid.startswith(SERVED)
-        group = "servers" if is_served or "server" in item.fixturenames else "rest"
+        group = "servers" if is_served or "server" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -39,6 +40,12 @@ def tiny_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny"
     save_tiny_model(folder)
     return folder
+
+
+@pytest.fixture
+def store(tmp_path):
+    with StoreServer(tmp_path) as running:
+        yield running
 
 
 @pytest.fixture
