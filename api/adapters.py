@@ -46,7 +46,9 @@ def read_config(folder: Path) -> AdapterConfig:
             is_known = name in HARMLESS or name in AdapterConfig.__struct_fields__
             if value not in PLAIN[name] if name in PLAIN else value and not is_known:
                 option = f"{name}={msgspec.json.encode(value).decode()}"
-                raise ModelLoadError(f"its {CONFIG} has {option}, which is not implemented. {MERGE}")
+                raise ModelLoadError(
+                    f"its {CONFIG} has {option}, which is not implemented. {MERGE}"
+                )
         return msgspec.convert(stated, AdapterConfig)
     except FileNotFoundError:
         raise ModelLoadError(f"it has no {CONFIG}, so it is not a PEFT adapter") from None

@@ -78,6 +78,8 @@ class ModelFacts(msgspec.Struct, frozen=True):
     """What it recommends."""
     tool_format: str | None = None
     """The name of its chat format. None with no chat template."""
+    adapters: dict[str, "ModelFacts"] = {}
+    """Its own, each by the name under which it is asked for."""
     has_spare_cores: bool = False
     """Calls take no time from its steps, so they may come as often as tokens do."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from safetensors import SafetensorError, safe_open
 
+from torchberry.api import adapters
 from torchberry.api.errors import ModelLoadError
 
 CONFIG = "config.json"
@@ -17,15 +18,15 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 OLDER_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 """Without a tokenizer.json, transformers converts one of these."""
+CHAT_TEMPLATE = "chat_template.jinja"
 TEMPLATES = "additional_chat_templates"
 SMALL_FILES = (
     *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, TOKENIZER, *OLDER_TOKENIZERS, "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", f"{TEMPLATES}/*.jinja"),
+    *(CHAT_TEMPLATE, f"{TEMPLATES}/*.jinja", adapters.CONFIG, adapters.WEIGHTS),
 )
 ORIGINAL = "Serve the model that it was made from"
 GGUF = f"it is in llama.cpp's GGUF format, and only safetensors are loaded. {ORIGINAL}"
-MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and serve that alone"
 
 
 class StoredTensor(msgspec.Struct, frozen=True, array_like=True):
@@ -49,8 +50,13 @@ def small_files(names: Collection[str]) -> list[str]:
     def matching(*patterns: str) -> list[str]:
         return sorted(name for name in names if any(fnmatchcase(name, each) for each in patterns))
 
-    if matching("adapter_config.json", "adapter_model.*"):
-        raise ModelLoadError(f"it holds a PEFT adapter, and adapters are not supported. {MERGE}")
+    if matching(adapters.CONFIG, "adapter_model.*"):
+        if missing := {adapters.CONFIG, adapters.WEIGHTS}.difference(names):
+            raise ModelLoadError(f"it holds a PEFT adapter, but no {min(missing)}")
+        if is_adapter_alone(names):
+            return matching(
+                adapters.CONFIG, adapters.WEIGHTS, CHAT_TEMPLATE, "tokenizer_config.json"
+            )
     if not matching(WEIGHTS, WEIGHTS_INDEX):
         if matching("*.gguf"):
             raise ModelLoadError(GGUF)
@@ -72,6 +78,10 @@ def small_files(names: Collection[str]) -> list[str]:
     return matching(*SMALL_FILES)
 
 
+def is_adapter_alone(names: Collection[str]) -> bool:
+    return adapters.CONFIG in names and WEIGHTS not in names and WEIGHTS_INDEX not in names
+
+
 def quantized(how: str) -> ModelLoadError:
     return ModelLoadError(
         f"its weights are quantized ({how}), in a way that is not loaded. {ORIGINAL} with"
@@ -81,6 +91,8 @@ def quantized(how: str) -> ModelLoadError:
 
 def weight_names(folder: Path, names: Collection[str]) -> list[str]:
     """Of the files, only the index need be in the folder."""
+    if is_adapter_alone(names):
+        return []
     if WEIGHTS in names:
         return [WEIGHTS]
     try:

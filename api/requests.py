@@ -39,6 +39,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
 class _Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     model: str | None = None
     """A name, optionally followed by `@version`. None is the default model."""
+    adapter: str = ""
+    """The gateway sets it, where `model` names one of a model's adapters."""
     caller: str = ""
     """The gateway sets it. Callers take turns in the queue, and share no cached prefix."""
 

@@ -82,6 +82,15 @@ Draft = Annotated[
     str | None,
     flag("draft", "A smaller model to speculate with, for the first.", metavar="MODEL", **MODELS),
 ]
+Adapters = Annotated[
+    list[str] | None,
+    flag(
+        "adapter",
+        "A PEFT LoRA of the first model, served as the model NAME. Repeatable.",
+        metavar="NAME=PATH",
+        **MODELS,
+    ),
+]
 NoSpeculation = Annotated[bool, flag("no-speculation", "Draft no tokens.", **MODELS)]
 WeightDtype = Annotated[
     Literal["auto", Dtype], flag("dtype", "What the weights are kept in.", **MODELS)
@@ -119,10 +128,13 @@ ToolFormatName = Annotated[
 
 def _engine_settings(flags: dict[str, Any]) -> EngineSettings:
     """Each of its fields has a flag of that name."""
+    from torchberry.cli.models.adapters import named_adapters
+
     own = {name: flags[name] for name in EngineSettings.__struct_fields__ if name in flags}
     own["draft"] = (flags["draft"] or "").strip() or None
     if own["draft"] and flags["no_speculation"]:
         raise CommandError("--draft and --no-speculation contradict each other. Give one.")
+    own["adapters"] = named_adapters(flags["adapter"] or [])
     own["dtype"] = None if flags["dtype"] == "auto" else flags["dtype"]
     return EngineSettings(**own, speculation=not flags["no_speculation"])
 
@@ -264,6 +276,7 @@ def serve(
     context_length: ContextLength = None,
     kernel: Kernel = None,
     draft: Draft = None,
+    adapter: Adapters = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
     replace_chat_template: ReplaceChatTemplate = False,
@@ -346,6 +359,7 @@ def archive(
     context_length: ContextLength = None,
     kernel: Kernel = None,
     draft: Draft = None,
+    adapter: Adapters = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
     replace_chat_template: ReplaceChatTemplate = False,

@@ -114,7 +114,8 @@ class Gateway:
             record = stack.enter_context(self._request_log.record(kind, caller))
             link = await self._admit(record, request, bool(journal and journal.generation))
             request = self._quotas.bounded(await self._completed(request, link))
-            generation = (journal.open if journal else Generation)(link.name, request)
+            name = self._router.name_of(request.model, link)
+            generation = (journal.open if journal else Generation)(name, request)
             stack.enter_context(self.shares.holding(caller)).pin(generation)
             quotas, facts = self._quotas_for(generation, journal), link.exchange_client.facts
             await stack.enter_async_context(quotas.generating(request, generation, facts))
@@ -238,7 +239,7 @@ class Gateway:
     async def _completed(self, request: Generate, link: Link) -> Generate:
         """With all that any worker needs to run it, or to carry it on."""
         seeds = request.controls.seed or [secrets.randbelow(SEEDS)]
-        model = f"{link.name}@{link.version}"
+        model = f"{self._router.name_of(request.model, link)}@{link.version}"
         request = replace(request, model=model, controls=replace(request.controls, seed=seeds))
         if not isinstance(request, Completion):
             return request

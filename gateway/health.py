@@ -20,6 +20,8 @@ class ServedModel:
     is_default: bool
     facts: ModelFacts | None
     load: Load
+    base_model: str | None = None
+    """Of an adapter, whose load is counted there."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,13 @@ class HealthChecker:
             models.append(
                 ServedModel(name, version, bool(own & answering), is_default, facts, load)
             )
-        return models
+        served = {model.name for model in models}
+        return models + [
+            ServedModel(name, base.version, base.ready, False, facts, Load(), base.name)
+            for base in models
+            for name, facts in (base.facts.adapters if base.facts else {}).items()
+            if name not in served
+        ]
 
     async def _go_round(self) -> HealthReport:
         await asyncio.sleep(max(0, self._began + GAP_SECONDS - time.monotonic()))

@@ -37,7 +37,7 @@ class Prefixes(Generic[T]):
 def marks_of(request: Request, model: str) -> list[int]:
     """Each stands for the caller, the model, and the prompt up to the end of a block or message."""
     blocks = itertools.islice(_blocks(request), BLOCKS)
-    first = hash((request.caller, model))
+    first = hash((request.caller, model, request.adapter))
     return list(itertools.accumulate(blocks, lambda a, b: hash((a, b)), initial=first))[1:]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -41,9 +41,13 @@ class Router:
         return self._default_model
 
     def links_of(self, model: str | None) -> list[Link]:
-        name, _, version = (model or self.default_model or "").strip().partition("@")
-        found = (catalog.find(self._aliases.get(name, name), version) for catalog in self.catalogs)
-        return [link for link in found if link]
+        name, version = self._parts_of(model)
+        return self._find(self._aliases.get(name, name), version) or self._adapted(name, version)
+
+    def name_of(self, model: str | None, link: Link) -> str:
+        """Of a model that the link was chosen for: the link's own, or one of its adapters'."""
+        name, _ = self._parts_of(model)
+        return link.name if self._aliases.get(name) == link.name else name
 
     async def refresh(self, every_version: bool = False, patient: bool = False) -> None:
         if stale := [catalog for catalog in self.catalogs if not catalog.look(every_version)]:
@@ -56,7 +60,7 @@ class Router:
             return links[0]
         by_backend = {link.backend: link for link in _usable(links) or links}
         chosen = min(by_backend.values(), key=lambda link: link.busyness)
-        marks = marks_of(request, chosen.name)
+        marks = marks_of(request, self.name_of(request.model, chosen))
         if holder := self._prefixes.holder(marks, by_backend):
             bearable = chosen.busyness * BUSIER_FACTOR + BUSIER_MARGIN
             chosen = by_backend[holder] if by_backend[holder].busyness <= bearable else chosen
@@ -67,7 +71,8 @@ class Router:
     def running(self, link: Link, request: Request, listener: Listener) -> Iterator[InFlight]:
         # The name has done its job, and may hold anything. Cancelling awaits nothing, because a
         # task whose client has left may not get to await again.
-        item = link.add(replace(request, model=None), listener)
+        adapter = name if (name := self.name_of(request.model, link)) != link.name else ""
+        item = link.add(replace(request, model=None, adapter=adapter), listener)
         self._homes[item] = link
         try:
             yield item
@@ -81,14 +86,34 @@ class Router:
         for link in {*self.links, *self._homes.values()}:
             link.close(failure)
 
+    def _parts_of(self, model: str | None) -> tuple[str, str]:
+        name, _, version = (model or self.default_model or "").strip().partition("@")
+        return name, version
+
+    def _find(self, name: str, version: str) -> list[Link]:
+        return [link for catalog in self.catalogs if (link := catalog.find(name, version))]
+
+    def _adapted(self, name: str, version: str) -> list[Link]:
+        """Of the first model whose workers have that adapter."""
+        for base in dict.fromkeys(link.name for link in self.links):
+            if links := [link for link in self._find(base, version) if name in _adapters_of(link)]:
+                return links
+        return []
+
     async def _look_harder(self, model: str | None) -> list[Link]:
         for patient in (False, True):
             await self.refresh(every_version=True, patient=patient)
+            if not self.links_of(model):  # only a worker knows its adapters
+                unknown = (link for link in self.links if not link.exchange_client.facts)
+                await asyncio.gather(*(link.probe() for link in unknown))
             if links := self.links_of(model):
                 return links
         if all(catalog.problem for catalog in self.catalogs):
             raise error(ErrorCode.UNAVAILABLE, "TorchServe is not answering.")
-        served = ", ".join(dict.fromkeys(f"{link.name}@{link.version}" for link in self.links))
+        names = (
+            f"{n}@{link.version}" for link in self.links for n in (link.name, *_adapters_of(link))
+        )
+        served = ", ".join(dict.fromkeys(names))
         message = f"That model is not served. These are: {served or 'none'}."
         raise error(ErrorCode.MODEL_NOT_FOUND, message, "model")
 
@@ -106,6 +131,10 @@ class Router:
         self._homes[item] = min(willing, key=lambda other: other.busyness)
         self._homes[item].adopt(item)
         return True
+
+
+def _adapters_of(link: Link) -> Collection[str]:
+    return facts.adapters if (facts := link.exchange_client.facts) else ()
 
 
 def _usable(links: list[Link]) -> list[Link]:

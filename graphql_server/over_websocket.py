@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from torchberry.api.errors import ErrorCode, RequestError, error
-from torchberry.gateway.asgi import FRAGMENT, SIGNED_IN
 from torchberry.gateway import traces
+from torchberry.gateway.asgi import FRAGMENT, SIGNED_IN
 from torchberry.graphql_server.errors import format_problem
 from torchberry.graphql_server.execution import Operation, decode_json, prepare, read_operation
 from torchberry.graphql_server.operations import Context

@@ -164,6 +164,7 @@ class ModelType:
     version: str = field("What may follow the name, after `@`.")
     ready: bool = field("A worker of it answers.")
     is_default: bool = field("It serves requests that name no model.")
+    base_model: str | None = field("For an adapter, the model that it adapts.")
 
     @strawberry.field(description="Prompt and output together. Null until a worker has answered.")
     @staticmethod

@@ -13,6 +13,7 @@ from torchberry.api.errors import ModelLoadError
 from torchberry.api.model_files import CHAT_TEMPLATE, Tensors
 from torchberry.cli.models.archives import NAME
 from torchberry.cli.models.sources import Files, Source, check, fetch
+from torchberry.cli.models.templates import Template
 from torchberry.cli.terminal import CommandError, blaming
 
 FOLDER = "adapters"
@@ -23,7 +24,9 @@ def named_adapters(flags: list[str]) -> dict[str, str]:
     for flag in flags:
         name, _, given = (part.strip() for part in flag.partition("="))
         if not (NAME.fullmatch(name) and given):
-            raise CommandError(f"--adapter takes NAME=PATH, such as sql=./my-adapter, not {flag!r}.")
+            raise CommandError(
+                f"--adapter takes NAME=PATH, such as sql=./my-adapter, not {flag!r}."
+            )
         if name in named:
             raise CommandError(f"Two adapters would be served under the name {name}.")
         named[name] = given
@@ -58,12 +61,13 @@ def fetch_model(
     return replace(based, version=files.version, adapter=files.folder)
 
 
-def add_adapters(folder: Path, given: dict[str, str], with_templates: bool) -> None:
-    """In place of any of those names."""
+def add_adapters(folder: Path, given: dict[str, str], template: Template | None) -> dict[str, str]:
+    """In place of any of those names. Returns where they are, within the folder."""
     for name, each in given.items():
         shutil.rmtree(own := folder / FOLDER / name, ignore_errors=True)
         own.mkdir(parents=True)
-        copy_adapter(_fetch_adapter(each), own, with_templates)
+        copy_adapter(_fetch_adapter(each), own, not (template and template.replaces))
+    return {name: f"{FOLDER}/{name}" for name in given}
 
 
 def copy_adapter(source: Path, folder: Path, with_template: bool = True) -> None:
@@ -78,6 +82,8 @@ def copy_adapter(source: Path, folder: Path, with_template: bool = True) -> None
 
 
 def _fetch_adapter(given: str) -> Path:
+    def check_config(folder: Path, _: Tensors) -> None:
+        adapters.read_config(folder)
+
     with blaming(given):
-        adapters.read_config(folder := fetch(Source(given)).folder)
-    return folder
+        return fetch(Source(given), check_config, always=True).folder

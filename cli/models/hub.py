@@ -13,11 +13,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from tqdm import tqdm
 
-from torchberry.api import model_files
+from torchberry.api import adapters, model_files
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.model_files import StoredTensor, Tensors
 
 LISTING_SECONDS, CACHED_LISTING_SECONDS = 30, 3
+CONFIGS = model_files.CONFIG, adapters.CONFIG
 FAILURES = httpx2.HTTPError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled
 
 
@@ -27,12 +28,13 @@ class Snapshot:
     def __init__(self, repository: str, revision: str | None) -> None:
         self._repository, self._revision = repository, revision
         with self._explaining():
-            cached = hub.try_to_load_from_cache(repository, model_files.CONFIG, revision=revision)
+            found = (hub.try_to_load_from_cache(repository, n, revision=revision) for n in CONFIGS)
+            cached = next((path for path in found if isinstance(path, str)), None)
             try:
                 seconds = CACHED_LISTING_SECONDS if cached else LISTING_SECONDS
                 listing = hub.model_info(repository, revision=revision, timeout=seconds)
             except FAILURES:
-                if not isinstance(cached, str) or not _has_weights(Path(cached).parent):
+                if not cached or not _has_weights(Path(cached).parent):
                     raise
                 self.folder, self._listed = Path(cached).parent, False
                 self.commit, self.names = self.folder.name, model_files.names_in(self.folder)
@@ -41,7 +43,11 @@ class Snapshot:
         self.names = {each.rfilename for each in listing.siblings or []}
         for name in model_files.small_files(self.names):
             self._download(name, self.commit)
-        self.folder = self._download(model_files.CONFIG, self.commit).parent
+        self.folder = self._download(self._config, self.commit).parent
+
+    @property
+    def _config(self) -> str:
+        return CONFIGS[model_files.is_adapter_alone(self.names)]
 
     def tensors(self, files: list[str]) -> Tensors:
         """From the first bytes of each file."""
@@ -63,7 +69,7 @@ class Snapshot:
     def keep(self) -> None:
         """Points the cache's branch at this commit, now that it is whole."""
         if self._listed:
-            self._download(model_files.CONFIG, self._revision)
+            self._download(self._config, self._revision)
 
     def _download(
         self, name: str, revision: str | None, report: Callable[[float], None] = lambda _: None
@@ -116,7 +122,7 @@ def repository_of(given: str) -> str:
 
 def _has_weights(folder: Path) -> bool:
     with contextlib.suppress(ModelLoadError, OSError):
-        return bool(model_files.weight_files(folder))
+        return bool(model_files.weight_files(folder)) or (folder / adapters.WEIGHTS).exists()
     return False
 
 

@@ -13,6 +13,7 @@ import yaml
 
 from torchberry.api import archive
 from torchberry.api.errors import ModelLoadError
+from torchberry.cli.models.adapters import add_adapters, copy_adapter, fetch_model
 from torchberry.cli.models.archives import VERSION
 from torchberry.cli.models.gpus import placement
 from torchberry.cli.models.sources import Files, Source, check, fetch
@@ -77,7 +78,7 @@ def write_mar(
     if target.exists() and not replace:
         raise CommandError(f"{target} exists. Choose another --out, or replace it with --force.")
     with blaming(source.given, "archive"):
-        files = fetch(source, partial(check, name, settings, None), always=True)
+        files = fetch_model(source, settings, None, always=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         # Hidden, as TorchServe would take any other folder of a model store for a model.
         hidden = tempfile.TemporaryDirectory(prefix=".torchberry-", dir=target.parent)
@@ -100,6 +101,10 @@ def _gather(
     for name in files.small:
         (work / "files" / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(files.folder / name, work / "files" / name)
+    if files.adapter:
+        copy_adapter(files.adapter, work / "files")
+    adapters = add_adapters(work / "files", settings.adapters, template)
+    settings = msgspec.structs.replace(settings, adapters=adapters)
     if template:
         give_template(work / "files", template)
     (work / "torchberry_handler.py").write_text(HANDLER)

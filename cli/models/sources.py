@@ -58,6 +58,8 @@ class Files:
     small: list[str]
     weights: list[str]
     version: str
+    adapter: Path | None = None
+    """The folder of the adapter whose base model these files are."""
 
 
 Check = Callable[[Path, Tensors], None]
@@ -94,7 +96,7 @@ def fetch(source: Source, check: Check | None = None, always: bool = False) -> F
     missing = [name for name in weights if not (folder / name).exists()]
     if check and snapshot and missing:
         check(folder, snapshot.tensors(weights))
-    elif check and always:
+    elif check and always and weights:
         check(folder, model_files.stored_tensors([folder / name for name in weights]))
     if snapshot:
         for name in missing:

@@ -10,10 +10,9 @@ import jinja2
 from jinja2.nodes import TemplateData
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from torchberry.api.model_files import TEMPLATES
+from torchberry.api.model_files import CHAT_TEMPLATE, TEMPLATES
 from torchberry.cli.terminal import CommandError
 
-FILE = "chat_template.jinja"
 WRAPPINGS = {
     r'\{\s*".*|\[\s*\{\s*".*|"chat_template"\s*:.*': "is JSON",
     r"""(["']).*\1,?""": "is a string in quotes, as JSON or Python writes one",
@@ -64,5 +63,5 @@ def give_template(folder: Path, template: Template) -> None:
     has_own = config.exists() and json.loads(config.read_bytes()).get("chat_template")
     if template.replaces:
         shutil.rmtree(folder / TEMPLATES, ignore_errors=True)
-    if template.replaces or not (has_own or (folder / FILE).exists()):
-        (folder / FILE).write_text(template.source, "utf-8")
+    if template.replaces or not (has_own or (folder / CHAT_TEMPLATE).exists()):
+        (folder / CHAT_TEMPLATE).write_text(template.source, "utf-8")

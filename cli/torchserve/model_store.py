@@ -5,7 +5,6 @@ import logging
 import shutil
 import tempfile
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,10 +13,11 @@ from msgspec.structs import replace
 
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
+from torchberry.cli.models.adapters import add_adapters, fetch_model
 from torchberry.cli.models.archives import Archive, read_archive
 from torchberry.cli.models.gpus import usable_gpus, worker_count
 from torchberry.cli.models.packaging import WORKER_SETTINGS, add_draft, config_for, write_folder
-from torchberry.cli.models.sources import FIRST_VERSION, Source, check, fetch
+from torchberry.cli.models.sources import FIRST_VERSION, Source, fetch
 from torchberry.cli.models.templates import Template, give_template
 from torchberry.cli.terminal import CommandError, blaming, step
 from torchberry.cli.torchserve.snapshots import Registered, Registry, read_registry, restorable
@@ -51,10 +51,12 @@ def stock(
     before = read_registry(state)
     is_alone = len(sources) == 1 and all(each.mar_name in earlier for each in before.values())
     packer = _Packer(store, engine, template, 1.0 if is_alone and usable_gpus() else None)
-    marks = {}
-    for name, source in _by_name(sources).items():
+    marks, by_name = {}, _by_name(sources)
+    if clash := by_name.keys() & engine.adapters.keys():
+        raise CommandError(f"A model and an adapter would both be served as {clash.pop()}.")
+    for name, source in by_name.items():
         marks[name] = source, *packer.pack(source, name)
-        packer.engine = replace(engine, draft=None)  # which is for the default model
+        packer.engine = replace(engine, draft=None, adapters={})  # which are for the default model
     for name in earlier.keys() - marks.keys():
         packer.remove(name)
     shutil.rmtree(packer.staging, ignore_errors=True)
@@ -136,7 +138,7 @@ class _Packer:
 
     def _package(self, source: Source) -> tuple[Path, _Mark, str]:
         device = "cuda:0" if usable_gpus() else "cpu"
-        files = fetch(source, partial(check, source.name, self.engine, device))
+        files = fetch_model(source, self.engine, device)
         with step(f"Packaging {source.name}"):
             engine = self._with_share(self.engine)
             folder = write_folder(source.name, files, engine, self._template, self._work())
@@ -156,6 +158,8 @@ class _Packer:
         if self._template:
             give_template(folder, self._template)
         add_draft(folder, self.engine.draft)
+        added = add_adapters(folder, self.engine.adapters, self._template)
+        engine = replace(engine, adapters=archive.settings.adapters | added)
         config = archive.config | config_for(engine)
         (folder / archive.config_file).write_text(yaml.safe_dump(config))
         return folder, _Mark(archive.version, worker_count(engine))

@@ -55,16 +55,7 @@ class _Job:
 
 class Engine:
     def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
-        self.facts = ModelFacts(
-            context_length=model.context_length,
-            supports_chat=model.chat_template is not None,
-            runner=model.runner.info.description,
-            summary=model.summary,
-            eos_tokens=[model.tokenizer.decode([id]) for id in model.defaults.chat_eos_tokens],
-            sampling=model.defaults.sampling,
-            tool_format=model.chat_template.format.name if model.chat_template else None,
-            has_spare_cores=usable_cores() >= _busy_cores(model, settings) + SPARE_CORES,
-        )
+        self.facts = _facts_of(model, settings)
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""
         self._model = model
@@ -129,11 +120,12 @@ class Engine:
         if job.cancelled:
             return
         try:
+            model = self._model.adapted(request.adapter)
             if isinstance(request, Generate):
-                job.task = prepare(self._model, request, delivered, job)
+                job.task = prepare(model, request, delivered, job)
                 self._inbox.put(partial(self._start, job))
                 return
-            for event in look_up(self._model, request):
+            for event in look_up(model, request):
                 job.emit(event)
             job.emit(Ended())
         except Exception as problem:
@@ -161,6 +153,20 @@ class Engine:
         # It rises slowly, since one step may have read a prompt or lost its core.
         self._step_seconds = min(time.perf_counter() - began, 1.2 * self._step_seconds)
         self.news.set()
+
+
+def _facts_of(model: LoadedModel, settings: EngineSettings) -> ModelFacts:
+    return ModelFacts(
+        context_length=model.context_length,
+        supports_chat=model.chat_template is not None,
+        runner=model.runner.info.description,
+        summary=model.summary,
+        eos_tokens=[model.tokenizer.decode([id]) for id in model.defaults.chat_eos_tokens],
+        sampling=model.defaults.sampling,
+        tool_format=model.chat_template.format.name if model.chat_template else None,
+        adapters={name: _facts_of(each, settings) for name, each in model.adapters.items()},
+        has_spare_cores=usable_cores() >= _busy_cores(model, settings) + SPARE_CORES,
+    )
 
 
 def _has_room(jobs: set[_Job], most: int, caller: str) -> bool:

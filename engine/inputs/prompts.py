@@ -41,6 +41,7 @@ def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
         positions=_positions(model, request, len(ids)) if isinstance(request, Completion) else [],
         source_length=len(ids) * model.has_encoder,
         caller=request.caller,
+        adapter=model.adapter,
         public_length=_public_length(model, request, ids) if isinstance(request, Chat) else 0,
     )
     if (decoder_start := model.defaults.decoder_start_token) is None:

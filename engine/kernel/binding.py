@@ -137,7 +137,8 @@ class CProgram(Structure):
 
 class CStepInput(Structure):
     _fields_ = _fields(c_int32, "rows span_count wanted_count replaced_count") + _fields(
-        c_void_p, "tokens positions spans pages window_pages states wanted replaced embeddings adapters"
+        c_void_p,
+        "tokens positions spans pages window_pages states wanted replaced embeddings adapters",
     )
 
 

@@ -1,20 +1,24 @@
 """Loads a model folder: its tokenizer, its runner, and a KV cache that fits the memory."""
 
+import copy
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
 from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ErrorCode, error
+from torchberry.api.model_files import CHAT_TEMPLATE
 from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
 from torchberry.engine.devices.graphs import graph_recorder
 from torchberry.engine.grammars.compiler import Compiler
 from torchberry.engine.loading.defaults import GenerationDefaults, read_defaults
 from torchberry.engine.loading.draft import load_draft
 from torchberry.engine.loading.gpu_check import Level
-from torchberry.engine.loading.plan import ServingPath, plan_loading
+from torchberry.engine.loading.plan import LoadPlan, ServingPath, plan_loading
 from torchberry.engine.loading.pool_size import fitting_capacity, warm_up
 from torchberry.engine.loading.runner import load_runner
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -47,6 +51,15 @@ class LoadedModel:
     speculates: bool
     draft: Runner | None = None
     """A smaller model, with a cache of its own."""
+    adapter: int = 0
+    """Which of the runner's it goes through, counted from 1."""
+    adapters: dict[str, "LoadedModel"] = field(default_factory=dict)
+    """The same model, as each of the others makes it."""
+
+    def adapted(self, name: str) -> "LoadedModel":
+        if name and name not in self.adapters:
+            raise error(ErrorCode.MODEL_NOT_FOUND, "That adapter is no longer served.", "model")
+        return self.adapters.get(name, self)
 
     @property
     def has_encoder(self) -> bool:
@@ -79,9 +92,8 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     # Main memory is taken page by page, and a GPU's all at once.
     idle_bytes = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2)
 
-    template = ChatTemplate(pretrained, settings.tool_format) if pretrained.chat_template else None
-    end_of_turn = template.end_of_turn if template else None
-    return LoadedModel(
+    template, defaults = _chat_of(plan, pretrained, vocabulary)
+    model = LoadedModel(
         tokenizer=tokenizer,
         chat_template=template,
         grammars=Compiler(tokenizer, vocabulary),
@@ -90,13 +102,36 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         vocabulary=vocabulary,
         summary=plan.summary
         + (f", and a draft of {draft.info.weight_bytes / 1e6:.3g} MB" if draft else ""),
-        defaults=read_defaults(folder, config, pretrained.eos_token_id, end_of_turn, vocabulary),
+        defaults=defaults,
         context_length=min(positions, capacity.pages // parts * PAGE_SIZE),
         capacity=capacity,
         idle_bytes=sys.maxsize if device.type == "cuda" else idle_bytes,
         speculates=settings.speculation and info.verifies_drafts,
         draft=draft,
     )
+    return _with_adapters(model, plan, pretrained)
+
+
+def _chat_of(
+    plan: LoadPlan, pretrained: Any, vocabulary: int
+) -> tuple[ChatTemplate | None, GenerationDefaults]:
+    checkpoint, format = plan.checkpoint, plan.settings.tool_format
+    template = ChatTemplate(pretrained, format) if pretrained.chat_template else None
+    ends = pretrained.eos_token_id, template.end_of_turn if template else None
+    return template, read_defaults(checkpoint.folder, checkpoint.config, *ends, vocabulary)
+
+
+def _with_adapters(base: LoadedModel, plan: LoadPlan, pretrained: Any) -> LoadedModel:
+    models = {}
+    for number, (name, folder) in enumerate(plan.adapters.items(), 1):
+        model = replace(base, adapter=number, summary=f"a LoRA adapter of {base.summary}")
+        if name and (folder / CHAT_TEMPLATE).exists():
+            own = copy.copy(pretrained)
+            own.chat_template = (folder / CHAT_TEMPLATE).read_text("utf-8")
+            template, defaults = _chat_of(plan, own, base.vocabulary)
+            model = replace(model, chat_template=template, defaults=defaults)
+        models[name] = model
+    return replace(models.pop("", base), adapters=models)
 
 
 def _sampler(runner: Runner, level: Level, vocabulary: int, tokenizer: Tokenizer) -> Sampler:

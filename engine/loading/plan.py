@@ -3,13 +3,12 @@
 import enum
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from msgspec import structs
 
-from pathlib import Path
 from torchberry.api import adapters
-from torchberry.engine.network.adapters import Adapter
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.model_files import ORIGINAL
@@ -17,6 +16,7 @@ from torchberry.engine.devices.memory import spare_memory
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.kernel import binding
 from torchberry.engine.models import program_of
+from torchberry.engine.network.adapters import Adapter
 from torchberry.engine.network.checkpoint import Checkpoint, dtype_name
 from torchberry.engine.network.ops import Unsupported
 from torchberry.engine.network.program import Program

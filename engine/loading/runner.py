@@ -82,9 +82,22 @@ def _load(plan: LoadPlan, kernel: str | None, threads: int, level: Level) -> Run
         workspace, quantize = binding.Workspace(kernel, threads), plan.settings.quantize
         packed = int4_matrices(plan.program, checkpoint, workspace) if quantize == "int4" else {}
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernel's cores
-        return CpuRunner(plan.program, checkpoint, workspace, quantize, dtype, packed, loras_of(plan.program, adapters))
+        return CpuRunner(
+            plan.program,
+            checkpoint,
+            workspace,
+            quantize,
+            dtype,
+            packed,
+            loras_of(plan.program, adapters),
+        )
     recipe = Recipe(
-        checkpoint, dtype, plan.path is ServingPath.TRITON, plan.in_fp8, level is Level.GRAPHS, adapters
+        checkpoint,
+        dtype,
+        plan.path is ServingPath.TRITON,
+        plan.in_fp8,
+        level is Level.GRAPHS,
+        adapters,
     )
     if (ranks := plan.settings.tensor_parallel) > 1:
         return Leader(Group(recipe, plan.devices, max(1, threads // ranks)))

@@ -38,7 +38,9 @@ class Adapter:
             raise ModelLoadError(f"it has no {adapters.WEIGHTS}, and only safetensors are loaded")
         tensors = model_files.stored_tensors([self._file])
         linears = (op.weight for op in program.ops if isinstance(op, LinearOp))
-        blocks = {block.name: block for each in linears for block in each.weights if _is_plain(block)}
+        blocks = {
+            block.name: block for each in linears for block in each.weights if _is_plain(block)
+        }
         self._modules: dict[str, str] = {}
         """As PEFT names them, by the name of the weight that they adapt."""
         for name in tensors:

@@ -56,7 +56,7 @@ def test_a_model_gets_a_worker_for_each_gpu_or_group(
 def test_a_lone_model_takes_all_of_a_gpus_spare_memory(
     tmp_path, tiny_folder, monkeypatch, names, asked, share
 ):
-    monkeypatch.setattr(model_store, "check", lambda *_: None)
+    monkeypatch.setattr("torchberry.cli.models.adapters.check", lambda *_: None)
     (tmp_path / "model_store").mkdir()
     sources = sources_of([str(tiny_folder)] * len(names), [], list(names))
     model_store.stock(tmp_path, sources, EngineSettings(kv_share=asked), None)

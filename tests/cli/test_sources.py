@@ -40,7 +40,7 @@ def test_an_unknown_or_gated_model_or_revision(refused, hub, tiny_folder):
 @pytest.mark.parametrize(
     ("removed", "added", "told"),
     [
-        ("none", "adapter_config.json", "PEFT adapter.*merge_and_unload"),
+        ("none", "adapter_config.json", "PEFT adapter, but no adapter_model.safetensors"),
         ("*", "adapter_model.safetensors", "PEFT adapter"),
         ("*", "model.Q4_K_M.gguf", "GGUF.*the model that it was made from"),
         ("tokenizer*", "tekken.json", "only tekken.json"),

@@ -101,9 +101,7 @@ class _SimulatedStore(Store):
         script = script.replace(CLOCK, "local now = tonumber(table.remove(ARGV))\n")
         try:
             reply = cluster.store.client.eval(script, count, *arguments, int(time.time() * 1000))
-        except (
-            redis.ResponseError
-        ) as problem:  # a script's fault must not pass for an outage
+        except redis.ResponseError as problem:  # a script's fault must not pass for an outage
             raise AssertionError(problem) from None
         await asyncio.sleep(cluster.rng.random() * 0.004)
         if cluster.rng.random() < cluster.loss:

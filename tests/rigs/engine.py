@@ -45,7 +45,9 @@ class Rig:
         try:
             request.check()
             outlet = SimpleNamespace(emit=result.apply, full=False)
-            result.in_engine = prepare(self.model, request, result.resume(), outlet)
+            result.in_engine = prepare(
+                self.model.adapted(request.adapter), request, result.resume(), outlet
+            )
             self.batcher.add(result.in_engine)
         except RequestError as problem:
             result.apply(problem.failure)

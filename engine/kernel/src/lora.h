@@ -12,7 +12,8 @@ struct LoraTile {
 // For each of the tile's rows, `count` numbers of `x` from `first` on, times as many lines of weights.
 template <class Number>
 void multiply_strip(const LoraTile& tile, Rows x, int first, int count, const Number* weights, Rows out, int column) {
-  with_rows<LORA_ROWS>(tile.count, [&](auto R) {
+  with_rows<LORA_ROWS>(tile.count, [&](auto rows) {
+    constexpr int R = rows;
     Lanes sums[R][STRIP_LANES] = {};
     const float* inputs[R];
     UNROLL for (int r = 0; r < R; ++r) inputs[r] = x[tile.rows[r]] + first;

@@ -18,7 +18,10 @@ class CudaAdapters:
             pairs = [own or nothing for own in each]
             downs = [functional.pad(down, (0, 0, 0, rank - len(down))) for down, _ in pairs]
             ups = [functional.pad(up, (0, rank - up.shape[1])) for _, up in pairs]
-            self._pairs[linear] = torch.cat(downs).to(device, dtype), torch.cat(ups, 1).to(device, dtype)
+            self._pairs[linear] = (
+                torch.cat(downs).to(device, dtype),
+                torch.cat(ups, 1).to(device, dtype),
+            )
         count = max(map(len, loras.values()), default=0)
         width = max((len(down) for down, _ in self._pairs.values()), default=0)
         self._numbers = torch.arange(1, count + 1, dtype=torch.int32, device=device)

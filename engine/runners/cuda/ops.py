@@ -10,12 +10,12 @@ from torchberry.engine.devices.rank import Rank
 from torchberry.engine.devices.transfers import replace_rows
 from torchberry.engine.network import recording
 from torchberry.engine.network.adapters import Loras
-from torchberry.engine.runners.cuda.adapters import CudaAdapters
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import ExpertsOp, LinearOp, LogitsOp, Op, fused_runs
 from torchberry.engine.network.weights import Linear, Norm, Vector
 from torchberry.engine.runners.cuda import matrices, recurrent, rowwise
+from torchberry.engine.runners.cuda.adapters import CudaAdapters
 from torchberry.engine.runners.cuda.attention import PagedAttention
 from torchberry.engine.runners.cuda.experts import Router
 from torchberry.engine.runners.cuda.gpu import Gpu
