@@ -39,19 +39,15 @@ MODELS = {"rich_help_panel": "The engine"}
 
 Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535)]
-<<<<<<< HEAD
 MaxRunning = Annotated[
     int | None,
     flag(
         "max-running", "Generations in a batch.", min=1, show_default="64; 512 on a GPU", **MODELS
     ),
 ]
-=======
 AppPath = Annotated[
     Path | None, flag("app", "An app's own schema, for /app/graphql.", metavar="FILE")
 ]
-MaxRunning = Annotated[int, flag("max-running", "Generations in a batch.", min=1, **MODELS)]
->>>>>>> store
 MaxQueued = Annotated[int, flag("max-queued", "Generations that may wait.", min=0, **MODELS)]
 KvTokens = Annotated[
     int | None,
