@@ -28,12 +28,6 @@ BROWSER_LIMITS = Limits(tokens_per_minute=300_000, max_generations=8)
 """For the holder of a JWT, who may be any visitor, where the operator has set none."""
 
 
-@dataclass
-class Bill:
-    paid: int = 0
-    """What a generation has taken from its caller's balance, less what it has given back."""
-
-
 class Quotas:
     """A generation pays all that it can cost before it runs, and gets back what it did not use."""
 
@@ -56,14 +50,10 @@ class Quotas:
 
     @contextlib.asynccontextmanager
     async def generating(
-        self,
-        request: Generate,
-        generation: Generation,
-        facts: ModelFacts | None = None,
-        paid: int | None = None,
-    ) -> AsyncIterator[Bill]:
-        """`request` is `bounded`. One that has `paid` on another gateway is never refused."""
-        caller, id, bill = request.caller, secrets.token_hex(8), Bill(paid or 0)
+        self, request: Generate, generation: Generation, facts: ModelFacts | None = None
+    ) -> AsyncIterator[None]:
+        """`request` is `bounded`."""
+        caller, id, paid = request.caller, secrets.token_hex(8), 0
         limits = self.limits_of(caller)
         per_minute, most = limits.tokens_per_minute, limits.max_generations
         price = (
@@ -71,12 +61,13 @@ class Quotas:
         )
 
         def settle(is_over: bool) -> None:
+            nonlocal paid
             if is_over and most:
                 self._accounts.end(caller, id)
             if price and per_minute:
                 due = _due(price, generation, per_minute, is_over)
-                self._accounts.refund(caller, bill.paid - due, per_minute)
-                bill.paid = due
+                self._accounts.refund(caller, paid - due, per_minute)
+                paid = due
 
         def on_milestone() -> None:
             cost = price.at_most(generation.usage.prompt_tokens) if price else 0
@@ -86,18 +77,18 @@ class Quotas:
                 settle(generation.is_over)
 
         try:
-            if most and not await self._accounts.start(caller, id, most) and paid is None:
+            if most and not await self._accounts.start(caller, id, most):
                 raise limited(f"You are at your limit of {most} generations at once.")
-            if price and per_minute and paid is None:
+            if price and per_minute:
                 held = min(price.highest, per_minute)
                 await self._charge(caller, price.at_most(price.text), per_minute, held)
-                bill.paid = held
+                paid = held
         except BaseException:
             self._accounts.end(caller, id)
             raise
         generation.on_milestone = on_milestone
         try:
-            yield bill
+            yield
         finally:
             generation.on_milestone = lambda: None
             if not generation.is_over:

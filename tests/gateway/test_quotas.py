@@ -30,12 +30,12 @@ class Bank:
         return round(ALLOWED - self.accounts.balance("ann", ALLOWED))
 
     @contextlib.asynccontextmanager
-    async def using(self, caller="ann", prompt="a", paid=None, **controls):
+    async def using(self, caller="ann", prompt="a", **controls):
         request = Completion(prompt=prompt, caller=caller, controls=Controls(seed=[1], **controls))
         request = self.quotas.bounded(request)
         generation = Generation("model", request)
         generation.controls = request.controls
-        async with self.quotas.generating(request, generation, FACTS, paid):
+        async with self.quotas.generating(request, generation, FACTS):
             yield generation
 
     async def refusal_of(self, *arguments, **controls):
@@ -146,14 +146,6 @@ async def test_counted_text_is_charged():
     with pytest.raises(RequestError, match="are left"):
         async with bank.quotas.looking_up(count):
             pass
-
-
-async def test_a_generation_that_paid_elsewhere_is_charged_once():
-    bank = Bank()
-    await bank.accounts.charge("ann", 8001, ALLOWED)
-    async with bank.using(max_tokens=8000, paid=8001) as generation:
-        write(generation, 50)
-    assert bank.spent == 51
 
 
 async def test_a_greedy_caller_gets_its_rate_and_one_minutes_burst_and_never_more():

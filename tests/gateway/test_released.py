@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from tests.gateway.test_router import Machine, until
+from tests.rigs.exchange import Machine, until
 from tests.rigs.scripted import scripted_site, subscribe
 from torchberry.api.requests import Completion
 from torchberry.gateway.gateway import Gateway

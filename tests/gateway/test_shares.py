@@ -5,10 +5,15 @@ import weakref
 
 import pytest
 
+from tests.rigs.exchange import Machine, until
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode, RequestError
-from torchberry.api.requests import Completion
+from torchberry.api.events import Counted, Ended, Token
+from torchberry.api.requests import Completion, CountTokens
+from torchberry.gateway.gateway import Gateway
 from torchberry.gateway.generation import Generation
+from torchberry.gateway.lookup import Lookup
+from torchberry.gateway.quotas import Limits
 from torchberry.gateway.shares import Shares
 
 pytestmark = pytest.mark.anyio
@@ -55,6 +60,29 @@ async def test_a_generation_counts_once_and_until_its_last_holder_leaves():
         await running
         assert (shares.of(ANN).kept_bytes, shares.operations) == (64 * MIB, 1)
     assert shares.of(ANN).kept_bytes == 0
+
+
+async def test_large_token_counts_are_bounded_by_memory_whatever_the_allowance():
+    machine = Machine("a")
+    machine.engines["1"].submit = lambda _request, _delivered, _outlet: lambda: None
+    gateway = Gateway([machine], ["m"], {}, caller_limits=Limits(tokens_per_minute=10**9))
+    request = CountTokens(prompts=["a" * 1_000_000])
+    counts = [asyncio.ensure_future(anext(gateway.count_tokens(request, ANN))) for _ in range(10)]
+    await until(lambda: sum(count.done() for count in counts) >= 4)
+    refused = sum("96 MiB" in str(count.exception()) for count in counts if count.done())
+    for count in counts:
+        count.cancel()
+    await asyncio.wait(counts)
+    assert (refused, gateway.shares.of(ANN).kept_bytes) == (10 - 96 * MIB // 16_000_000, 0)
+
+
+async def test_a_count_holds_each_kind_of_token_once():
+    lookup = Lookup()
+    for _ in range(2):
+        lookup.apply(Counted([Token(id % 3, b"a") for id in range(99)], ends_prompt=False))
+    lookup.apply(Ended())
+    tokens = [token async for event in lookup for token in event.tokens]
+    assert ([token.id for token in tokens], len(set(map(id, tokens)))) == ([0, 1, 2] * 66, 3)
 
 
 def test_bodies_that_are_caught_in_cycles_do_not_pile_up():
