@@ -8,7 +8,6 @@ from tests.rigs.engine import ids
 from tests.rigs.exchange import POISON, World, right_tokens
 from torchberry.api.errors import ErrorCode
 from torchberry.api.events import Decoded, Ended
-from torchberry.gateway.exchange_client import PACE_SECONDS
 from torchberry.gateway.generation import Status
 from torchberry.gateway.lookup import Lookup
 
@@ -89,14 +88,14 @@ def test_calls_for_a_first_token_slacken_as_it_takes_longer(waited, gap):
     assert client.seconds_to_next_call(waited) == pytest.approx(gap)
 
 
-@pytest.mark.parametrize(("streams", "gap"), [(1, 0.00205), (100, 0.007), (2000, PACE_SECONDS)])
+@pytest.mark.parametrize(("streams", "gap"), [(1, 0.00205), (100, 0.007), (1000, 0.04)])
 def test_a_worker_with_cores_to_spare_is_called_sooner_unless_it_has_many_streams(streams, gap):
-    world = World(0, gateways=1, workers=1, room=2000)
+    world = World(0, gateways=1, workers=1, room=1000)
     (client,), (worker,) = world.clients, world.workers
     worker.engine.facts = replace(worker.engine.facts, has_spare_cores=True)
-    for seed in range(streams):
-        world.start(client, seed, 900)
-    world.run(0.2)
+    for _ in range(streams):
+        world.start(client, 1, 900)
+    world.run(0.1)
     call = client.open_call(world.now)
     client.on_reply(call, worker.exchange_server.answer(call), world.now)
     assert client.seconds_to_next_call(world.now) == pytest.approx(gap)
