@@ -7,8 +7,8 @@ import json
 
 import pytest
 
-from tests.rigs.exchange import Machine, until
-from tests.rigs.scripted import scripted_site, subscribe
+from tests.rigs.exchange import Machine
+from tests.rigs.scripted import scripted_site, subscribe, until
 from torchberry.api.requests import Completion
 from torchberry.gateway.gateway import Gateway
 from torchberry.gateway.generation import Generation
@@ -67,7 +67,9 @@ async def test_a_request_and_its_output_are_in_no_cycle(api, ending, monkeypatch
         if ending == "left":
             await until(lambda: machine.jobs)
             asking.cancel()
-        await until(lambda: asking.done() and not gateway.shares.operations, [machine])
+        await until(lambda: machine.engines["1"].step() or asking.done())
+        await until(lambda: not gateway.shares.operations)
         await asyncio.sleep(0.02)
+        machine.engines["1"].taken.clear()
         kept = [type(each).__name__ for each in survivors()]
         assert kept == []

@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 
-from tests.rigs.exchange import Machine, until
+from tests.rigs.exchange import Machine
+from tests.rigs.scripted import until
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode, RequestError
 from torchberry.api.events import Counted, Ended, Token
