@@ -153,7 +153,9 @@ class MixedClients:
         ]
         fault, code = self._random.choice(faults)
         result = await self._post(operation("query", "completion", self._input() | fault, "status"))
-        assert result["errors"][0]["extensions"]["code"] == code, result
+        # While TorchServe is down, no gateway can know that a name is wrong.
+        codes = [code, "UNAVAILABLE"] if "model" in fault else [code]
+        assert result["errors"][0]["extensions"]["code"] in codes, result
 
     async def bad_json(self) -> None:
         path = self._random.choice(["/graphql", "/v1/completions"])

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from torchberry.api import limits
@@ -97,7 +98,8 @@ class ResumableGenerations:
         if key is None:
             return self._start(request, caller)
         check_key(key)
-        fingerprint = blake2b(repr(request).encode(), digest_size=16).digest()
+        # Without its defaults, so that a new release which adds a field still knows the input.
+        fingerprint = blake2b(repr(to_builtins(request)).encode(), digest_size=16).digest()
         entry = self._bound(key, caller)
         if entry is None:
             entry = self._begin(key, caller, fingerprint, _seeded(request, key, caller))

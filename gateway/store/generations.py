@@ -12,6 +12,7 @@ from torchberry.gateway.accounts import MemoryAccounts
 from torchberry.gateway.auth import TOKEN_SUBJECT
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import (
+    ENTRY_BYTES,
     Entry,
     ResumableGenerations,
     check_key,
@@ -56,7 +57,8 @@ class SharedGenerations(ResumableGenerations):
 
     async def cancel(self, key: str, caller: str) -> Generation | None:
         check_key(key)
-        self._records.send(Command(_key_for(key, caller), Action.CANCEL))
+        if self._has_room(caller, ENTRY_BYTES):
+            self._records.send(Command(_key_for(key, caller), Action.CANCEL))
         self._cancel_here(key, caller)
         with contextlib.suppress(RequestError):
             async with self.attach(key, caller) as generation:
