@@ -4,6 +4,8 @@ BODY_BYTES = 4 << 20
 TEXT_CHARACTERS = 1_000_000
 """All the prompts or messages of one request together."""
 PROMPTS = 1024
+ENCODED_TEXTS, ENCODED_CHARACTERS = 2048, 3_000_000
+"""To embed or rerank in one request."""
 MESSAGES = 4096
 STOPS = 64
 STOP_CHARACTERS = 256

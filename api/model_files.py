@@ -15,10 +15,19 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
-OLDER_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+OLDER_TOKENIZERS = (
+    *("vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 """Without a tokenizer.json, transformers converts one of these."""
 TEMPLATES = "additional_chat_templates"
+MODULES, READER_CONFIG = "modules.json", "sentence_bert_config.json"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+MODULE_FOLDERS = "[0-9]_*"
+"""sentence-transformers keeps pooling, and what follows it, in these."""
 SMALL_FILES = (
+    *(MODULES, READER_CONFIG, SENTENCE_CONFIG),
+    *(f"{MODULE_FOLDERS}/{CONFIG}", f"{MODULE_FOLDERS}/{WEIGHTS}"),
     *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, TOKENIZER, *OLDER_TOKENIZERS, "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", f"{TEMPLATES}/*.jinja"),
@@ -39,7 +48,7 @@ Tensors = dict[str, StoredTensor]
 
 
 def names_in(folder: Path) -> set[str]:
-    files = *folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")
+    files = *folder.iterdir(), *folder.glob(f"{TEMPLATES}/*"), *folder.glob(f"{MODULE_FOLDERS}/*")
     return {file.relative_to(folder).as_posix() for file in files if file.is_file()}
 
 

@@ -26,6 +26,12 @@ class ReasoningEffort(enum.Enum):
     HIGH = "high"
 
 
+class ModelKind(enum.Enum):
+    GENERATION = "generation"
+    EMBEDDING = "embedding"
+    RERANKING = "reranking"
+
+
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Role
     content: str | None = None
@@ -145,8 +151,41 @@ class Detokenize(_Request, frozen=True, kw_only=True):
         """Only the model knows which ids exist."""
 
 
+class Embed(_Request, frozen=True, kw_only=True):
+    texts: list[str]
+    truncate: bool = False
+
+    def check(self) -> None:
+        _check_encoded("texts", self.texts)
+
+
+class Rerank(_Request, frozen=True, kw_only=True):
+    query: str
+    documents: list[str]
+    top_n: int | None = None
+    truncate: bool = False
+
+    def check(self) -> None:
+        check_texts("query", [self.query], limits.TEXT_CHARACTERS)
+        _check_encoded("documents", self.documents)
+        check_range("top_n", self.top_n, 1)
+
+
 Generate = Completion | Chat
-Request = Completion | Chat | CountTokens | Detokenize
+Encode = Embed | Rerank
+Request = Completion | Chat | CountTokens | Detokenize | Embed | Rerank
+
+
+def kind_for(request: Request) -> ModelKind | None:
+    """Of the models that can answer it. None if any can."""
+    if isinstance(request, Encode):
+        return ModelKind.EMBEDDING if isinstance(request, Embed) else ModelKind.RERANKING
+    return ModelKind.GENERATION if isinstance(request, Generate) else None
+
+
+def _check_encoded(field: str, texts: list[str]) -> None:
+    check_count(field, texts, 1, limits.ENCODED_TEXTS)
+    check_texts(field, texts, limits.ENCODED_CHARACTERS)
 
 
 def _check_messages(messages: list[Message]) -> None:

@@ -98,7 +98,7 @@ def _gather(
     for part in ("files", "staging", "out"):
         (work / part).mkdir()
     for name in files.small:
-        (work / "files" / name).parent.mkdir(exist_ok=True)
+        (work / "files" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(files.folder / name, work / "files" / name)
     if template:
         give_template(work / "files", template)

@@ -134,6 +134,23 @@ class CStepInput(Structure):
     )
 
 
+class CLayerNorm(Structure):
+    _fields_ = _fields(c_void_p, "weight bias") + _fields(c_float, "epsilon")
+
+
+class CEncoderLayer(Structure):
+    _fields_ = _fields(CMatrix, "qkv out up down") + _fields(
+        CLayerNorm, "attention_norm output_norm"
+    )
+
+
+class CEncoder(Structure):
+    _fields_ = (
+        *(("layers", POINTER(CEncoderLayer)), ("distance_biases", c_void_p)),
+        *_fields(c_int32, "layer_count width heads reach"),
+    )
+
+
 class CProbs(Structure):
     _fields_ = _fields(c_void_p, "scores weights sums") + _fields(c_int32, "count")
 
@@ -154,6 +171,7 @@ def open_library(file: str) -> ctypes.CDLL:
     kernel.step.argtypes = [c_int, c_void_p, POINTER(CProgram), POINTER(CStepInput), c_void_p]
     kernel.multiply.argtypes = [c_int, c_void_p, POINTER(CMatrix), c_void_p, c_int, c_void_p]
     kernel.unpack.argtypes = kernel.multiply.argtypes
+    kernel.encode.argtypes = [c_int, c_void_p, POINTER(CEncoder), c_void_p, c_void_p, c_int]
     kernel.weigh.argtypes = [c_int, POINTER(CProbs), c_float, c_float]
     kernel.keep_ahead.argtypes = [c_int, POINTER(CProbs), c_float, c_int]
     return kernel
@@ -183,6 +201,7 @@ class Workspace:
         self.unpack = functools.partial(kernel.unpack, index, space)
         self.step = functools.partial(kernel.step, index, space)
         self.multiply = functools.partial(kernel.multiply, index, space)
+        self.encode = functools.partial(kernel.encode, index, space)
 
 
 class Passes:

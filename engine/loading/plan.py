@@ -119,7 +119,7 @@ def plan_loading(
             )
         kernels = []
     elif kernels is None:
-        kernels = _kernels_named(settings.kernel)
+        kernels = kernels_named(settings.kernel)
     plan = _plan(
         checkpoint, settings, device, kernels, on_gpu and gpu_kernel(settings) != NO_KERNEL
     )
@@ -226,7 +226,7 @@ def _check_context(checkpoint: Checkpoint, settings: EngineSettings) -> None:
         raise ModelLoadError(f"--context-length {asked} does not fit --kv-tokens {cache}")
 
 
-def _kernels_named(asked: str | None) -> list[str]:
+def kernels_named(asked: str | None) -> list[str]:
     def plain(name: str) -> str:
         """Whatever its case and punctuation. AMX has one kernel, so its BF16 may be left out."""
         return re.sub(r"[^a-z0-9]", "", name.lower()).replace("amxbf16", "amx")

@@ -149,13 +149,15 @@ class Checkpoint:
         return not (self._files.has(stored) and self._files.read(name, stored).any())
 
 
-def open_checkpoint(folder: Path, tensors: Tensors | None = None) -> Checkpoint:
+def open_checkpoint(
+    folder: Path, tensors: Tensors | None = None, generates: bool = True
+) -> Checkpoint:
     """Refuses what no path can serve. Given `tensors`, it needs no weights in the folder."""
     if tensors is None:
         model_files.small_files(model_files.names_in(folder))
         tensors = model_files.stored_tensors(model_files.weight_files(folder))
     stated = _stated_config(folder)
-    config = _read_config(folder, stated)
+    config = _read_config(folder, stated, generates)
     tensors = {name: each for name, each in tensors.items() if not _is_spare(name, config)}
     quantization, tensors = read_quantization(stated, tensors)
     for name, each in tensors.items():
@@ -180,7 +182,7 @@ def _stated_config(folder: Path) -> dict[str, Any]:
         raise ModelLoadError(f"its {CONFIG} is damaged: {problem}") from None
 
 
-def _read_config(folder: Path, stated: dict[str, Any]) -> Any:
+def _read_config(folder: Path, stated: dict[str, Any], generates: bool) -> Any:
     kind, classes = stated.get("model_type"), stated.get("architectures") or []
     # Such a config may borrow the type of the model that its own code was derived from.
     if stated.get("auto_map") and not all(name in dir(transformers) for name in classes):
@@ -191,7 +193,7 @@ def _read_config(folder: Path, stated: dict[str, Any]) -> Any:
             f"its model_type is {kind}, which transformers {version} does not have"
         )
     # transformers would put an untrained head on any encoder or classifier, and write nonsense.
-    if classes and not any(name.endswith(GENERATING) for name in classes):
+    if generates and classes and not any(name.endswith(GENERATING) for name in classes):
         raise ModelLoadError(f"it is a {classes[0]}, which cannot generate text")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # transformers is only given plain weights, and must not look for a quantizer's library.

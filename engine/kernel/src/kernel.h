@@ -162,6 +162,22 @@ struct StepInput {
   const float* embeddings;
 };
 
+struct LayerNorm {
+  const float *weight, *bias;
+  float epsilon;
+};
+
+struct EncoderLayer {
+  Matrix qkv, out, up, down;
+  LayerNorm attention_norm, output_norm;
+};
+
+struct Encoder {
+  const EncoderLayer* layers;
+  const float* distance_biases;  // [head][a key's index less its query's, from -reach to reach], or null
+  int32_t layer_count, width, heads, reach;
+};
+
 struct Probs {
   static constexpr int BLOCK = 256;  // ids whose weights are added up together
   const float* scores;
@@ -205,6 +221,7 @@ struct InstructionSet {
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
   void (*weigh)(const Probs&, float best, float inverse_temperature);
   void (*keep_ahead)(const Probs&, float score, int id);
+  void (*encode)(const Encoder&, float* states, const int32_t* starts, int texts, Workspace&);
 };
 
 extern const InstructionSet PORTABLE, DOTPROD, AVX2, AVX512, AVX512_BF16, ZEN5, AMX;

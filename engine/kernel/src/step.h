@@ -21,6 +21,7 @@
 #include "attention.h"
 #include "recurrent.h"
 #include "probs.h"
+#include "encoder.h"
 
 inline void scale(float* x, int count, float factor) {
   for (int i = 0; i < count; ++i) x[i] *= factor;
@@ -213,4 +214,4 @@ inline void unpack(const Matrix& matrix, const int64_t* rows, int count, float* 
   each_row(space.pool, count, [&](int i) { embed(matrix, rows[i], out + size_t(i) * padded(matrix.inputs, GROUP)); });
 }
 
-constexpr InstructionSet named(const char* name) { return {name, pack, unpack, step, multiply, weigh, keep_ahead}; }
+constexpr InstructionSet named(const char* name) { return {name, pack, unpack, step, multiply, weigh, keep_ahead, encode}; }

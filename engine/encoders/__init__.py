@@ -1,0 +1,1 @@
+"""Models that read a whole text at once, and give a vector or a score for it."""

@@ -1,0 +1,152 @@
+"""Checks and loads an embedding model or a reranker, on the fastest path that proves itself."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from torchberry.api.archive import EngineSettings
+from torchberry.api.errors import ModelLoadError
+from torchberry.api.machine import usable_cores
+from torchberry.api.model_files import ORIGINAL, Tensors
+from torchberry.api.requests import ModelKind
+from torchberry.engine.devices.cuda import use_gpu
+from torchberry.engine.devices.memory import spare_memory
+from torchberry.engine.encoders.layers import KernelLayers, TorchLayers, has_stack, stack_of
+from torchberry.engine.encoders.modules import Modules, read_modules
+from torchberry.engine.encoders.networks import ByLength, EndToEnd, Network, Text
+from torchberry.engine.encoders.tokenizer import EncoderTokenizer
+from torchberry.engine.kernel import binding
+from torchberry.engine.loading.plan import UNSTATED_POSITIONS, kernels_named
+from torchberry.engine.network.checkpoint import Checkpoint, open_checkpoint
+
+TRIAL = (
+    "Hello.",
+    "The quick brown fox jumps over the lazy dog, and then over the 12 others that sleep behind it.",
+    "Wie spät ist es?",
+)
+TOLERANCE = 0.03
+"""Of the error in its tokens' states, for their length. It is a cosine of 0.9995."""
+ROLES = {ModelKind.EMBEDDING: "an embedding model", ModelKind.RERANKING: "a reranker"}
+
+log = logging.getLogger("torchberry")
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    checkpoint: Checkpoint
+    modules: Modules
+
+    @property
+    def summary(self) -> str:
+        return f"{self.checkpoint.summary}, {ROLES[self.modules.kind]}"
+
+
+@dataclass(frozen=True)
+class LoadedEncoder:
+    tokenizer: EncoderTokenizer
+    network: Network
+    modules: Modules
+    device: torch.device
+    description: str
+    """Which path computes it, in words."""
+    summary: str
+
+    @torch.inference_mode()
+    def encode(self, texts: list[Text]) -> torch.Tensor:
+        """float32 [texts, width], in main memory."""
+        return self.modules.finish(self.network(texts))
+
+
+def plan_encoder(folder: Path, kind: ModelKind, tensors: Tensors | None = None) -> EncoderPlan:
+    """It reads none of the transformer's weights."""
+    checkpoint = open_checkpoint(folder, tensors, generates=False)
+    if checkpoint.quantization:
+        raise ModelLoadError(f"it is {ROLES[kind]} with quantized weights. {ORIGINAL}")
+    return EncoderPlan(checkpoint, read_modules(folder, kind, checkpoint.config))
+
+
+@torch.inference_mode()
+def load_encoder(plan: EncoderPlan, settings: EngineSettings, device: torch.device) -> LoadedEncoder:
+    checkpoint, modules, on_gpu = plan.checkpoint, plan.modules, device.type == "cuda"
+    if on_gpu:
+        use_gpu(device)
+    torch.set_num_threads(settings.threads or usable_cores())
+    dtype = getattr(torch, settings.dtype) if on_gpu and settings.dtype else torch.float32
+    spare_memory(device, checkpoint.parameters * dtype.itemsize)
+    module = _load(plan, dtype).to(device)
+    pretrained = transformers.AutoTokenizer.from_pretrained(
+        checkpoint.folder, trust_remote_code=False
+    )
+    limits = modules.max_length or pretrained.model_max_length, settings.context_length
+    longest = min(filter(None, (*limits, _positions(checkpoint, module))))
+    parts = 2 if modules.kind is ModelKind.RERANKING else 1
+    tokenizer = EncoderTokenizer(pretrained, parts, longest, modules.lowercases)
+    if longest < tokenizer.added + parts:
+        raise ModelLoadError(f"--context-length {longest} leaves it no room for a text")
+    takes_types = "token_type_ids" in pretrained.model_input_names
+
+    network: Network = ByLength(module, takes_types)
+    description = f"transformers on {device}, batched by length"
+    trial = [tokenizer.join(*[ids] * parts) for ids in tokenizer.encode_parts(list(TRIAL))]
+    for name, layers in _fast_layers(module, settings, longest):
+        right = ByLength(module.base_model, takes_types)(trial)
+        if _agree(EndToEnd(module.base_model, takes_types, layers)(trial), right):
+            network, description = EndToEnd(module, takes_types, layers), name
+            if isinstance(layers, KernelLayers):
+                torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
+            break
+        log.warning("The path `%s` gives other results than transformers, and is not used.", name)
+    return LoadedEncoder(tokenizer, network, modules, device, description, plan.summary)
+
+
+def _load(plan: EncoderPlan, dtype: torch.dtype) -> Any:
+    config, loader = plan.checkpoint.config, transformers.AutoModelForSequenceClassification
+    is_embedder = plan.modules.kind is ModelKind.EMBEDDING
+    if is_embedder:
+        is_half = config.is_encoder_decoder or "Encoder" in "".join(config.architectures or ())
+        loader = transformers.AutoModelForTextEncoding if is_half else transformers.AutoModel
+    module, report = loader.from_pretrained(
+        plan.checkpoint.folder,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    # An embedding model's pooler, and any head that it was trained with, have no part in it.
+    missing = [n for n in report["missing_keys"] if not (is_embedder and n.startswith("pooler."))]
+    if missing:
+        raise ModelLoadError(f"its weights lack {min(missing)}")
+    return module.eval()
+
+
+def _positions(checkpoint: Checkpoint, module: Any) -> int:
+    """RoBERTa and MPNet never use the first few."""
+    pad = getattr(getattr(module.base_model, "embeddings", None), "padding_idx", None)
+    is_shifted = pad is not None and hasattr(module.base_model.embeddings, "position_embeddings")
+    return (checkpoint.positions or UNSTATED_POSITIONS) - (1 + (pad or 0)) * is_shifted
+
+
+def _fast_layers(
+    module: Any, settings: EngineSettings, longest: int
+) -> Iterator[tuple[str, KernelLayers | TorchLayers]]:
+    """The fastest first."""
+    if not has_stack(module.config):
+        return
+    stack, threads = stack_of(module.base_model, longest), torch.get_num_threads()
+    for kernel in kernels_named(settings.kernel) if module.device.type == "cpu" else ():
+        name = f"native CPU kernel, {kernel}, {threads} thread{'s' * (threads > 1)}"
+        for exact in (True,) if settings.dtype == "float32" else (False, True):
+            layers = KernelLayers(stack, binding.Workspace(kernel, threads), exact)
+            yield f"{name}, {'float32' if exact else 'bfloat16'}", layers
+    yield f"torch on {module.device}", TorchLayers(stack)
+
+
+def _agree(found: list[torch.Tensor], right: list[torch.Tensor]) -> bool:
+    pairs = zip(found, right, strict=True)
+    return all((a - b).float().norm() <= TOLERANCE * b.float().norm() for a, b in pairs)
