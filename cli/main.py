@@ -39,19 +39,15 @@ MODELS = {"rich_help_panel": "The engine"}
 
 Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The server's port.", min=0, max=65535)]
-<<<<<<< HEAD
 MaxRunning = Annotated[
     int | None,
     flag(
         "max-running", "Generations in a batch.", min=1, show_default="64; 512 on a GPU", **MODELS
     ),
 ]
-=======
 AppPath = Annotated[
     Path | None, flag("app", "An app's own schema, for /app/graphql.", metavar="FILE")
 ]
-MaxRunning = Annotated[int, flag("max-running", "Generations in a batch.", min=1, **MODELS)]
->>>>>>> store
 MaxQueued = Annotated[int, flag("max-queued", "Generations that may wait.", min=0, **MODELS)]
 KvTokens = Annotated[
     int | None,
@@ -81,6 +77,15 @@ Quantize = Annotated[
 Draft = Annotated[
     str | None,
     flag("draft", "A smaller model to speculate with, for the first.", metavar="MODEL", **MODELS),
+]
+Adapters = Annotated[
+    list[str] | None,
+    flag(
+        "adapter",
+        "A PEFT LoRA of the first model, served as the model NAME. Repeatable.",
+        metavar="NAME=PATH",
+        **MODELS,
+    ),
 ]
 NoSpeculation = Annotated[bool, flag("no-speculation", "Draft no tokens.", **MODELS)]
 WeightDtype = Annotated[
@@ -119,10 +124,13 @@ ToolFormatName = Annotated[
 
 def _engine_settings(flags: dict[str, Any]) -> EngineSettings:
     """Each of its fields has a flag of that name."""
+    from torchberry.cli.models.adapters import named_adapters
+
     own = {name: flags[name] for name in EngineSettings.__struct_fields__ if name in flags}
     own["draft"] = (flags["draft"] or "").strip() or None
     if own["draft"] and flags["no_speculation"]:
         raise CommandError("--draft and --no-speculation contradict each other. Give one.")
+    own["adapters"] = named_adapters(flags["adapter"] or [])
     own["dtype"] = None if flags["dtype"] == "auto" else flags["dtype"]
     return EngineSettings(**own, speculation=not flags["no_speculation"])
 
@@ -264,6 +272,7 @@ def serve(
     context_length: ContextLength = None,
     kernel: Kernel = None,
     draft: Draft = None,
+    adapter: Adapters = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
     replace_chat_template: ReplaceChatTemplate = False,
@@ -346,6 +355,7 @@ def archive(
     context_length: ContextLength = None,
     kernel: Kernel = None,
     draft: Draft = None,
+    adapter: Adapters = None,
     no_speculation: NoSpeculation = False,
     chat_template: ChatTemplate = None,
     replace_chat_template: ReplaceChatTemplate = False,
