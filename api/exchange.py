@@ -16,7 +16,7 @@ VERSION = 4
 """Of the messages, the requests and the events. Raise it when any of them changes."""
 INPUT_KEY = "data"
 CALL_BYTES = 4 << 20
-"""Of new work in one call, and so of one request."""
+"""Of new work in one call, and so of one request. One with pictures may have a call to itself."""
 REPLY_BYTES = 2 << 20
 """Of events in one reply. A reply past TorchServe's own limit would kill the worker."""
 REPLY_WAIT_SECONDS = 0.02
@@ -80,6 +80,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     """The name of its chat format. None with no chat template."""
     has_spare_cores: bool = False
     """Calls take no time from its steps, so they may come as often as tokens do."""
+    supports_images: bool = False
 
 
 class Load(msgspec.Struct, frozen=True):

@@ -1,6 +1,12 @@
 """The stated limits of a request. docs/limits.md lists them for users."""
 
 BODY_BYTES = 4 << 20
+PICTURE_BYTES = 8 << 20
+"""All the pictures of one request together. They come on top of BODY_BYTES."""
+BODY_WITH_PICTURES_BYTES = BODY_BYTES + PICTURE_BYTES * 4 // 3
+PICTURES = 32
+PICTURE_PIXELS = 65_000_000
+PICTURE_ASPECT = 200
 TEXT_CHARACTERS = 1_000_000
 """All the prompts or messages of one request together."""
 PROMPTS = 1024

@@ -18,10 +18,13 @@ TOKENIZER = "tokenizer.json"
 OLDER_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 """Without a tokenizer.json, transformers converts one of these."""
 TEMPLATES = "additional_chat_templates"
+PROCESSOR_CONFIGS = "preprocessor_config.json", "processor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
+"""Where an older vision model may have its only one."""
 SMALL_FILES = (
     *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, TOKENIZER, *OLDER_TOKENIZERS, "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", f"{TEMPLATES}/*.jinja"),
+    *("chat_template.jinja", f"{TEMPLATES}/*.jinja", PROCESSOR_TEMPLATE, *PROCESSOR_CONFIGS),
 )
 ORIGINAL = "Serve the model that it was made from"
 GGUF = f"it is in llama.cpp's GGUF format, and only safetensors are loaded. {ORIGINAL}"

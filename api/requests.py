@@ -1,6 +1,8 @@
 """What a client can ask of a model."""
 
 import enum
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -9,7 +11,11 @@ from torchberry.api.checks import check_count, check_one_of, check_range, check_
 from torchberry.api.controls import Controls
 from torchberry.api.embeddings import Replacement, SoftPrompt, check_embeddings
 from torchberry.api.errors import bad_input
+from torchberry.api.pictures import Picture, check_pictures
 from torchberry.api.tools import Tool, ToolCall, ToolChoice, check_tools
+
+Part = str | bytes
+"""Of a message: some text, or a picture's file."""
 
 
 class Role(enum.Enum):
@@ -34,6 +40,28 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     tool_call_id: str | None = None
     reasoning: str | None = None
     """What the assistant thought in that turn, for templates that replay it."""
+    pictures: list[Picture] = []
+
+    @classmethod
+    def of(cls, role: Role, parts: Iterable[Part], **others: Any) -> "Message":
+        texts, pictures, length = [], [], 0
+        for part in parts:
+            if isinstance(part, str):
+                texts.append(part)
+                length += len(part)
+            else:
+                pictures.append(Picture(length, part))
+        return cls(role, "".join(texts), pictures=pictures, **others)
+
+    @property
+    def parts(self) -> list[Part]:
+        """In order, with no empty text."""
+        text, start = self.content or "", 0
+        parts: list[Part] = []
+        for picture in self.pictures:
+            parts += text[start : picture.at], picture.data
+            start = picture.at
+        return [part for part in (*parts, text[start:]) if part != ""]
 
 
 class _Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -158,6 +186,11 @@ def _check_messages(messages: list[Message]) -> None:
     for call in (call for message in messages for call in message.tool_calls):
         texts += call.call_id, call.name, call.arguments
     check_texts("messages", texts, limits.TEXT_CHARACTERS)
+    check_pictures(pictures_in(messages))
+
+
+def pictures_in(messages: list[Message] | None) -> list[Picture]:
+    return [picture for message in messages or [] for picture in message.pictures]
 
 
 def _fault_of(message: Message) -> str | None:
@@ -165,6 +198,8 @@ def _fault_of(message: Message) -> str | None:
         return "has `tool_calls`, but is not the assistant's"
     if message.reasoning and message.role is not Role.ASSISTANT:
         return "has `reasoning`, but is not the assistant's"
+    if message.pictures and message.role not in (Role.USER, Role.TOOL):
+        return "has a picture, but is neither the user's nor a tool's result"
     if message.content is None and message.reasoning is None and not message.tool_calls:
         return "has no `content`"
     if message.role is Role.TOOL and not message.tool_call_id:

@@ -10,7 +10,7 @@ import jinja2
 from jinja2.nodes import TemplateData
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from torchberry.api.model_files import TEMPLATES
+from torchberry.api.model_files import PROCESSOR_TEMPLATE, TEMPLATES
 from torchberry.cli.terminal import CommandError
 
 FILE = "chat_template.jinja"
@@ -62,6 +62,7 @@ def give_template(folder: Path, template: Template) -> None:
     """Writes it among copies of a model's files, where it comes before tokenizer_config.json's."""
     config = folder / "tokenizer_config.json"
     has_own = config.exists() and json.loads(config.read_bytes()).get("chat_template")
+    has_own = has_own or (folder / PROCESSOR_TEMPLATE).exists()
     if template.replaces:
         shutil.rmtree(folder / TEMPLATES, ignore_errors=True)
     if template.replaces or not (has_own or (folder / FILE).exists()):

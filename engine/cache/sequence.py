@@ -7,10 +7,13 @@ from array import array
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import TypeVar
 
 import msgspec
 
 from torchberry.engine.cache.spec import PAGE_SIZE, Pool, pages_for
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +24,8 @@ class Layout:
     """Packed float32 vectors that replace the embeddings of the tokens at these indices."""
     positions: list[int] = field(default_factory=list)
     """Of the first tokens. The rest follow on from the last of these."""
+    grid: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """The line and the column in their picture of the tokens at these indices."""
     source_length: int = 0
     """So many first tokens are an encoder's input. Filler follows, to the end of their page."""
     caller: str = ""
@@ -33,7 +38,7 @@ class Layout:
     @functools.cached_property
     def is_usual(self) -> bool:
         """Each token has its own embedding, and its index as its position."""
-        return not (self.embeddings or self.positions or self.source_length)
+        return not (self.embeddings or self.positions or self.grid or self.source_length)
 
     @functools.cached_property
     def decoder_start(self) -> int:
@@ -46,9 +51,15 @@ class Layout:
         return [*self.positions[start:end], *following] if start < given else following
 
     def embeddings_of(self, start: int, end: int) -> dict[int, bytes]:
-        """By their distance from `start`."""
-        indices = range(start, end) if self.embeddings else ()
-        return {i - start: self.embeddings[i] for i in indices if i in self.embeddings}
+        return _between(self.embeddings, start, end)
+
+    def grid_of(self, start: int, end: int) -> dict[int, tuple[int, int]]:
+        return _between(self.grid, start, end)
+
+
+def _between(values: dict[int, T], start: int, end: int) -> dict[int, T]:
+    """By their distance from `start`."""
+    return {i - start: values[i] for i in range(start, end) if i in values} if values else {}
 
 
 PLAIN = Layout()
@@ -156,7 +167,7 @@ class Sequence:
     def _hash(self, before: bytes, start: int, end: int) -> bytes:
         layout = self.layout
         owner = layout.caller if end > layout.public_length else None
-        positions = list(layout.positions_of(start, end))
+        positions = list(layout.positions_of(start, end)), layout.grid_of(start, end)
         inputs = before, owner, self.tokens[start:end], positions, layout.embeddings_of(start, end)
         # Version 2 writes equal values alike, whether or not they are the same object.
         return blake2b(marshal.dumps(inputs, 2), digest_size=16).digest()

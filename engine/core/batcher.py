@@ -1,6 +1,7 @@
 """Gives tasks their places in the batch, by turns among callers."""
 
 import math
+from dataclasses import replace
 
 from torchberry.api.events import Accepted
 from torchberry.api.requests import Generate
@@ -15,6 +16,7 @@ from torchberry.engine.scheduling.turns import by_turns
 from torchberry.engine.tasks.beam_search import BeamSearchTask
 from torchberry.engine.tasks.samples import SampleTask
 from torchberry.engine.tasks.task import Outlet, Task
+from torchberry.engine.vision.tower import Pulse
 
 MIN_STEP_SEQUENCES = 64
 """A step takes as many sequences as there are places, or so many if that is more."""
@@ -27,11 +29,17 @@ def _drafter_of(model: LoadedModel) -> Drafter:
 
 
 def prepare(
-    model: LoadedModel, request: Generate, delivered: list[list[int]], outlet: Outlet
+    model: LoadedModel,
+    request: Generate,
+    delivered: list[list[int]],
+    outlet: Outlet,
+    pulse: Pulse = lambda: None,
 ) -> Task:
     """The slow part of taking a request, which any thread may do."""
     plan = plan_generation(model, request)
     outlet.emit(Accepted(len(plan.prompt.ids)))
+    if plan.prompt.pictures:
+        plan = replace(plan, prompt=plan.prompt.with_pictures_encoded(pulse))
     if beams := request.controls.beams:
         return BeamSearchTask(model, plan, outlet, beams)
     return SampleTask(model, plan, outlet, delivered)

@@ -8,11 +8,11 @@ from functools import partial
 
 from torchberry.api import exchange
 from torchberry.api.archive import EngineSettings
-from torchberry.api.errors import Failure, as_failure
+from torchberry.api.errors import ErrorCode, Failure, as_failure, error
 from torchberry.api.events import Ended, Event
 from torchberry.api.exchange import Load, ModelFacts
 from torchberry.api.machine import usable_cores
-from torchberry.api.requests import Generate, Request
+from torchberry.api.requests import Chat, Generate, Request, pictures_in
 from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.batcher import Batcher, prepare
 from torchberry.engine.core.preparers import Preparers
@@ -64,6 +64,7 @@ class Engine:
             sampling=model.defaults.sampling,
             tool_format=model.chat_template.format.name if model.chat_template else None,
             has_spare_cores=usable_cores() >= _busy_cores(model, settings) + SPARE_CORES,
+            supports_images=model.picture_reader is not None,
         )
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""
@@ -78,6 +79,7 @@ class Engine:
         """By thread."""
         self._step_seconds = 1.0
         self._small, self._large = Preparers("small requests"), Preparers("large requests")
+        self._pictures = Preparers("pictures")
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -111,9 +113,18 @@ class Engine:
             return None
         job = _Job(outlet, request.caller, peers)
         read = partial(self._watched, partial(self._read, job, request, delivered))
-        preparers = self._large if len(exchange.encode(request)) > LARGE_BYTES else self._small
-        preparers.submit(request.caller, read)
+        self._preparers_of(request).submit(request.caller, read)
         return partial(self._cancel, job)
+
+    def _preparers_of(self, request: Request) -> Preparers:
+        if isinstance(request, Chat) and pictures_in(request.messages):
+            return self._pictures
+        return self._large if len(exchange.encode(request)) > LARGE_BYTES else self._small
+
+    def _pulse(self, job: _Job) -> None:
+        self._busy_since[threading.get_ident()] = time.monotonic()
+        if job.cancelled:
+            raise error(ErrorCode.UNAVAILABLE, "The request was cancelled.")
 
     def _watched(self, task: Callable[[], None]) -> None:
         thread = threading.get_ident()
@@ -130,7 +141,7 @@ class Engine:
             return
         try:
             if isinstance(request, Generate):
-                job.task = prepare(self._model, request, delivered, job)
+                job.task = prepare(self._model, request, delivered, job, partial(self._pulse, job))
                 self._inbox.put(partial(self._start, job))
                 return
             for event in look_up(self._model, request):

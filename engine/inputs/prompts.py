@@ -1,15 +1,17 @@
 """Reads a request's prompt into the tokens and the layout that a sequence starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from torchberry.api.checks import refuse_with
 from torchberry.api.errors import RequestError, bad_input
 from torchberry.api.requests import Chat, Completion, Generate, Message, Role, Templated
 from torchberry.engine.cache.sequence import Layout
+from torchberry.engine.inputs.pictures import Pictures
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.text.chat import ChatPrompt
 from torchberry.engine.text.reply import Phase
+from torchberry.engine.vision.tower import Pulse
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,19 @@ class Prompt:
     """A sequence's tokens before any output."""
     phase: Phase
     """How far a chat template has taken the reply."""
+    pictures: Pictures | None = None
+    """The layout lacks their vectors until `with_pictures_encoded`."""
+
+    def with_pictures_encoded(self, pulse: Pulse) -> "Prompt":
+        assert self.pictures
+        return replace(self, layout=self.pictures.with_vectors(self.layout, self.ids, pulse))
 
 
 def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
-    phase = Phase.OPENING
+    phase, pictures = Phase.OPENING, None
     if isinstance(request, Chat):
-        chat = chat_prompt(model, request.messages, request)
+        pictures = Pictures.of(model, request.messages)
+        chat = chat_prompt(model, request.messages, request, pictures)
         field, ids, phase = "messages", chat.ids, chat.phase
     elif request.prompt is not None:
         field, ids = "prompt", model.tokenizer.encode(request.prompt)
@@ -43,17 +52,24 @@ def read_prompt(model: LoadedModel, request: Generate) -> Prompt:
         caller=request.caller,
         public_length=_public_length(model, request, ids) if isinstance(request, Chat) else 0,
     )
+    if pictures:
+        return Prompt(field, ids, pictures.with_positions(layout, ids), ids, phase, pictures)
     if (decoder_start := model.defaults.decoder_start_token) is None:
         return Prompt(field, ids, layout, ids, phase)
     filler = [0] * (layout.decoder_start - len(ids))
     return Prompt(field, ids, layout, [*ids, *filler, decoder_start], phase)
 
 
-def chat_prompt(model: LoadedModel, messages: list[Message], request: Templated) -> ChatPrompt:
+def chat_prompt(
+    model: LoadedModel,
+    messages: list[Message],
+    request: Templated,
+    pictures: Pictures | None = None,
+) -> ChatPrompt:
     if model.chat_template is None:
         advice = "Ask for a completion, or serve it with --chat-template."
         raise bad_input("messages", f"This model has no chat template. {advice}")
-    return model.chat_template.prompt(messages, request)
+    return model.chat_template.prompt(messages, request, pictures.spelled_out if pictures else str)
 
 
 def _public_length(model: LoadedModel, request: Chat, ids: list[int]) -> int:

@@ -65,7 +65,10 @@ class CNorm(Structure):
 
 class CRotary(Structure):
     _fields_ = (
-        _fields(c_void_p, "frequencies") + _fields(c_int32, "pairs") + _fields(c_float, "scale")
+        _fields(c_void_p, "frequencies")
+        + _fields(c_int32, "pairs")
+        + _fields(c_float, "scale")
+        + _fields(c_int32 * 2, "grid_pairs")
     )
 
 
@@ -137,7 +140,8 @@ class CProgram(Structure):
 
 class CStepInput(Structure):
     _fields_ = _fields(c_int32, "rows span_count wanted_count replaced_count") + _fields(
-        c_void_p, "tokens positions spans pages window_pages states wanted replaced embeddings adapters"
+        c_void_p,
+        "tokens positions spans pages window_pages states wanted replaced embeddings grid adapters",
     )
 
 

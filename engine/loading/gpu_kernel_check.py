@@ -54,7 +54,7 @@ class Excerpt:
             case Vector():
                 return part.size
             case Rotary():
-                return len(part.frequencies)
+                return len(part.frequencies), part.grid_pairs
             case list() | tuple():
                 return tuple(dict.fromkeys(map(self._kind, part)))
         if dataclasses.is_dataclass(part):

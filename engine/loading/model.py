@@ -1,5 +1,6 @@
 """Loads a model folder: its tokenizer, its runner, and a KV cache that fits the memory."""
 
+import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from torchberry.api.archive import EngineSettings
+from torchberry.api.model_files import PROCESSOR_TEMPLATE
 from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
 from torchberry.engine.devices.graphs import graph_recorder
 from torchberry.engine.grammars.compiler import Compiler
@@ -17,6 +19,7 @@ from torchberry.engine.loading.gpu_check import Level
 from torchberry.engine.loading.plan import ServingPath, plan_loading
 from torchberry.engine.loading.pool_size import fitting_capacity, warm_up
 from torchberry.engine.loading.runner import load_runner
+from torchberry.engine.loading.vision import load_vision
 from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.runners.interface import Runner
 from torchberry.engine.sampling.host import HostSampler
@@ -24,6 +27,7 @@ from torchberry.engine.sampling.interface import Sampler
 from torchberry.engine.scheduling.budget import DRAFT_ROWS
 from torchberry.engine.text.chat import ChatTemplate
 from torchberry.engine.text.tokenizer import Tokenizer
+from torchberry.engine.vision.reader import PictureReader
 
 MIN_PREFIX_CACHE_BYTES = 256 << 20
 
@@ -47,6 +51,7 @@ class LoadedModel:
     speculates: bool
     draft: Runner | None = None
     """A smaller model, with a cache of its own."""
+    picture_reader: PictureReader | None = None
 
     @property
     def has_encoder(self) -> bool:
@@ -69,6 +74,11 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     vocabulary = min(tokenizer.size, info.logit_width)
     sampler = _sampler(runner, level, vocabulary, tokenizer)
 
+    if not pretrained.chat_template and (file := folder / PROCESSOR_TEMPLATE).exists():
+        pretrained.chat_template = json.loads(file.read_bytes())["chat_template"]
+    template = ChatTemplate(pretrained, settings.tool_format) if pretrained.chat_template else None
+    picture_reader = load_vision(plan, runner, pretrained, template)
+
     positions, parts = plan.context_length, 1 + config.is_encoder_decoder
     if device.type == "cuda" and plan.path is ServingPath.TORCH:
         warm_up(runner)
@@ -79,7 +89,6 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
     # Main memory is taken page by page, and a GPU's all at once.
     idle_bytes = max(MIN_PREFIX_CACHE_BYTES, info.weight_bytes // 2)
 
-    template = ChatTemplate(pretrained, settings.tool_format) if pretrained.chat_template else None
     end_of_turn = template.end_of_turn if template else None
     return LoadedModel(
         tokenizer=tokenizer,
@@ -89,13 +98,19 @@ def load_model(folder: Path, settings: EngineSettings, device: torch.device) -> 
         sampler=sampler,
         vocabulary=vocabulary,
         summary=plan.summary
-        + (f", and a draft of {draft.info.weight_bytes / 1e6:.3g} MB" if draft else ""),
+        + (f", and a draft of {draft.info.weight_bytes / 1e6:.3g} MB" if draft else "")
+        + (
+            f", and a vision tower of {picture_reader.tower.weight_bytes / 1e6:.3g} MB"
+            if picture_reader
+            else ""
+        ),
         defaults=read_defaults(folder, config, pretrained.eos_token_id, end_of_turn, vocabulary),
         context_length=min(positions, capacity.pages // parts * PAGE_SIZE),
         capacity=capacity,
         idle_bytes=sys.maxsize if device.type == "cuda" else idle_bytes,
         speculates=settings.speculation and info.verifies_drafts,
         draft=draft,
+        picture_reader=picture_reader,
     )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.models import llama, qwen3_5_text, qwen3_moe
 from torchberry.engine.network.checkpoint import Checkpoint
-from torchberry.engine.network.config import ModelConfig, split
+from torchberry.engine.network.config import split
 from torchberry.engine.network.ops import Experts, Mlp, Network, Ops, Rows
 from torchberry.engine.network.weights import Axis, Linear, Norm
 
@@ -25,9 +25,7 @@ class WithSharedExpert(NamedTuple):
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
     stated, layers = checkpoint.config, []
     inner = split(stated.shared_expert_intermediate_size, rank)
-    config = ModelConfig.read(
-        checkpoint, rank, partial_rotary=True, norm_offset=1, intermediate=inner
-    )
+    config = qwen3_5_text.read_config(checkpoint, rank, intermediate=inner)
     for index in range(config.layer_count):
         prefix = f"model.layers.{index}.mlp.shared_expert"
         mlp = WithSharedExpert(

@@ -17,6 +17,9 @@ from torchberry.engine.network.ops import (
 )
 from torchberry.engine.network.weights import Axis, Linear, Norm, Vector
 
+MROPE_SECTION = 11, 11, 10
+"""Where a config states none."""
+
 
 class GatedAttention(NamedTuple):
     qkv: Linear
@@ -104,8 +107,14 @@ def layer(stated: Any, config: ModelConfig, index: int, mlp: llama.FeedForward) 
     return HybridLayer(plain.attention_norm, mixer(stated, config, index), plain.mlp_norm, mlp)
 
 
+def read_config(checkpoint: Checkpoint, rank: Rank, **given: Any) -> ModelConfig:
+    config = ModelConfig.read(checkpoint, rank, partial_rotary=True, norm_offset=1, **given)
+    _, lines, columns = checkpoint.config.rope_parameters.get("mrope_section", MROPE_SECTION)
+    return replace(config, rotary=replace(config.rotary, grid_pairs=(lines, columns)))
+
+
 def build(checkpoint: Checkpoint, rank: Rank) -> Network:
-    config = ModelConfig.read(checkpoint, rank, partial_rotary=True, norm_offset=1)
+    config = read_config(checkpoint, rank)
     indices = range(config.layer_count)
     layers = [
         layer(checkpoint.config, config, index, llama.mlp(config, index)) for index in indices

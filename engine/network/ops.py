@@ -23,6 +23,9 @@ class Rotary:
     frequencies: torch.Tensor
     """One for each pair. Dimensions past twice their number stay as they are."""
     scale: float = 1.0
+    grid_pairs: tuple[int, int] = (0, 0)
+    """M-RoPE, interleaved. So many of the pairs 1, 4, 7... add a token's line in its picture to its
+    position, and so many of the pairs 2, 5, 8... add its column."""
 
 
 @dataclass(frozen=True, eq=False)

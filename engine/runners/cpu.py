@@ -112,6 +112,9 @@ class CpuRunner:
         blocks = step.pages, step.tables(Pool.WINDOW_PAGES), step.states
         arrays = step.tokens, step.positions, step.spans, *blocks, step.wanted, replaced, vectors
         flat = binding.CStepInput(*counts, *(values.buffer_info()[0] for values in arrays))
+        if step.grid:
+            grid = step.grid_table()
+            flat.grid = grid.ctypes.data
         adapters = step.row_adapters() if any(step.adapters) else None
         flat.adapters = None if adapters is None else adapters.ctypes.data
         logits = np.empty((len(step.wanted), self._program.padded_logit_width), np.float32)

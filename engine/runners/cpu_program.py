@@ -7,7 +7,15 @@ import torch
 
 from torchberry.engine.cache.spec import CacheSpec, Pool
 from torchberry.engine.kernel import binding
-from torchberry.engine.kernel.binding import Activation, CAttention, CLora, CMatrix, CNorm, COp, OpKind
+from torchberry.engine.kernel.binding import (
+    Activation,
+    CAttention,
+    CLora,
+    CMatrix,
+    CNorm,
+    COp,
+    OpKind,
+)
 from torchberry.engine.kernel.lora import pack_lora
 from torchberry.engine.network import recording
 from torchberry.engine.network.adapters import Loras
@@ -27,7 +35,14 @@ ACTIVATIONS = {
 class CpuProgram:
     """It keeps alive all that the structs point to."""
 
-    def __init__(self, program: Program, weights: Weights[CMatrix], cache: CacheSpec, loras: Loras, lora_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        program: Program,
+        weights: Weights[CMatrix],
+        cache: CacheSpec,
+        loras: Loras,
+        lora_dtype: torch.dtype,
+    ) -> None:
         self._loras, self._lora_dtype, self._packed_loras = loras, lora_dtype, list[CLora]()
         self._weights, self._state_offsets = weights, program.state_offsets
         self._rotaries = list(dict.fromkeys(filter(None, (n.rotary for n in program.attentions))))
@@ -41,7 +56,9 @@ class CpuProgram:
         last = max(index for index, op in enumerate(program.ops) if _needs_all_rows(op))
         ops.insert(last + 1, COp(OpKind.KEEP_WANTED))
         rotaries = [
-            binding.CRotary(each.frequencies.data_ptr(), len(each.frequencies), each.scale)
+            binding.CRotary(
+                each.frequencies.data_ptr(), len(each.frequencies), each.scale, each.grid_pairs
+            )
             for each in self._rotaries
         ]
         widths = [buffer.width for buffer in program.buffers]
@@ -108,7 +125,9 @@ class CpuProgram:
     def _adapters(self, op: recording.LinearOp) -> object:
         gains = self._weights.vectors[op.norm] if op.norm else 1
         packed = [
-            pack_lora(each.down * gains, each.up, bool(op.gated), self._lora_dtype) if each else CLora()
+            pack_lora(each.down * gains, each.up, bool(op.gated), self._lora_dtype)
+            if each
+            else CLora()
             for each in self._loras[op.weight]
         ]
         self._packed_loras += packed

@@ -110,7 +110,12 @@ class TorchOps:
         }
         self._positions, self._rotations = self._integers(step.positions), {}
         for rotary, frequencies in runner.frequencies.items():
-            angles = self._positions[:, None, None] * frequencies
+            positions = self._positions[:, None]
+            if step.grid:
+                positions, grid = positions.repeat(1, len(frequencies)), step.grid_table()
+                for axis, pairs in enumerate(rotary.grid_pairs):
+                    positions[:, 1 + axis : 3 * pairs : 3] += self._integers(grid[:, axis])[:, None]
+            angles = positions[:, None] * frequencies
             self._rotations[rotary] = angles.cos() * rotary.scale, angles.sin() * rotary.scale
 
     def embed(self, table: Linear, scale: float = 1.0, replaced_scale: float = 1.0) -> Tensor:

@@ -60,6 +60,8 @@ class StepInput:
     """The rows whose logits are wanted."""
     embeddings: dict[int, bytes] = field(default_factory=dict)
     """By row: packed float32 vectors that replace its token's embedding."""
+    grid: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By row: its line and column in a picture, for `Rotary.grid_pairs`."""
 
     @classmethod
     def of(cls, segments: list[Segment], copies: Sequence[Copy] = ()) -> "StepInput":
@@ -82,6 +84,9 @@ class StepInput:
                 positions += segment.positions
                 wanted += range(first + rows - segment.wants_logits, first + rows)
                 step.embeddings |= {first + row: each for row, each in segment.embeddings.items()}
+                if segment.layout.grid:
+                    places = segment.layout.grid_of(past, segment.end)
+                    step.grid |= {first + row: each for row, each in places.items()}
             first += rows
         step.tokens, step.positions = array("i", tokens), array("i", positions)
         step.spans, step.wanted = array("i", spans), array("i", wanted)
@@ -98,6 +103,13 @@ class StepInput:
 
     def row_adapters(self) -> NDArray[np.int32]:
         return np.asarray(self.adapters).repeat(self.span_columns()[1])
+
+    def grid_table(self) -> NDArray[np.int32]:
+        """[rows, 2], with zeros for a row that is no part of a picture."""
+        table = np.zeros((len(self.tokens), 2), np.int32)
+        if self.grid:
+            table[list(self.grid)] = list(self.grid.values())
+        return table
 
     def tables(self, pool: Pool) -> "array[int]":
         return self.window_pages or self.pages if pool is Pool.WINDOW_PAGES else self.pages

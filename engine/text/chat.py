@@ -4,6 +4,7 @@ What a template can do is found on loading, by having it render a few trial conv
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchberry.api.requests import Message, ReasoningEffort, Role, Templated
 from torchberry.api.tools import Tool, ToolCall
 from torchberry.engine.text import conversation
 from torchberry.engine.text.control_tokens import ControlTokens
-from torchberry.engine.text.conversation import Turn, read_tools, read_turns
+from torchberry.engine.text.conversation import PICTURE, Turn, in_parts, read_tools, read_turns
 from torchberry.engine.text.formats import FORMATS, GENERIC, recognise
 from torchberry.engine.text.json_text import read_json
 from torchberry.engine.text.reply import Phase
@@ -89,7 +90,14 @@ class ChatTemplate:
         """The control token that follows an answer, if one does."""
         self.end_of_calls = self._controls.leading(self.format.end_token or "")
 
-    def prompt(self, messages: list[Message], request: Templated) -> ChatPrompt:
+    def shows_pictures_as(self, token: str) -> bool:
+        is_control = self._controls.leading(token) is not None
+        return is_control and self._try([QUESTION | {"content": PICTURE}]).count(token) == 1
+
+    def prompt(
+        self, messages: list[Message], request: Templated, finish: Callable[[str], str] = str
+    ) -> ChatPrompt:
+        """`finish` may add control tokens to what the template has rendered."""
         turns = self._controls.hide(read_turns(messages, self.format.short_ids, self._stripped))
         tools = self._controls.hide(read_tools(request.tools))
         turns = self._adapted(turns, tools)
@@ -107,7 +115,7 @@ class ChatTemplate:
             never_thinks = request.reasoning_effort is ReasoningEffort.NONE and not asked_to_think
             if self.thinking and phase is Phase.THINKING and never_thinks:  # it has no switch
                 text, phase = text + self.thinking.closer + self.gap, Phase.OPENING
-        return ChatPrompt(self._controls.encode(text), phase)
+        return ChatPrompt(self._controls.encode(finish(text)), phase)
 
     def _phase_after(self, prompt: str) -> Phase:
         if not self.thinking:
@@ -159,8 +167,7 @@ class ChatTemplate:
     def _render(self, turns: list[Turn], tools: list[Turn] | None, options: Turn) -> str:
         if self._takes_text_arguments:
             turns = conversation.with_arguments_as_text(turns)
-        if self._takes_parts:
-            turns = [n | {"content": [{"type": "text", "text": n["content"]}]} for n in turns]
+        turns = [in_parts(n) if self._takes_parts or PICTURE in n["content"] else n for n in turns]
         try:
             apply = self._pretrained.apply_chat_template
             return str(apply(turns, tools=tools or None, tokenize=False, **options))

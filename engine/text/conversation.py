@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 from collections import defaultdict, deque
 from itertools import chain
 from typing import Any
@@ -16,6 +17,8 @@ from torchberry.engine.text.spelling import spell_calls, to_json
 from torchberry.engine.text.syntax import ChatFormat, Thinking
 
 Turn = dict[str, Any]
+PICTURE = f"{secrets.randbelow(10**30):030}"
+"""Holds a picture's place in a turn's text, until `in_parts`."""
 
 # Small models follow these words closely, so run benchmarks/tools.py on any change to them.
 PERSONA = "You are a helpful assistant."
@@ -82,7 +85,8 @@ def read_turns(messages: list[Message], short_ids: bool, thinking: Thinking | No
     turns = []
     called: dict[str, str] = {}
     for index, message in enumerate(messages):
-        turn: Turn = {"role": message.role.value, "content": message.content or ""}
+        content = "".join(part if isinstance(part, str) else PICTURE for part in message.parts)
+        turn: Turn = {"role": message.role.value, "content": content}
         if message.reasoning:
             # Templates read it under either name, and transformers adds a third.
             turn["reasoning"] = turn["reasoning_content"] = message.reasoning
@@ -117,6 +121,16 @@ def _function(call: ToolCall, index: int) -> Turn:
     if not isinstance(arguments, dict):
         raise bad_input("messages", f"{what} must be a JSON object.")
     return {"name": call.name, "arguments": arguments}
+
+
+def in_parts(turn: Turn) -> Turn:
+    texts = re.split(f"({PICTURE})", turn["content"])
+    parts = [
+        {"type": "image"} if text == PICTURE else {"type": "text", "text": text}
+        for text in texts
+        if text or len(texts) == 1
+    ]
+    return turn | {"content": parts}
 
 
 def with_one_call_each(turns: list[Turn]) -> list[Turn]:

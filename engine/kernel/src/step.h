@@ -106,7 +106,10 @@ class Step {
     const Rows rotation = rows_of(buffer, input_.rows, 2 * rotary.pairs);
     each([&](int row) {
       for (int d = 0; d < rotary.pairs; ++d) {
-        const float angle = input_.positions[row] * rotary.frequencies[d];
+        const int axis = d % 3 - 1;
+        const bool on_grid = input_.grid && axis >= 0 && d < 3 * rotary.grid_pairs[axis];
+        const int position = input_.positions[row] + (on_grid ? input_.grid[2 * row + axis] : 0);
+        const float angle = position * rotary.frequencies[d];
         rotation[row][d] = std::cos(angle) * rotary.scale;
         rotation[row][d + rotary.pairs] = std::sin(angle) * rotary.scale;
       }
@@ -175,11 +178,13 @@ class Step {
       while (old >= span->first_row + span->rows) ++span;
       kept_.spans.push_back({row, 1, span->past + old - span->first_row, span->first_page});
       kept_.tokens.push_back(input_.tokens[old]), kept_.positions.push_back(input_.positions[old]);
+      if (input_.grid) kept_.grid.insert(kept_.grid.end(), input_.grid + 2 * old, input_.grid + 2 * old + 2);
       if (input_.adapters) kept_.adapters.push_back(input_.adapters[old]);
     }
     input_.rows = input_.span_count = input_.wanted_count;
     input_.spans = kept_.spans.data(), input_.tokens = kept_.tokens.data(), input_.positions = kept_.positions.data();
     if (input_.adapters) input_.adapters = kept_.adapters.data();
+    if (input_.grid) input_.grid = kept_.grid.data();
     places_ = {}, grouped_ = nullptr;
   }
 
@@ -188,7 +193,7 @@ class Step {
   Workspace& space_;
   struct {
     std::vector<Span> spans;
-    std::vector<int32_t> tokens, positions, adapters;
+    std::vector<int32_t> tokens, positions, grid, adapters;
   } kept_;
   std::vector<Rows> buffers_, rotations_;
   std::array<std::vector<Place>, 2> places_;

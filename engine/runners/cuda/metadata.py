@@ -58,7 +58,8 @@ class Extent(NamedTuple):
 def section_starts(extent: Extent) -> list[int]:
     """Of `DeviceMetadata`'s tensors. Triton compiles again for an address not on 16 bytes."""
     tiles = (1 + TILE_FIELDS * count for count in (extent.decode_tiles, extent.prompt_tiles))
-    sizes = MAX_SEQUENCES, *[extent.rows] * 6, SPAN_FIELDS * extent.spans, *tiles
+    by_row = *[extent.rows] * 5, 2 * extent.rows, extent.rows
+    sizes = MAX_SEQUENCES, *by_row, SPAN_FIELDS * extent.spans, *tiles
     padded = (size + -size % 4 for size in (*sizes, 1 + SPLIT_FIELDS * extent.splits))
     return list(itertools.accumulate(padded, initial=0))
 
@@ -75,6 +76,8 @@ class DeviceMetadata:
     slots: torch.Tensor
     """-1 for a row that is only padding."""
     window_slots: torch.Tensor
+    grid: torch.Tensor
+    """Each row's line and column in a picture, or zeros."""
     adapters: torch.Tensor
     spans: torch.Tensor
     decode_tiles: torch.Tensor
@@ -107,6 +110,7 @@ def packed(step: StepInput, extent: Extent) -> NDArray[np.int32]:
         whole[sources + first_rows] = step.carried.sources
     sections: list[Any] = [step.wanted, step.tokens, (), step.positions, step.slots()]
     sections += [step.slots(Pool.WINDOW_PAGES) if step.window_pages else sections[-1]]
+    sections += [step.grid_table().ravel() if step.grid else ()]
     sections += [np.repeat(step.adapters, rows)]
     sections += [np.array([first_rows, rows, pasts, step.states]).T.ravel()]
     sections += [np.append(len(each), each) for each in (decode_tiles, prompt_tiles, splits)]

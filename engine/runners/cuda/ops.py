@@ -10,12 +10,12 @@ from torchberry.engine.devices.rank import Rank
 from torchberry.engine.devices.transfers import replace_rows
 from torchberry.engine.network import recording
 from torchberry.engine.network.adapters import Loras
-from torchberry.engine.runners.cuda.adapters import CudaAdapters
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.recording import ExpertsOp, LinearOp, LogitsOp, Op, fused_runs
 from torchberry.engine.network.weights import Linear, Norm, Vector
 from torchberry.engine.runners.cuda import matrices, recurrent, rowwise
+from torchberry.engine.runners.cuda.adapters import CudaAdapters
 from torchberry.engine.runners.cuda.attention import PagedAttention
 from torchberry.engine.runners.cuda.experts import Router
 from torchberry.engine.runners.cuda.gpu import Gpu
@@ -182,7 +182,9 @@ class CudaOps:
             (Pool.WINDOW_PAGES, inputs.window_slots) if owner.window else (Pool.PAGES, inputs.slots)
         )
         cache = self._caches[owner]
-        rowwise.rotate_and_cache(layer, gains, frequencies, qkv, inputs.positions, slots, cache)
+        rowwise.rotate_and_cache(
+            layer, gains, frequencies, qkv, inputs.positions, slots, cache, inputs.grid
+        )
         self._attention.attend(layer, inputs, qkv, cache, pool, self._optional(layer.sinks), out)
 
     def _norm(self, norm: Norm, x: Tensor, change: Tensor | None, out: Tensor) -> Tensor:

@@ -125,6 +125,7 @@ def rms_norm(
 def _rotate_and_cache(
     qkv,
     positions,
+    grid,
     slots,
     frequencies,
     query_gains,
@@ -137,6 +138,8 @@ def _rotate_and_cache(
     rotary_scale,
     growth,
     PERIOD: tl.constexpr,
+    LINE_PAIRS: tl.constexpr,
+    COLUMN_PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -177,7 +180,12 @@ def _rotate_and_cache(
             is_query, tl.load(query_gains + high, inside), tl.load(key_gains + high, inside)
         )
     if frequencies is not None:
-        angle = position.to(tl.float32) * tl.load(frequencies + column, column < PAIRS, 0.0)
+        place = position
+        if grid is not None:
+            axis = column % 3 - 1
+            on_grid = (axis >= 0) & (column < 3 * tl.where(axis == 0, LINE_PAIRS, COLUMN_PAIRS))
+            place = position + tl.load(grid + 2 * row + axis, (row < count) & on_grid, 0)
+        angle = place.to(tl.float32) * tl.load(frequencies + column, column < PAIRS, 0.0)
         length = tl.where(column < PAIRS, rotary_scale, 1.0)
         cosine, sine = tl.cos(angle) * length, tl.sin(angle) * length
         a, b = a * cosine - b * sine, b * cosine + a * sine
@@ -207,6 +215,7 @@ def rotate_and_cache(
     positions: Tensor,
     slots: Tensor,
     cache: tuple[Tensor, Tensor],
+    grid: Tensor | None = None,
 ) -> None:
     """Queries are rotated where they lie. A row whose slot is negative is not cached.
 
@@ -223,9 +232,11 @@ def rotate_and_cache(
     epsilon = float(layer.head_norms[0].epsilon if layer.head_norms else 0)
     scale = float(layer.rotary.scale if layer.rotary else 1)
     pairs = half if frequencies is None else len(frequencies)
+    grid_pairs = layer.rotary.grid_pairs if layer.rotary else (0, 0)
     _rotate_and_cache[(triton.cdiv(len(qkv) * (heads + 2 * kv_heads), vectors),)](
-        *(qkv, positions, slots, frequencies, *(gains or (None, None)), *cache, len(qkv), epsilon),
-        *(layer.value_epsilon, scale, *(layer.query_growth or (None, 1))),
+        *(qkv, positions, grid if any(grid_pairs) else None, slots, frequencies),
+        *(*(gains or (None, None)), *cache, len(qkv), epsilon),
+        *(layer.value_epsilon, scale, *(layer.query_growth or (None, 1)), *grid_pairs),
         *(heads, kv_heads, half, pairs, vectors, columns),
     )
 

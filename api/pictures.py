@@ -1,0 +1,82 @@
+"""The pictures in a message. Only the bytes in a request are read: no URL is ever fetched."""
+
+import base64
+import hashlib
+import re
+
+import msgspec
+
+from torchberry.api import limits
+from torchberry.api.errors import TooLarge, bad_input
+
+KINDS = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
+OTHER_KINDS = re.compile(
+    rb"(?P<GIF>GIF8)|(?P<AVIF>....ftypavi)|(?P<HEIC>....ftyp(hei|mif|msf))|(?P<PDF>%PDF)"
+    rb"|(?P<TIFF>II\*\0|MM\0\*)|(?P<BMP>BM)|(?P<SVG><svg|<\?xml)",
+    re.DOTALL,
+)
+BASE64_START = re.compile(rb"iVBORw0KGg|9j[\\/_]|UklGR")
+"""How each of KINDS begins in base64, but for a JPEG's first slash, which JSON may escape."""
+BASE64_IN_JSON = bytes(range(48, 58)) + bytes(range(65, 91)) + bytes(range(97, 123)) + b"+/=-_\\"
+DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,20}:", re.IGNORECASE)
+SEND_BYTES = "No URL or file is fetched. Send the picture's own bytes, in base64."
+
+
+class Picture(msgspec.Struct, frozen=True, array_like=True):
+    at: int
+    """So many characters of its message's `content` come before it."""
+    data: bytes
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
+
+    def __repr__(self) -> str:
+        return f"Picture({self.at}, {self.digest.hex()})"
+
+
+def from_base64(text: str) -> bytes:
+    """Bare or as a data URL, in either alphabet, in lines or not, with or without its padding."""
+    if head := DATA_URL.match(text):
+        text = text[head.end() :]
+    elif OTHER_URL.match(text):
+        raise ValueError(SEND_BYTES)
+    try:
+        digits = text.encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
+    except ValueError:
+        raise ValueError(f"This is not base64. {SEND_BYTES}") from None
+
+
+def check_pictures(pictures: list[Picture]) -> None:
+    """Of one request. A worker checks their pixels."""
+    if len(pictures) > limits.PICTURES:
+        counts = f"{len(pictures)} pictures, and the limit is {limits.PICTURES}"
+        raise bad_input("messages", f"`messages` has {counts}.")
+    if sum(len(each.data) for each in pictures) > limits.PICTURE_BYTES:
+        most = f"{limits.PICTURE_BYTES >> 20} MiB"
+        raise bad_input("messages", f"The pictures are over {most} together. Send smaller ones.")
+    for number, picture in enumerate(pictures, 1):
+        if not KINDS.match(picture.data):
+            other = OTHER_KINDS.match(picture.data)
+            what = f"in {other.lastgroup} format, and not" if other else "not"
+            raise bad_input("messages", f"Picture {number} is {what} a PNG, JPEG or WebP file.")
+
+
+def check_body(body: bytes) -> None:
+    """Before JSON is parsed. Pictures cost little to parse, so they alone may pass BODY_BYTES."""
+    excess, end = len(body) - limits.BODY_BYTES, 0
+    for _ in range(2 * limits.PICTURES):  # text may hold such a start by chance
+        if excess <= 0 or not (start := BASE64_START.search(body, end, end + limits.BODY_BYTES)):
+            break
+        end = max(start.end(), body.find(b'"', start.end()))
+        if not body[start.start() : end].translate(None, BASE64_IN_JSON):
+            excess -= end - start.start()
+    if excess > 0:
+        raise too_large()
+
+
+def too_large() -> TooLarge:
+    text, pictures = limits.BODY_BYTES >> 20, limits.PICTURE_BYTES >> 20
+    return TooLarge(f"The request is over {text} MiB, beside {pictures} MiB of pictures.")

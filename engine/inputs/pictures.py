@@ -1,0 +1,61 @@
+"""Lays out a chat's pictures among its tokens."""
+
+from dataclasses import replace
+
+from torchberry.api.errors import bad_input
+from torchberry.api.pictures import Picture
+from torchberry.api.requests import Message, pictures_in
+from torchberry.engine.cache.sequence import Layout
+from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.vision.encodings import Encoding
+from torchberry.engine.vision.reader import PictureReader
+from torchberry.engine.vision.tower import Pulse
+
+
+class Pictures:
+    """Those of one request. They are measured at once, and decoded only for `with_vectors`."""
+
+    def __init__(self, reader: PictureReader, own: list[Picture]) -> None:
+        self._reader = reader
+        self._measured = [reader.measure(each, number) for number, each in enumerate(own, 1)]
+        self._encodings: list[Encoding] = []
+        """Held for as long as the request is, so that they count and can be found."""
+
+    @classmethod
+    def of(cls, model: LoadedModel, messages: list[Message]) -> "Pictures | None":
+        if not (own := pictures_in(messages)):
+            return None
+        if model.picture_reader is None:
+            raise bad_input("messages", "This model takes no pictures.")
+        return cls(model.picture_reader, own)
+
+    def spelled_out(self, rendered: str) -> str:
+        """A template writes one token for each picture."""
+        first, *rest = rendered.split(self._reader.family.token)
+        if len(rest) != len(self._measured):
+            message = "The model's chat template has no place for a picture in one of `messages`."
+            raise bad_input("messages", f"{message} Put it in a user's message.")
+        pairs = zip(self._measured, rest, strict=True)
+        return first + "".join(picture.spelling + text for picture, text in pairs)
+
+    def with_positions(self, layout: Layout, ids: list[int]) -> Layout:
+        """On a grid, a picture's tokens share one position, and take up its longer side."""
+        if not self._reader.family.HAS_GRID:
+            return layout
+        positions: list[int] = []
+        grid, following = {}, 0
+        for picture in self._measured:
+            start = ids.index(self._reader.token_id, len(positions))
+            corner = following + start - len(positions)
+            positions += [*range(following, corner), *[corner] * picture.vector_count]
+            for index in range(picture.vector_count):
+                grid[start + index] = divmod(index, picture.shape.columns)
+            following = corner + max(picture.shape)
+        positions += range(following, following + len(ids) + 1 - len(positions))
+        return replace(layout, positions=positions, grid=grid)
+
+    def with_vectors(self, layout: Layout, ids: list[int], pulse: Pulse) -> Layout:
+        self._encodings = self._reader.encode(self._measured, layout.caller, pulse)
+        indices = (index for index, id in enumerate(ids) if id == self._reader.token_id)
+        vectors = (vector for each in self._encodings for vector in each.vectors)
+        return replace(layout, embeddings=dict(zip(indices, vectors, strict=True)))

@@ -1,0 +1,50 @@
+"""Loads what a model reads pictures with, if it has all that this needs."""
+
+import logging
+from typing import Any
+
+from torchberry.api.machine import usable_cores
+from torchberry.api.model_files import PROCESSOR_CONFIGS
+from torchberry.engine.loading.plan import LoadPlan
+from torchberry.engine.network.ops import Unsupported
+from torchberry.engine.runners.cpu import CpuRunner
+from torchberry.engine.runners.interface import Runner
+from torchberry.engine.text.chat import ChatTemplate
+from torchberry.engine.vision.families import FAMILIES
+from torchberry.engine.vision.reader import PictureReader
+from torchberry.engine.vision.tower import Tower
+
+log = logging.getLogger("torchberry")
+
+
+def load_vision(
+    plan: LoadPlan, runner: Runner, pretrained: Any, template: ChatTemplate | None
+) -> PictureReader | None:
+    if plan.checkpoint.config.model_type not in FAMILIES:
+        return None
+    try:
+        return _load(plan, runner, pretrained, template)
+    except Unsupported as reason:
+        log.warning("The model takes only text, as %s.", reason)
+        return None
+
+
+def _load(
+    plan: LoadPlan, runner: Runner, pretrained: Any, template: ChatTemplate | None
+) -> PictureReader:
+    folder, config = plan.checkpoint.folder, plan.checkpoint.config
+    if plan.lacking:
+        raise Unsupported(f"the native runner lacks {plan.lacking}")
+    if not any((folder / name).exists() for name in PROCESSOR_CONFIGS):
+        raise Unsupported(f"it has no {' or '.join(PROCESSOR_CONFIGS)}")
+    token = pretrained.convert_ids_to_tokens(config.image_token_id)
+    if not (token and template and template.shows_pictures_as(token)):
+        raise Unsupported("its chat template shows no pictures")
+    try:
+        family = FAMILIES[config.model_type](folder, config, token)
+    except (OSError, ValueError) as problem:
+        raise Unsupported(f"its image processor's settings cannot be read: {problem}") from None
+    kernel = runner.workspace.instruction_set if isinstance(runner, CpuRunner) else None
+    threads = plan.settings.threads or usable_cores()
+    tower = Tower(plan.checkpoint, family.PARTS, plan.device, plan.dtype, kernel, threads)
+    return PictureReader(family, tower, config.image_token_id, runner.info.embedding_width)

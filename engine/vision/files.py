@@ -1,0 +1,93 @@
+"""Reads a picture's file as a viewer shows it: upright, and on white where it is transparent."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+from PIL import ExifTags, Image
+
+from torchberry.api import limits
+from torchberry.api.errors import RequestError, bad_input
+
+FORMATS = "PNG", "JPEG", "WEBP"
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF's orientation. From 5 on, the sides change places."""
+HALVED_PIXELS = 1 << 24
+"""A larger picture is halved as it is read. No model sees more than that leaves."""
+SCAN, MAX_SCANS = b"\xff\xda", 500
+"""A JPEG has about ten, and each is a pass over all its pixels, however short it is."""
+
+
+class PictureFile:
+    """Only its header is read until `pixels` is called."""
+
+    def __init__(self, data: bytes, number: int) -> None:
+        self._data, self._number = data, number
+        with self._opened() as image:
+            (width, height), self._orientation = image.size, _orientation(image)
+            has_many_scans = image.format in ("JPEG", "MPO") and data.count(SCAN) > MAX_SCANS
+        if width * height > limits.PICTURE_PIXELS:
+            raise self._too_large()
+        if max(width, height) > limits.PICTURE_ASPECT * min(width, height):
+            raise self._refusal(f"has one side over {limits.PICTURE_ASPECT} times the other")
+        if has_many_scans:
+            raise self._refusal(f"is a JPEG of over {MAX_SCANS} scans. Save it again")
+        self._is_halved = width * height > HALVED_PIXELS
+        if self._is_halved:
+            width, height = (width + 1) // 2, (height + 1) // 2
+        self.size = (height, width) if self._orientation >= 5 else (width, height)
+        """Of what `pixels` gives: the width and the height."""
+
+    def pixels(self) -> Image.Image:
+        """In RGB. Of an animation, the first frame."""
+        with self._opened() as image:
+            whole = image.size
+            if self._is_halved:
+                image.draft(None, (whole[0] // 2, whole[1] // 2))  # only a JPEG heeds it
+            shown = _opaque(image)
+        if self._is_halved and shown.size == whole:
+            shown = shown.reduce(2)
+        return shown.transpose(TURNS[self._orientation]) if self._orientation in TURNS else shown
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        try:
+            with Image.open(io.BytesIO(self._data), formats=FORMATS) as image:
+                yield image
+        except Image.DecompressionBombError:
+            raise self._too_large() from None
+        except Exception:  # Pillow raises many kinds
+            raise self._refusal("is damaged, or cut short") from None
+
+    def _too_large(self) -> RequestError:
+        return self._refusal(f"has over {limits.PICTURE_PIXELS:,} pixels. Send a smaller one")
+
+    def _refusal(self, fault: str) -> RequestError:
+        return bad_input("messages", f"Picture {self._number} {fault}.")
+
+
+def _orientation(image: Image.Image) -> int:
+    """A viewer shows a picture whose EXIF is damaged as it is stored."""
+    with contextlib.suppress(Exception):
+        # A PNG's own method would decode it, to look for EXIF after the pixels too.
+        if (stated := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in TURNS:
+            return int(stated)
+    return 1
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.mode == "I;16":  # which `convert` would clip
+        image = image.point(lambda value: value / 257)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer, page = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+    page.paste(layer, mask=layer)
+    return page
