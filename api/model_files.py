@@ -23,6 +23,9 @@ OLDER_TOKENIZERS = (
 """Without a tokenizer.json, transformers converts one of these."""
 CHAT_TEMPLATE = "chat_template.jinja"
 TEMPLATES = "additional_chat_templates"
+PROCESSOR_CONFIGS = "preprocessor_config.json", "processor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
+"""Where an older vision model may have its only one."""
 MODULES, READER_CONFIG = "modules.json", "sentence_bert_config.json"
 SENTENCE_CONFIG = "config_sentence_transformers.json"
 MODULE_FOLDERS = "[0-9]_*"
@@ -33,6 +36,7 @@ SMALL_FILES = (
     *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, TOKENIZER, *OLDER_TOKENIZERS, "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *(CHAT_TEMPLATE, f"{TEMPLATES}/*.jinja", adapters.CONFIG, adapters.WEIGHTS),
+    *(PROCESSOR_TEMPLATE, *PROCESSOR_CONFIGS),
 )
 ORIGINAL = "Serve the model that it was made from"
 GGUF = f"it is in llama.cpp's GGUF format, and only safetensors are loaded. {ORIGINAL}"
