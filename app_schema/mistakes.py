@@ -1,6 +1,7 @@
 """A mistake in an app's file, with its line, its column and the way out."""
 
 import re
+from typing import Any
 
 from graphql import GraphQLError, Node, Source
 
@@ -41,7 +42,7 @@ class Mistake(Exception):
     def at(cls, node: Node | None, message: str) -> "Mistake":
         """At a definition's name, since the definition begins with its description."""
         assert node and node.loc
-        place = getattr(node, "name", node).loc
+        place: Any = getattr(node, "name", node).loc
         return cls(place.source, place.start, message)
 
     @classmethod

@@ -7,14 +7,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from graphql import GraphQLResolveInfo, GraphQLSchema, get_named_type
+from graphql import GraphQLSchema, get_named_type
 
 from torchberry.api.errors import ErrorCode, Failure, RequestError, bad_input, error
 from torchberry.api.events import FinishReason
 from torchberry.app_schema.bounds import bounds_of
 from torchberry.app_schema.fields import GeneratedField
 from torchberry.app_schema.mistakes import Mistake
-from torchberry.app_schema.selection import Selection, Shape
+from torchberry.app_schema.selection import Info, Selection, Shape
 from torchberry.app_schema.values import value_so_far
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.resumable import check_key
@@ -38,7 +38,7 @@ class Resolvers:
     types: GraphQLSchema
     partial_name: Callable[[str], str]
 
-    async def whole(self, _root: None, info: GraphQLResolveInfo, /, **arguments: Any) -> Any:
+    async def whole(self, _root: None, info: Info, /, **arguments: Any) -> Any:
         shape = self._shape(info, streams=False)
         async with self._generating(info.context, arguments, shape) as generation:
             [choice] = (await generation.result()).choices
@@ -48,7 +48,7 @@ class Resolvers:
         return value_so_far(shape, choice.text, is_whole=True) if shape else choice.text
 
     async def chunks(
-        self, _root: None, info: GraphQLResolveInfo, /, **arguments: Any
+        self, _root: None, info: Info, /, **arguments: Any
     ) -> AsyncGenerator[dict[str, Any], None]:
         shape, sent = self._shape(info, streams=True), None
         async with self._generating(info.context, arguments, shape) as generation:
@@ -62,7 +62,7 @@ class Resolvers:
                 if chunk != sent:
                     yield (sent := chunk)
 
-    def _shape(self, info: GraphQLResolveInfo, streams: bool) -> Shape | None:
+    def _shape(self, info: Info, streams: bool) -> Shape | None:
         if self.field.is_text:
             return None
         definition, nodes = self.field.definition, info.field_nodes
@@ -98,8 +98,8 @@ class Resolvers:
         return error(code, MESSAGES[code], field if field == "key" else None, **waits)
 
 
-async def cancel(_root: None, info: GraphQLResolveInfo, key: str) -> bool:
-    context: Context = info.context
+async def cancel(_root: None, info: Info, key: str) -> bool:
+    context = info.context
     with context.noting_refusals():
         return await context.gateway.resumable.cancel(_app_key(key), context.caller) is not None
 

@@ -23,6 +23,9 @@ from graphql import (
 
 from torchberry.api.errors import bad_input
 from torchberry.app_schema.bounds import Bounds, bounds_of
+from torchberry.graphql_server.operations import Context
+
+Info = GraphQLResolveInfo[Context]
 
 MAX_SELECTIONS = 1000
 """With fragments spread out, and counted again for each type that an object may have."""
@@ -46,9 +49,7 @@ class Shape:
 
 
 class Selection:
-    def __init__(
-        self, info: GraphQLResolveInfo, types: GraphQLSchema, served_as: Callable[[str], str]
-    ) -> None:
+    def __init__(self, info: Info, types: GraphQLSchema, served_as: Callable[[str], str]) -> None:
         """`served_as` gives the name by which this operation knows one of `types`."""
         self._info, self._types, self._served_as = info, types, served_as
         self._left = MAX_SELECTIONS

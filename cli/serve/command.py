@@ -184,6 +184,9 @@ class _Service:
         await _announce(gateway)
         if self._app:
             await self._app.check(gateway)
+            if not (settings.credentials.required or is_loopback(settings.host)):
+                warning = "With no credentials, the app's visitors can use every other API too."
+                console.print(f"{warning} To prevent that, give them JWTs.", style="yellow")
         async with open_listeners(gateway, self._listeners) as opened:
             gc.freeze()
             gc.set_threshold(50_000)  # by default, collections take half a crowded gateway's time

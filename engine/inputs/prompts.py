@@ -89,7 +89,8 @@ def _public_length(model: LoadedModel, request: Chat, ids: list[int]) -> int:
 
 def _public_part(request: Chat, ending: str) -> list[Message]:
     """With `ending` in place of all that a caller wrote."""
-    left, system = request.public_characters, []
+    left = request.public_characters
+    system: list[Message] = []
     for message in request.messages:
         text = message.content or ""
         if message.role is not Role.SYSTEM:

@@ -147,7 +147,9 @@ def model(tiny_folder, tmp_path_factory):
         "tokenizer_config": {"chat_template": PLAIN},
         "config": {"max_position_embeddings": 8192},
     }
-    return load(variant(tiny_folder, tmp_path_factory.mktemp("chatty"), **changes), 32768, threads=1)
+    return load(
+        variant(tiny_folder, tmp_path_factory.mktemp("chatty"), **changes), 32768, threads=1
+    )
 
 
 @pytest.mark.parametrize("number", range(SELECTIONS))
