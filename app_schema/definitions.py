@@ -136,7 +136,8 @@ def name_taken(node: Node | None) -> Mistake:
 def _decode(data: bytes, name: str) -> Source:
     encoding = json.detect_encoding(data)
     try:
-        return Source(data.decode(encoding), name)
+        # Spaces at a line's end, which some editors drop, would make another prompt.
+        return Source(re.sub(r"[ \t]+(?=[\r\n])", "", data.decode(encoding)), name)
     except UnicodeDecodeError as problem:
         before = problem.object[: problem.start].decode(encoding, "replace")
         message = "This is not UTF-8 text. Save the file as UTF-8."

@@ -98,7 +98,7 @@ def test_a_mistake_is_told_with_its_line_its_column_and_the_way_out(text, way_ou
     assert way_out in str(raised.value)
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \t\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_file_is_read_the_same_however_an_editor_saves_it(encoding, line_end):
     text = field('"Crème"\n\ta: String @generate(prompt: """\n\t\tCrème\n\t\t🍓\n\t\t""")').strip()
