@@ -1,6 +1,8 @@
 """What a client can ask of a model."""
 
 import enum
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -9,7 +11,11 @@ from torchberry.api.checks import check_count, check_one_of, check_range, check_
 from torchberry.api.controls import Controls
 from torchberry.api.embeddings import Replacement, SoftPrompt, check_embeddings
 from torchberry.api.errors import bad_input
+from torchberry.api.pictures import Picture, check_pictures
 from torchberry.api.tools import Tool, ToolCall, ToolChoice, check_tools
+
+Part = str | bytes
+"""Of a message: some text, or a picture's file."""
 
 
 class Role(enum.Enum):
@@ -26,6 +32,12 @@ class ReasoningEffort(enum.Enum):
     HIGH = "high"
 
 
+class ModelKind(enum.Enum):
+    GENERATION = "generation"
+    EMBEDDING = "embedding"
+    RERANKING = "reranking"
+
+
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Role
     content: str | None = None
@@ -34,6 +46,28 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     tool_call_id: str | None = None
     reasoning: str | None = None
     """What the assistant thought in that turn, for templates that replay it."""
+    pictures: list[Picture] = []
+
+    @classmethod
+    def of(cls, role: Role, parts: Iterable[Part], **others: Any) -> "Message":
+        texts, pictures, length = [], [], 0
+        for part in parts:
+            if isinstance(part, str):
+                texts.append(part)
+                length += len(part)
+            else:
+                pictures.append(Picture(length, part))
+        return cls(role, "".join(texts), pictures=pictures, **others)
+
+    @property
+    def parts(self) -> list[Part]:
+        """In order, with no empty text."""
+        text, start = self.content or "", 0
+        parts: list[Part] = []
+        for picture in self.pictures:
+            parts += text[start : picture.at], picture.data
+            start = picture.at
+        return [part for part in (*parts, text[start:]) if part != ""]
 
 
 class _Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -147,8 +181,41 @@ class Detokenize(_Request, frozen=True, kw_only=True):
         """Only the model knows which ids exist."""
 
 
+class Embed(_Request, frozen=True, kw_only=True):
+    texts: list[str]
+    truncate: bool = False
+
+    def check(self) -> None:
+        _check_encoded("texts", self.texts)
+
+
+class Rerank(_Request, frozen=True, kw_only=True):
+    query: str
+    documents: list[str]
+    top_n: int | None = None
+    truncate: bool = False
+
+    def check(self) -> None:
+        check_texts("query", [self.query], limits.TEXT_CHARACTERS)
+        _check_encoded("documents", self.documents)
+        check_range("top_n", self.top_n, 1)
+
+
 Generate = Completion | Chat
-Request = Completion | Chat | CountTokens | Detokenize
+Encode = Embed | Rerank
+Request = Completion | Chat | CountTokens | Detokenize | Embed | Rerank
+
+
+def kind_for(request: Request) -> ModelKind | None:
+    """Of the models that can answer it. None if any can."""
+    if isinstance(request, Encode):
+        return ModelKind.EMBEDDING if isinstance(request, Embed) else ModelKind.RERANKING
+    return ModelKind.GENERATION if isinstance(request, Generate) else None
+
+
+def _check_encoded(field: str, texts: list[str]) -> None:
+    check_count(field, texts, 1, limits.ENCODED_TEXTS)
+    check_texts(field, texts, limits.ENCODED_CHARACTERS)
 
 
 def _check_messages(messages: list[Message]) -> None:
@@ -160,6 +227,11 @@ def _check_messages(messages: list[Message]) -> None:
     for call in (call for message in messages for call in message.tool_calls):
         texts += call.call_id, call.name, call.arguments
     check_texts("messages", texts, limits.TEXT_CHARACTERS)
+    check_pictures(pictures_in(messages))
+
+
+def pictures_in(messages: list[Message] | None) -> list[Picture]:
+    return [picture for message in messages or [] for picture in message.pictures]
 
 
 def _fault_of(message: Message) -> str | None:
@@ -167,6 +239,8 @@ def _fault_of(message: Message) -> str | None:
         return "has `tool_calls`, but is not the assistant's"
     if message.reasoning and message.role is not Role.ASSISTANT:
         return "has `reasoning`, but is not the assistant's"
+    if message.pictures and message.role not in (Role.USER, Role.TOOL):
+        return "has a picture, but is neither the user's nor a tool's result"
     if message.content is None and message.reasoning is None and not message.tool_calls:
         return "has no `content`"
     if message.role is Role.TOOL and not message.tool_call_id:

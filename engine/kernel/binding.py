@@ -65,7 +65,10 @@ class CNorm(Structure):
 
 class CRotary(Structure):
     _fields_ = (
-        _fields(c_void_p, "frequencies") + _fields(c_int32, "pairs") + _fields(c_float, "scale")
+        _fields(c_void_p, "frequencies")
+        + _fields(c_int32, "pairs")
+        + _fields(c_float, "scale")
+        + _fields(c_int32 * 2, "grid_pairs")
     )
 
 
@@ -138,7 +141,24 @@ class CProgram(Structure):
 class CStepInput(Structure):
     _fields_ = _fields(c_int32, "rows span_count wanted_count replaced_count") + _fields(
         c_void_p,
-        "tokens positions spans pages window_pages states wanted replaced embeddings adapters",
+        "tokens positions spans pages window_pages states wanted replaced embeddings grid adapters",
+    )
+
+
+class CLayerNorm(Structure):
+    _fields_ = _fields(c_void_p, "weight bias") + _fields(c_float, "epsilon")
+
+
+class CEncoderLayer(Structure):
+    _fields_ = _fields(CMatrix, "qkv out up down") + _fields(
+        CLayerNorm, "attention_norm output_norm"
+    )
+
+
+class CEncoder(Structure):
+    _fields_ = (
+        *(("layers", POINTER(CEncoderLayer)), ("distance_biases", c_void_p)),
+        *_fields(c_int32, "layer_count width heads reach"),
     )
 
 
@@ -162,6 +182,7 @@ def open_library(file: str) -> ctypes.CDLL:
     kernel.step.argtypes = [c_int, c_void_p, POINTER(CProgram), POINTER(CStepInput), c_void_p]
     kernel.multiply.argtypes = [c_int, c_void_p, POINTER(CMatrix), c_void_p, c_int, c_void_p]
     kernel.unpack.argtypes = kernel.multiply.argtypes
+    kernel.encode.argtypes = [c_int, c_void_p, POINTER(CEncoder), c_void_p, c_void_p, c_int]
     kernel.weigh.argtypes = [c_int, POINTER(CProbs), c_float, c_float]
     kernel.keep_ahead.argtypes = [c_int, POINTER(CProbs), c_float, c_int]
     return kernel
@@ -191,6 +212,7 @@ class Workspace:
         self.unpack = functools.partial(kernel.unpack, index, space)
         self.step = functools.partial(kernel.step, index, space)
         self.multiply = functools.partial(kernel.multiply, index, space)
+        self.encode = functools.partial(kernel.encode, index, space)
 
 
 class Passes:

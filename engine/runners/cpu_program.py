@@ -56,7 +56,9 @@ class CpuProgram:
         last = max(index for index, op in enumerate(program.ops) if _needs_all_rows(op))
         ops.insert(last + 1, COp(OpKind.KEEP_WANTED))
         rotaries = [
-            binding.CRotary(each.frequencies.data_ptr(), len(each.frequencies), each.scale)
+            binding.CRotary(
+                each.frequencies.data_ptr(), len(each.frequencies), each.scale, each.grid_pairs
+            )
             for each in self._rotaries
         ]
         widths = [buffer.width for buffer in program.buffers]

@@ -87,6 +87,7 @@ struct Rotary {
   const float* frequencies;
   int32_t pairs;
   float scale;
+  int32_t grid_pairs[2];
 };
 
 struct Attention {
@@ -174,7 +175,24 @@ struct StepInput {
   const int32_t *pages, *window_pages, *states, *wanted;
   const int32_t* replaced;  // the rows that take one of `embeddings` in place of their token's
   const float* embeddings;
+  const int32_t* grid;  // each row's line and column in a picture, or null if none is in one
   const int32_t* adapters;  // for each row, counted from 1; null if no row has one
+};
+
+struct LayerNorm {
+  const float *weight, *bias;
+  float epsilon;
+};
+
+struct EncoderLayer {
+  Matrix qkv, out, up, down;
+  LayerNorm attention_norm, output_norm;
+};
+
+struct Encoder {
+  const EncoderLayer* layers;
+  const float* distance_biases;  // [head][a key's index less its query's, from -reach to reach], or null
+  int32_t layer_count, width, heads, reach;
 };
 
 struct Probs {
@@ -220,6 +238,7 @@ struct InstructionSet {
   void (*multiply)(const Matrix&, float* x, int rows, float* out, Workspace&);
   void (*weigh)(const Probs&, float best, float inverse_temperature);
   void (*keep_ahead)(const Probs&, float score, int id);
+  void (*encode)(const Encoder&, float* states, const int32_t* starts, int texts, Workspace&);
 };
 
 extern const InstructionSet PORTABLE, DOTPROD, AVX2, AVX512, AVX512_BF16, ZEN5, AMX;

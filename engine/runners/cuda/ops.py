@@ -182,7 +182,9 @@ class CudaOps:
             (Pool.WINDOW_PAGES, inputs.window_slots) if owner.window else (Pool.PAGES, inputs.slots)
         )
         cache = self._caches[owner]
-        rowwise.rotate_and_cache(layer, gains, frequencies, qkv, inputs.positions, slots, cache)
+        rowwise.rotate_and_cache(
+            layer, gains, frequencies, qkv, inputs.positions, slots, cache, inputs.grid
+        )
         self._attention.attend(layer, inputs, qkv, cache, pool, self._optional(layer.sinks), out)
 
     def _norm(self, norm: Norm, x: Tensor, change: Tensor | None, out: Tensor) -> Tensor:
