@@ -230,6 +230,10 @@ def _check_messages(messages: list[Message]) -> None:
     check_pictures(pictures_in(messages))
 
 
+def pictures_of(request: Request) -> list[Picture]:
+    return pictures_in(request.messages) if isinstance(request, Chat | CountTokens) else []
+
+
 def pictures_in(messages: list[Message] | None) -> list[Picture]:
     return [picture for message in messages or [] for picture in message.pictures]
 

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from torchberry.api.checks import refuse_with
 from torchberry.api.formats import schema_text
-from torchberry.api.requests import Chat, Message, ReasoningEffort, Role
+from torchberry.api.requests import Chat, Message, Part, ReasoningEffort, Role
 from torchberry.api.tools import Tool, ToolCall, ToolChoice
 from torchberry.compat.controls import Body, ControlsBody, Int
+from torchberry.compat.pictures import file_of
 from torchberry.compat.refusals import Spelling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -25,9 +26,22 @@ def variables_of(given: dict[str, Any] | None) -> str | None:
     return schema_text("template_variables", given) if given else None
 
 
-class TextPart(Body):
-    type: Literal["text"]
+class TextPart(Body, tag="text"):
     text: str
+
+    def to_part(self) -> Part:
+        return self.text
+
+
+class ImageUrl(Body):
+    url: str
+
+
+class ImagePart(Body, tag="image_url"):
+    image_url: ImageUrl | str
+
+    def to_part(self) -> Part:
+        return file_of(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
 
 
 class Called(Body):
@@ -43,7 +57,7 @@ class CallBody(Body):
 
 class MessageBody(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[CallBody] | None = None
@@ -63,17 +77,18 @@ class MessageBody(Body):
     def to_message(self) -> Message:
         content = self.refusal if self.content is None else self.content
         reasoning = self.reasoning if isinstance(self.reasoning, str) else None
-        return Message(
-            role_of(self.role),
-            "".join(part.text for part in content) if isinstance(content, list) else content,
-            self.name,
-            [
+        others: dict[str, Any] = {
+            "name": self.name,
+            "tool_calls": [
                 ToolCall(call.id, call.function.name, call.function.arguments)
                 for call in self.tool_calls or []
             ],
-            self.tool_call_id,
-            reasoning=reasoning if self.reasoning_content is None else self.reasoning_content,
-        )
+            "tool_call_id": self.tool_call_id,
+            "reasoning": reasoning if self.reasoning_content is None else self.reasoning_content,
+        }
+        if isinstance(content, list):
+            return Message.of(role_of(self.role), [part.to_part() for part in content], **others)
+        return Message(role_of(self.role), content, **others)
 
 
 class Function(Body):

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Iterable
 
-from torchberry.api.requests import Message, Role
+from msgspec.structs import replace
+
+from torchberry.api.requests import Message, Part, Role
 
 
 def join_turns(blocks: Iterable[Message]) -> list[Message]:
@@ -15,11 +17,21 @@ def join_turns(blocks: Iterable[Message]) -> list[Message]:
             turns += own
             continue
         calls = [call for block in own for call in block.tool_calls]
-        text = paragraphs(block.content for block in own)
+        parts = in_paragraphs(part for block in own for part in block.parts)
         reasoning = paragraphs(block.reasoning for block in own) or None
-        content = None if calls and not text else text
-        turns.append(Message(role, content, tool_calls=calls, reasoning=reasoning))
+        turn = Message.of(role, parts, tool_calls=calls, reasoning=reasoning)
+        turns.append(replace(turn, content=None) if calls and not parts else turn)
     return turns
+
+
+def in_paragraphs(parts: Iterable[Part]) -> list[Part]:
+    """Texts in a row become one. Nothing is put beside a picture."""
+    joined: list[Part] = []
+    for _, run in itertools.groupby(parts, type):
+        own = list(run)
+        texts = [part for part in own if isinstance(part, str)]
+        joined += [paragraphs(texts)] if texts else own
+    return joined
 
 
 def paragraphs(texts: Iterable[str | None]) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
+from torchberry.api.pictures import check_body
 from torchberry.gateway.shares import Hold
 
 T = TypeVar("T")
@@ -24,7 +25,8 @@ async def read_body(request: Request, hold: Hold) -> bytes:
     async for chunk in request.stream():
         hold.keep_body(len(chunk))
         chunks.append(chunk)
-    return b"".join(chunks)
+    check_body(body := b"".join(chunks))
+    return body
 
 
 async def send_body(send: Send, data: bytes, more: bool = True) -> None:

@@ -1,6 +1,7 @@
 """Remembers where prompts were sent, as a guess at which backend or worker has their prefix."""
 
 import itertools
+import zlib
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterator
 from typing import Generic, TypeVar
@@ -45,7 +46,8 @@ def _blocks(request: Request) -> Iterator[Hashable]:
     texts = []
     if isinstance(request, Chat):
         texts = [tool.name for tool in request.tools]
-        texts += [message.content or "" for message in request.messages]
+        parts = (part for message in request.messages for part in message.parts)
+        texts += [part if isinstance(part, str) else str(zlib.crc32(part)) for part in parts]
     elif isinstance(request, Completion):
         texts, tokens = [request.prompt or ""], request.tokens or []
         for start in range(0, len(tokens), BLOCK_TOKENS):

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from torchberry.api import exchange
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode
-from torchberry.api.requests import Chat, Completion, CountTokens, Generate, Request
+from torchberry.api.requests import Chat, Completion, CountTokens, Generate, Request, pictures_of
 from torchberry.gateway.generation import Generation, Status, max_length
 
 BYTES_PER_TOKEN = 4
 """The price of text that the model never reads: counted, refused, or compiled to a grammar."""
 SPECIAL_TOKENS, TEMPLATE_TOKENS = 4, 256
 """Held for what a tokenizer or a chat template adds, until a worker has counted the prompt."""
+PICTURE_TOKENS, UNREAD_PICTURE_TOKENS = 4096, 256
+"""Held for a picture until a worker has measured it; and its price if the model never reads it."""
 OPEN_ENDED_TOKENS = 4096
 CALLERS_FAULTS = ErrorCode.BAD_USER_INPUT, ErrorCode.CONTEXT_LENGTH_EXCEEDED
 
@@ -54,13 +56,13 @@ class Price:
 
 def text_price(request: Request) -> int:
     ids, size = _prompt_size(request)
-    return ids + size // BYTES_PER_TOKEN
+    return ids + size // BYTES_PER_TOKEN + UNREAD_PICTURE_TOKENS * len(pictures_of(request))
 
 
 def max_prompt_tokens(request: Request) -> int:
     """No token is shorter than a byte."""
     added = TEMPLATE_TOKENS if isinstance(request, Chat) else SPECIAL_TOKENS
-    return sum(_prompt_size(request)) + added
+    return sum(_prompt_size(request)) + added + PICTURE_TOKENS * len(pictures_of(request))
 
 
 def price_of(request: Generate, context_length: float = math.inf) -> Price:
@@ -103,5 +105,6 @@ def _prompt_size(request: Request) -> tuple[int, int]:
         return len(request.tokens or ()), len((request.prompt or "").encode())
     if isinstance(request, Chat | CountTokens):
         texts = request.messages or getattr(request, "prompts", None)
-        return 0, len(exchange.encode([texts, request.tools, request.template_variables]))
+        size = len(exchange.encode([texts, request.tools, request.template_variables]))
+        return 0, size - sum(len(each.data) for each in pictures_of(request))
     return len(request.token_ids), 0

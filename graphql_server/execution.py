@@ -25,6 +25,7 @@ from strawberry.execution import optimized_is_awaitable
 from strawberry.utils.await_maybe import await_maybe
 
 from torchberry.api.errors import TooLarge, bad_input
+from torchberry.api.limits import BODY_BYTES
 from torchberry.gateway.auth import Access
 from torchberry.graphql_server.compiled_executor import SUBSCRIPTION, CompiledExecutor
 from torchberry.graphql_server.documents import checked_document
@@ -76,6 +77,8 @@ async def _build(operation: Operation, context: Context) -> CompiledExecutor:
     values = _count_values(operation.variables) + _count_values(operation.extensions)
     if values > MAX_JSON_VALUES:
         raise TooLarge(f"The variables hold over {MAX_JSON_VALUES:,} JSON values.")
+    if len(operation.query) > BODY_BYTES:
+        raise TooLarge(f"The document is over {BODY_BYTES >> 20} MiB. Put pictures in variables.")
     schema = context.app_schema() if context.app_schema else executable
     document = await checked_document(schema, operation.query, context.share)
     name = operation.operation_name or None

@@ -8,10 +8,11 @@ from strawberry.scalars import JSON
 from torchberry.api import requests
 from torchberry.api.controls import Beams, Controls
 from torchberry.api.embeddings import Replacement, SoftPrompt, pack
+from torchberry.api.errors import bad_input
 from torchberry.api.formats import ResponseFormat, schema_text
 from torchberry.api.tools import Tool, ToolCall
 from torchberry.graphql_server.enums import BeamSearchType, ReasoningEffort, Role, ToolChoice
-from torchberry.graphql_server.scalars import UInt64
+from torchberry.graphql_server.scalars import Base64, UInt64
 
 MODEL = "A served model's name, optionally followed by `@version`. Default: the default model."
 MODELS_OWN = "Default: what the model recommends, or else"
@@ -69,10 +70,22 @@ class ResponseFormatInput:
         return ResponseFormat(**fields)
 
 
+@strawberry.input(description="Some text, or a picture.", one_of=True)
+class ContentPartInput:
+    text: str | None = optional("A control token's spelling in it stays text.")
+    image: Base64 | None = optional("A PNG, JPEG or WebP file.")
+
+    def to_part(self) -> requests.Part:
+        part: requests.Part
+        (part,) = given(self, "text", "image").values()
+        return part
+
+
 @strawberry.input(description="One turn of a conversation.")
 class MessageInput:
     role: Role = strawberry.field(description="Who wrote it.")
     content: str | None = optional("Its text. A control token's spelling in it stays text.")
+    parts: list[ContentPartInput] | None = optional("Text and pictures, in place of `content`.")
     name: str | None = optional("Its author's name, for templates that use one.")
     tool_calls: list[ToolCallInput] | None = optional("The calls of an ASSISTANT's turn.")
     tool_call_id: strawberry.ID | None = optional("Which call a TOOL's result answers.")
@@ -85,7 +98,12 @@ class MessageInput:
             ToolCall(call.call_id, call.name, call.arguments) for call in self.tool_calls or []
         ]
         fields = given(self, "role", "content", "name", "tool_call_id", "reasoning")
-        return requests.Message(**fields, tool_calls=calls)
+        if not self.parts:
+            return requests.Message(**fields, tool_calls=calls)
+        if fields.pop("content", None):
+            raise bad_input("messages", "A message takes `content` or `parts`, and not both.")
+        parts = [part.to_part() for part in self.parts]
+        return requests.Message.of(parts=parts, **fields, tool_calls=calls)
 
 
 @strawberry.input(description="Search for the best answers instead of sampling each alone.")

@@ -9,7 +9,8 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from torchberry.api.errors import ErrorCode, RequestError, error
+from torchberry.api.errors import ErrorCode, RequestError, TooLarge, error
+from torchberry.api.pictures import check_body
 from torchberry.gateway import traces
 from torchberry.gateway.asgi import FRAGMENT, SIGNED_IN
 from torchberry.graphql_server.errors import format_problem
@@ -89,7 +90,10 @@ class _Connection:
         elif len(text) > INIT_CHARACTERS:
             raise _Close(1009, f"Until connection_ack, send {INIT_CHARACTERS} characters at most.")
         try:
+            check_body(text.encode())
             return msgspec.convert(decode_json(text), _Message), len(text)
+        except TooLarge as problem:
+            raise _Close(1009, problem.failure.message) from None
         except (RequestError, msgspec.ValidationError, UnicodeError):
             raise _Close(4400, f"A message must be JSON text, as {PROTOCOL} has it.") from None
 

@@ -6,6 +6,8 @@ from typing import NewType, cast
 
 import strawberry
 
+from torchberry.api.pictures import from_base64
+
 UInt64 = NewType("UInt64", int)
 Base64 = NewType("Base64", bytes)
 
@@ -20,6 +22,12 @@ def _parse_uint64(value: object) -> int:
     raise ValueError("Give a whole number below 2^53, or a decimal string below 2^64.")
 
 
+def _parse_base64(value: object) -> bytes:
+    if not isinstance(value, str):
+        raise ValueError("Give a string, in base64.")
+    return from_base64(value)
+
+
 SCALARS: dict[object, strawberry.types.scalar.ScalarDefinition] = {
     UInt64: strawberry.scalar(
         name="UInt64",
@@ -30,7 +38,8 @@ SCALARS: dict[object, strawberry.types.scalar.ScalarDefinition] = {
     ),
     Base64: strawberry.scalar(
         name="Base64",
-        description="Bytes, in base64.",
+        description="Bytes, in base64. A data URL is read too.",
+        parse_value=_parse_base64,
         serialize=lambda data: base64.b64encode(data).decode(),
     ),
 }

@@ -8,7 +8,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchberry.api import limits
-from torchberry.api.errors import ErrorCode, Failure, TooLarge, bad_input
+from torchberry.api.errors import ErrorCode, Failure, bad_input
+from torchberry.api.pictures import too_large
 from torchberry.gateway import traces
 from torchberry.graphql_server.over_http import refusal
 
@@ -71,12 +72,12 @@ def _limited(receive: Receive, headers: Headers) -> Receive:
 
     async def limited() -> Message:
         nonlocal size, more
-        if announced <= limits.BODY_BYTES:
+        if announced <= limits.BODY_WITH_PICTURES_BYTES:
             message = await (_in_time(receive) if more else receive())
             size, more = size + len(message.get("body", b"")), message.get("more_body", False)
-            if size <= limits.BODY_BYTES:
+            if size <= limits.BODY_WITH_PICTURES_BYTES:
                 return message
-        raise TooLarge(f"The request is over {limits.BODY_BYTES >> 20} MiB.")
+        raise too_large()
 
     return limited
 

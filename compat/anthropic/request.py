@@ -7,12 +7,13 @@ from torchberry.api.checks import refuse_with
 from torchberry.api.controls import Controls
 from torchberry.api.errors import bad_input
 from torchberry.api.formats import schema_text
-from torchberry.api.requests import Chat, Message, ReasoningEffort, Role
+from torchberry.api.requests import Chat, Message, Part, ReasoningEffort, Role
 from torchberry.api.tools import Tool, ToolCall, ToolChoice
 from torchberry.compat.chat_request import Effort, Function, effort_of, variables_of
 from torchberry.compat.controls import Body, FlatFormatBody, Int
+from torchberry.compat.pictures import file_of
 from torchberry.compat.refusals import Spelling
-from torchberry.compat.turns import join_turns, paragraphs
+from torchberry.compat.turns import in_paragraphs, join_turns, paragraphs
 
 SPELLING = {
     "stop": "stop_sequences",
@@ -31,6 +32,22 @@ MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16384
 class TextBlock(Body, tag="text"):
     text: str
 
+    def to_part(self) -> Part:
+        return self.text
+
+
+class ImageSource(Body):
+    type: Literal["base64", "url", "file"]
+    data: str | None = None
+    url: str | None = None
+
+
+class ImageBlock(Body, tag="image"):
+    source: ImageSource
+
+    def to_part(self) -> Part:
+        return file_of(self.source.url if self.source.type == "url" else self.source.data)
+
 
 class ThinkingBlock(Body, tag="thinking"):
     thinking: str
@@ -48,18 +65,21 @@ class ToolUseBlock(Body, tag="tool_use"):
 
 class ToolResultBlock(Body, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock] | None = None
+    content: str | list[TextBlock | ImageBlock] | None = None
     is_error: bool | None = None
 
     def to_message(self) -> Message:
-        text = _text(self.content)
+        blocks = [TextBlock(self.content)] if isinstance(self.content, str) else self.content
+        parts = in_paragraphs(block.to_part() for block in blocks or [])
         # Templates have no place for the flag, and the model must know that the call failed.
-        if self.is_error and not text.lower().startswith("error"):
-            text = f"Error: {text}"
-        return Message(Role.TOOL, text, tool_call_id=self.tool_use_id)
+        if self.is_error and not (parts and parts[0][:5].lower() == "error"):
+            parts.insert(0, "Error: ")
+        return Message.of(Role.TOOL, parts, tool_call_id=self.tool_use_id)
 
 
-Block = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+Block = (
+    TextBlock | ImageBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+)
 
 
 class MessageBody(Body):
@@ -70,8 +90,8 @@ class MessageBody(Body):
         role, content = Role(self.role), self.content or ""
         for block in [TextBlock(content)] if isinstance(content, str) else content:
             match block:
-                case TextBlock():
-                    yield Message(role, block.text)
+                case TextBlock() | ImageBlock():
+                    yield Message.of(role, [block.to_part()])
                 case ThinkingBlock():
                     yield Message(role, reasoning=block.thinking)
                 case ToolUseBlock():

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from torchberry.api import requests
 from torchberry.api.controls import Controls
 from torchberry.api.errors import TooLarge, bad_input
 from torchberry.api.limits import BODY_BYTES
@@ -12,6 +14,7 @@ from torchberry.api.requests import Chat, Message, Role
 from torchberry.api.tools import ToolCall, ToolChoice
 from torchberry.compat.chat_request import Effort, Function, effort_of, role_of, variables_of
 from torchberry.compat.controls import Body, FlatFormatBody, Int
+from torchberry.compat.pictures import file_of
 from torchberry.compat.turns import join_turns, paragraphs
 from torchberry.gateway.caller_store import CallerStore
 
@@ -35,9 +38,21 @@ REQUIRED = {
 
 
 class Part(Body):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal[
+        "input_text",
+        "input_image",
+        "output_text",
+        "text",
+        "refusal",
+        "reasoning_text",
+        "summary_text",
+    ]
     text: str = ""
     refusal: str = ""
+    image_url: str | None = None
+
+    def to_part(self) -> requests.Part:
+        return file_of(self.image_url) if self.type == "input_image" else self.text or self.refusal
 
 
 class Item(Body):
@@ -70,13 +85,14 @@ class Item(Body):
         match self.kind:
             case "reasoning":
                 summary = paragraphs(part.text for part in self.summary or [])
-                return Message(Role.ASSISTANT, reasoning=_text(self.content) or summary)
+                thought = Message.of(Role.ASSISTANT, _parts(self.content))
+                return replace(thought, content=None, reasoning=thought.content or summary)
             case "function_call":
                 call = ToolCall(self.call_id or "", self.name or "", self.arguments or "")
                 return Message(Role.ASSISTANT, tool_calls=[call])
             case "function_call_output":
-                return Message(Role.TOOL, _text(self.output), tool_call_id=self.call_id)
-        return Message(role_of(self.role or ""), _text(self.content))
+                return Message.of(Role.TOOL, _parts(self.output), tool_call_id=self.call_id)
+        return Message.of(role_of(self.role or ""), _parts(self.content))
 
 
 class FunctionTool(Function, kw_only=True):
@@ -164,7 +180,5 @@ class ResponsesBody(Body):
             yield msgspec.json.decode(data, type=Item)
 
 
-def _text(content: str | list[Part] | None) -> str:
-    if isinstance(content, str):
-        return content
-    return "".join(part.text or part.refusal for part in content or [])
+def _parts(content: str | list[Part] | None) -> list[requests.Part]:
+    return [content] if isinstance(content, str) else [part.to_part() for part in content or []]

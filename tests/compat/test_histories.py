@@ -186,7 +186,7 @@ async def test_a_reply_that_its_user_stopped_can_be_referred_to():
     assert said.startswith("user: Hi\nassistant: user: One\n") and said.count("more") < 1000
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+DOCUMENT = [{"role": "user", "content": [{"type": "document", "source": {}}]}]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
     [
         ("responses", {"input": [], "instructions": None}, "input"),
         ("responses", {"input": "cut \ud83d"}, "input"),
-        ("responses", {"input": IMAGE}, "input[0].content[0].type"),
+        ("responses", {"input": DOCUMENT}, "input[0].content[0].type"),
         ("responses", {"input": [{"content": "Hi"}]}, "input[0].role"),
         ("responses", {"input": [{"type": "function_call_output"}]}, "input[0].call_id"),
         ("responses", {"input": [{"type": "web_search_call"}]}, "input[0].type"),
@@ -207,7 +207,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
         ("responses", {"reasoning": {"efort": "low"}}, "efort"),
         ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
         ("messages", {"messages": [], "system": None}, "messages"),
-        ("messages", {"messages": IMAGE}, "messages[0].content[0].type"),
+        ("messages", {"messages": DOCUMENT}, "messages[0].content[0].type"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         ("messages", {"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ("messages", {"stop_sequences": [""]}, "stop_sequences"),

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.anyio
 
 HI = [{"role": "user", "content": "Hi"}]
 NAMED = {"type": "function", "function": {"name": "f"}}
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": ""}}
 NAN = float("nan")
 
 
@@ -78,7 +78,7 @@ async def test_friendlis_fields_are_named_over_grpc_and_http(apis, fields, name)
         ("chat/completions", {"messages": [{"role": "robot"}]}, "messages[0].role"),
         (
             "chat/completions",
-            {"messages": [{"role": "user", "content": [IMAGE]}]},
+            {"messages": [{"role": "user", "content": [AUDIO]}]},
             "messages[0].content[0].type",
         ),
         ("chat/completions", {"messages": HI, "max_completion_tokens": 0}, "max_completion_tokens"),

@@ -1,0 +1,14 @@
+"""A picture as the `/v1` routes give one."""
+
+from torchberry.api.errors import bad_input
+from torchberry.api.pictures import SEND_BYTES, from_base64
+
+
+def file_of(text: str | None) -> bytes:
+    """With no `text`, the request has named a file in some other way."""
+    try:
+        if text is None:
+            raise ValueError(SEND_BYTES)
+        return from_base64(text)
+    except ValueError as problem:
+        raise bad_input("messages", f"A picture in `messages` cannot be read. {problem}") from None
