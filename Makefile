@@ -33,6 +33,7 @@ benchmark: $(VENV)/.benchmark
 
 stubs: $(VENV)/.dev
 	$(call PROTOC,.)
+	$(BIN)/python client/write_types.py
 
 # Pins what is installed now. torch's CPU and CUDA builds share one pin.
 constraints: $(VENV)/.dev $(VENV)/.benchmark

@@ -9,8 +9,8 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
-    " base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:;"
+    " connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
     " require-trusted-types-for 'script'"
 )
 HEADERS = {
@@ -28,9 +28,11 @@ class _Files(StaticFiles):
 
 
 def playground_routes() -> list[BaseRoute]:
-    files = _Files(directory=Path(__file__).parent / "playground")
+    folder = Path(__file__).parent / "playground"
+    files = _Files(directory=folder)
+    client = _Files(directory=folder / "client")  # in a checkout, a link to the client package
 
     async def index(request: Request) -> Response:
         return await files.get_response("index.html", request.scope)
 
-    return [Route("/", index), Mount("/playground", files)]
+    return [Route("/", index), Mount("/playground/client", client), Mount("/playground", files)]

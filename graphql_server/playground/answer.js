@@ -1,155 +1,110 @@
-// One generation, followed by its key through reloads and lost connections.
-// An answer is plain data, so that it can be stored and taken up by another tab.
+// Follows the answer of one place on the page, and puts its state into words.
 
-import { ConnectionLost, signedIn, stream } from "./client.js";
+import { isLive, retried } from "./client/index.js";
+import { showRefusal } from "./controls.js";
+import { MAIN } from "./server.js";
 
-const CANCEL = "mutation ($key: ID!) { cancelGeneration(key: $key) { status } }";
+const STATES = {
+  WAITING: "Waiting",
+  WRITING: "Writing",
+  RECONNECTING: "Reconnecting",
+  STOPPING: "Stopping",
+  FAILED: "Failed",
+  LENGTH: "Length limit",
+  TIMEOUT: "Timed out",
+  CANCELLED: "Stopped",
+  ABANDONED: "Abandoned",
+  TOOL_CALLS: "Awaits results",
+};
 
-function selection({ logprobs }) {
-  const tokens = `
-    tokens {
-      text bytes logprob
-      alternatives { text logprob }
-    }`;
-  return `{
-    offset delta reasoningOffset reasoningDelta
-    status finishReason${logprobs ? tokens : ""}
-    generation {
-      usage { completionTokens }
-    }
-  }`;
+export const stateOf = ({ status, choices }, index = 0) =>
+  STATES[choices[index].finishReason ?? status] ?? "Done";
+
+export const isTooLong = (answer) => answer?.error?.code === "CONTEXT_LENGTH_EXCEEDED";
+
+/** `what` names the prompt. */
+export function errorOf(answer, what) {
+  const { code, message = "", promptTokens, contextLength } = answer?.error ?? {};
+  if (code === "GENERATION_NOT_FOUND") return "The server no longer has the rest of this answer.";
+  if (!isTooLong(answer)) return message;
+  const [used, room] = [promptTokens, contextLength].map((count) => count.toLocaleString());
+  return `${what} leaves no room for an answer: it takes ${used} tokens, and the model holds ${room}.`;
 }
 
-export function operationFor(field, input) {
-  const type = `${field[0].toUpperCase()}${field.slice(1)}Input`;
-  const query = `subscription ($input: ${type}!) {
-  ${field}(input: $input) ${selection(input)}
-}`;
-  return { query, variables: { input } };
-}
-
-export function newAnswer(field, input) {
-  // crypto.randomUUID is missing on plain HTTP, other than on localhost.
-  const bytes = crypto.getRandomValues(new Uint8Array(16));
-  const key = Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
-  const request = { field, input };
-  return { key, request, text: "", tokens: [], tokenCount: 0, asked: Date.now() };
-}
-
-export const isLive = (answer) => Boolean(answer && !answer.finishReason && !answer.error);
-
-export function stateOf(answer) {
-  if (answer.error) return "Failed";
-  if (answer.finishReason) {
-    const words = { LENGTH: "Length limit", CANCELLED: "Stopped", ABANDONED: "Abandoned" };
-    return words[answer.finishReason] ?? "Done";
-  }
-  if (answer.offline) return "Reconnecting";
-  if (answer.stopping) return "Stopping";
-  return answer.tokenCount ? "Writing" : "Waiting";
-}
-
-/** Follows one answer at a time. `draw` hears of every change, and `save` of those worth keeping. */
 export class Follower {
-  #answer = null;
-  #following = new AbortController();
+  #following = null;
+  #speed = {};
 
-  constructor(draw, save) {
-    this.draw = draw;
-    this.save = save;
-    addEventListener("pagehide", () => isLive(this.#answer) && save());
+  /** `onChange` gets each new state of the answer, and whether it is worth saving. */
+  constructor(onChange, client = MAIN.client) {
+    this.onChange = onChange;
+    this.client = client;
+    addEventListener("pagehide", () => isLive(this.#answer) && this.#report(this.#answer, true));
+    addEventListener("credential", () => {
+      if (["UNAUTHENTICATED", "FORBIDDEN"].includes(this.#answer?.error?.code)) this.retry();
+    });
   }
 
-  /** Gives the answer to show: the one being followed, if `answer` is another tab's copy of it. */
+  get #answer() {
+    return this.#following?.answer;
+  }
+
+  /** Gives the answer to show. Of two copies of one answer, this tab's gives way only to a whole one. */
   follow(answer) {
-    if (isLive(answer) && answer.key === this.#answer?.key) return this.#answer;
-    this.#following.abort();
-    this.#following = new AbortController();
-    this.#answer = answer;
-    if (isLive(answer)) this.#read(answer, this.#following.signal);
+    const own = this.#answer;
+    if (own && own.key === answer?.key && answer.status !== "DONE") {
+      return { ...own, ...this.#speed };
+    }
+    this.#start(answer);
     return answer;
   }
 
-  async stop() {
-    const answer = this.#answer;
-    if (!isLive(answer)) return;
-    answer.stopping = true;
-    this.save();
-    this.draw();
-    try {
-      await signedIn(() => cancel(answer));
-    } catch {
-      // The stream may be alive though the stop was lost. Its next connection sends it again.
-      if (answer !== this.#answer) return;
-      this.#answer = null;
-      this.follow(answer);
-    }
+  stop() {
+    this.#following?.stop();
   }
 
-  async #read(answer, signal) {
-    let pause = 0;
-    while (isLive(answer) && !signal.aborted) {
-      const take = reader(answer);
-      const onData = (data) => {
-        const first = !answer.begun;
-        take(Object.values(data)[0]);
-        pause = 0;
-        if (first || !isLive(answer)) this.save();
-        this.draw();
-      };
-      try {
-        if (answer.stopping) await signedIn(() => cancel(answer));
-        await signedIn(() => stream(resumption(answer), onData, signal));
-      } catch (error) {
-        if (error instanceof ConnectionLost) answer.offline = true;
-        else {
-          const forgotten = error.code === "GENERATION_NOT_FOUND";
-          answer.error = forgotten ? "The server no longer has this answer." : error.message;
-          this.save();
-        }
-        this.draw();
+  retry() {
+    this.#restart(retried(this.#answer));
+  }
+
+  #restart(answer) {
+    this.#start(answer);
+    this.#report(answer, true);
+  }
+
+  #report(answer, worthSaving) {
+    this.onChange({ ...answer, ...this.#speed }, worthSaving);
+  }
+
+  #start(answer) {
+    this.#following?.detach();
+    this.#speed = {};
+    const started = Date.now();
+    let before = answer;
+    let first = null;
+    const onChange = (now) => {
+      const { error, status, usage, variables } = now;
+      // A limit that is more than the room left is still met by writing all that fits.
+      if (isTooLong(now) && error.field === "maxTokens" && variables.input?.maxTokens) {
+        const input = { ...variables.input, maxTokens: undefined };
+        return this.#restart({ ...answer, variables: { input } });
       }
-      pause = Math.min(2 * pause + 200, 3000);
-      await wait(pause);
-    }
+      if (usage?.completionTokens && status === "WRITING") {
+        first ??= { at: Date.now(), count: usage.completionTokens };
+        if (!answer.begun) this.#speed.firstTokenMs = first.at - started;
+        const [count, ms] = [usage.completionTokens - first.count, Date.now() - first.at];
+        if (count && ms) this.#speed.tokensPerSecond = (1000 * count) / ms;
+      }
+      if (error && now.field) showRefusal(error);
+      // Only a refusal of the request holds for every tab. Another may have a key that works.
+      const refused = error && !now.begun && !["UNAUTHENTICATED", "FORBIDDEN"].includes(error.code);
+      const isNews = now.begun !== before.begun || ["DONE", "STOPPING"].includes(status);
+      if (status === "RECONNECTING" || error?.code === "UNREACHABLE") {
+        dispatchEvent(new Event("unreachable"));
+      }
+      before = now;
+      this.#report(now, error ? refused : isNews);
+    };
+    this.#following = answer && this.client.follow(answer, onChange);
   }
-}
-
-const wait = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
-// On a new socket, since a connection that the browser has kept may have gone silent.
-const cancel = ({ key }) => stream({ query: CANCEL, variables: { key } });
-
-/** Once it has begun it is only attached to, since a forgotten key would start it afresh. */
-function resumption({ key, request: { field, input }, begun }) {
-  if (!begun) return operationFor(field, { ...input, key });
-  const query = `subscription ($key: ID!) { generation(key: $key) ${selection(input)} }`;
-  return { query, variables: { key } };
-}
-
-/** Applies one connection's chunks, which start from the answer's beginning. */
-function reader(answer) {
-  const tokens = [];
-  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  let first = null;
-  return (chunk) => {
-    for (const { bytes, ...token } of chunk.tokens ?? []) {
-      const data = Uint8Array.from(atob(bytes), (character) => character.charCodeAt(0));
-      tokens.push({ ...token, shown: decoder.decode(data, { stream: true }) });
-    }
-    const { finishReason, reasoningOffset, reasoningDelta } = chunk;
-    const reasoning = (answer.reasoning ?? "").slice(0, reasoningOffset) + reasoningDelta;
-    const tokenCount = chunk.generation.usage.completionTokens;
-    const text = answer.text.slice(0, chunk.offset) + chunk.delta;
-    Object.assign(answer, { text, tokens, tokenCount, reasoning, finishReason });
-    Object.assign(answer, { begun: true, offline: false });
-    if (finishReason) delete answer.request;
-    if (!tokenCount) return;
-    const now = Date.now();
-    answer.firstTokenMs ??= now - answer.asked;
-    first ??= { now, tokenCount };
-    if (tokenCount > first.tokenCount && now > first.now) {
-      answer.tokensPerSecond = (1000 * (tokenCount - first.tokenCount)) / (now - first.now);
-    }
-  };
 }

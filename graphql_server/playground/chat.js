@@ -1,151 +1,140 @@
-// The chat view.
+// The chat view: the kept conversations, and the box that adds to the open one.
 
-import { Follower, isLive, newAnswer, operationFor, stateOf } from "./answer.js";
 import { Composer } from "./composer.js";
-import { chosenInput, settings } from "./controls.js";
-import { copy, element, find, keepingEnd, setText } from "./dom.js";
-import { keepDraft, stored } from "./store.js";
-import { TokenText } from "./tokens.js";
+import { chosenInput, controlsAreValid } from "./controls.js";
+import { Conversation, replyOf } from "./conversation.js";
+import { find, keepingEnd, offerUndo } from "./dom.js";
+import { picturePicker } from "./pictures.js";
+import { drafts, keepDraft, namesFrom, onStored } from "./store.js";
+import { turnDrawer } from "./turn.js";
+
+const PREFIX = "chat.";
+const TITLE_LENGTH = 60;
+
+const titleOf = ({ turns: [first] }) =>
+  first ? [...(first.question || "A picture")].slice(0, TITLE_LENGTH).join("") : "New conversation";
 
 export function chatView(section, redraw) {
-  const store = stored("chat", { turns: [] }, takeUp);
-  const follower = new Follower(redraw, store.save);
+  const conversations = new Map();
   // A phone's keyboard has no Shift+Enter, so there Enter makes a new line.
   const touch = matchMedia("(pointer: coarse)").matches;
   const composer = new Composer(find("form", section), "Send", (key) => !key.shiftKey && !touch);
-  const scroller = find(".scroll", section);
-  const list = find(".turns", section);
-  const drawers = [];
-  const turns = () => store.value.turns;
-  const last = () => turns().at(-1);
-  const draft = () => composer.field.value.trim();
+  const picker = picturePicker(composer.form, redraw);
+  const setDraft = keepDraft(composer.field, "chat");
+  const [scroller, list, chooser] = [".scroll", ".turns", "select"].map((each) => find(each, section));
+  let open;
+  let drawers = [];
+  let listed = "";
+  let toEnd = true;
 
-  function takeUp() {
-    const answer = follower.follow(last()?.answer);
-    if (answer) last().answer = answer;
+  function named(name) {
+    if (!conversations.has(name)) conversations.set(name, new Conversation(name, redraw));
+    return conversations.get(name);
+  }
+
+  const kept = () =>
+    [...conversations.values()].filter(({ last }) => last).sort((a, b) => b.changed - a.changed);
+
+  function show(name = PREFIX + crypto.getRandomValues(new Uint32Array(2)).join("-")) {
+    open = named(name);
+    drafts.set("open", name);
+    drawers = [];
+    list.replaceChildren();
+    toEnd = true;
     redraw();
   }
 
-  function messages(history, question) {
-    const system = settings.value.system.trim();
-    return [
-      ...(system ? [{ role: "SYSTEM", content: system }] : []),
-      // A question that got no answer is left out: templates want the roles to alternate.
-      ...history
-        .filter(({ answer }) => answer.text)
-        .flatMap(({ question, answer }) => [
-          { role: "USER", content: question },
-          { role: "ASSISTANT", content: answer.text },
-        ]),
-      ...(question === null ? [] : [{ role: "USER", content: question }]),
-    ];
+  function typed() {
+    const turn = { question: composer.field.value.trim(), pictures: picker.pictures };
+    return turn.question || turn.pictures.length ? turn : null;
   }
 
-  const inputFor = (history, question) => ({
-    messages: messages(history, question),
-    ...chosenInput(settings.value.coloured),
-  });
-
-  function ask(question, history = turns()) {
-    const answer = newAnswer("chat", inputFor(history, question));
-    store.value.turns = [...history, { question, answer }];
-    store.save();
-    takeUp();
-    scroller.scrollTop = scroller.scrollHeight;
-    if (!touch) composer.field.focus();
+  function ask(index, turn) {
+    if (open.live || !controlsAreValid()) return false;
+    open.ask(index, turn);
+    toEnd = true;
+    // The button that was pressed is about to be hidden.
+    if (!touch) queueMicrotask(() => composer.field.focus());
+    return true;
   }
-
-  const regenerate = () => ask(last().question, turns().slice(0, -1));
 
   composer.form.onsubmit = (event) => {
     event.preventDefault();
-    if (isLive(last()?.answer)) follower.stop();
-    else if (draft()) {
-      ask(draft());
-      composer.field.value = "";
+    if (open.live) open.follower.stop();
+    else if (typed() && ask(open.turns.length, typed())) {
+      setDraft("");
+      picker.set([]);
     }
   };
-  composer.form.elements.clear.onclick = () => {
-    follower.stop();
-    store.value.turns = [];
-    store.save();
-    takeUp();
+  for (const starter of find(".starters", section).children) {
+    starter.onclick = () => ask(0, { question: starter.textContent });
+  }
+  chooser.onchange = () => show(chooser.value);
+  find("[name=new]", section).onclick = () => {
+    if (open.last) show();
     composer.field.focus();
   };
-  for (const starter of find(".starters", section).children) {
-    starter.onclick = () => ask(starter.textContent);
+  find("[name=delete]", section).onclick = () => {
+    const deleted = open;
+    deleted.follower.stop();
+    const { turns } = deleted;
+    deleted.set([]);
+    show();
+    composer.field.focus();
+    offerUndo("The conversation is deleted.", () => {
+      deleted.set(turns);
+      show(deleted.name);
+    });
+  };
+  onStored(PREFIX, (name) => named(name).load());
+  namesFrom(PREFIX).forEach(named);
+  show(drafts.get("open") ?? kept()[0]?.name);
+
+  function drawList() {
+    const options = (open.last ? kept() : [open, ...kept()]).map((each) => [titleOf(each), each.name]);
+    if (listed !== JSON.stringify(options)) {
+      chooser.replaceChildren(...options.map((option) => new Option(...option)));
+    }
+    listed = JSON.stringify(options);
+    chooser.value = open.name;
+    find(".kept", section).hidden = !kept().length;
+    find("[name=delete]", section).hidden = !open.last;
   }
-  keepDraft(composer.field, "chat");
-  takeUp();
 
   return {
-    stop: () => follower.stop(),
+    stop: () => open.follower.stop(),
     field: composer.field,
 
     /** What Send would ask, or with nothing typed, what Regenerate would. */
     operation() {
-      const again = !draft() && last();
-      const history = again ? turns().slice(0, -1) : turns();
-      return operationFor("chat", inputFor(history, again?.question ?? (draft() || "Hello!")));
+      const { turns, last } = open;
+      if (!typed() && last) return open.answerFor(turns.length - 1, { ...last, before: undefined });
+      return open.answerFor(turns.length, typed() ?? { question: "Hello!" });
     },
 
-    draw() {
-      const live = isLive(last()?.answer);
+    draw(model) {
+      const { turns, live, last } = open;
+      picker.allowed = Boolean(model?.supportsImages);
+      composer.form.elements.attach.hidden = !picker.allowed;
+      drawList();
       keepingEnd(scroller, () => {
-        while (drawers.length > turns().length) drawers.pop().node.remove();
-        turns().forEach((turn, index) => {
-          drawers[index] ??= turnDrawer(list, regenerate);
-          drawers[index].draw(turn, turn === last());
-        });
+        while (drawers.length > turns.length) drawers.pop().node.remove();
+        for (const index of turns.keys()) {
+          drawers[index] ??= turnDrawer(open, index, (turn, after = 0) => ask(index + after, turn));
+          drawers[index].draw();
+          if (!drawers[index].node.isConnected) list.append(drawers[index].node);
+        }
         list.ariaBusy = live;
-        find(".welcome", section).hidden = Boolean(last());
-        composer.form.elements.clear.hidden = !last();
+        find(".welcome", section).hidden = Boolean(last);
         composer.draw(live);
       });
-      if (!live) {
-        const counted = messages(turns(), draft() || (last()?.answer.text ? null : ""));
-        composer.count({ model: chosenInput().model, messages: counted });
-      }
+      if (toEnd) scroller.scrollTop = scroller.scrollHeight;
+      toEnd = false;
+      if (live) return;
+      const next = typed() ?? (last && replyOf(last).text ? null : { question: "" });
+      const { model: name, tools, reasoningEffort } = chosenInput();
+      const messages = open.messages(turns.length, next);
+      composer.count({ model: name, tools, reasoningEffort, messages });
     },
   };
-}
-
-function turnDrawer(list, regenerate) {
-  const question = element("p.question");
-  const thoughts = element("p");
-  const reasoning = element("details", {}, element("summary", {}, "Reasoning"), thoughts);
-  const text = new TokenText();
-  const error = element("p.error", { role: "alert" });
-  const state = element("span.state");
-  const figures = element("span.caption");
-  const copying = element("button.quiet", {}, "Copy");
-  const again = element("button.quiet", { onclick: regenerate }, "Regenerate");
-  const footer = element("footer.row", {}, state, figures, element("span", {}, copying, again));
-  const reply = element("div.reply", {}, reasoning, text.node, error, footer);
-  const node = list.appendChild(element("article", {}, question, reply));
-  copying.onclick = () => copy(text.node.textContent, copying);
-  let settled = null;
-
-  function draw(turn, isLast) {
-    const { answer } = turn;
-    again.hidden = !isLast || isLive(answer);
-    if (answer === settled) return;
-    settled = isLive(answer) ? null : answer;
-    setText(question, turn.question);
-    setText(thoughts, answer.reasoning ?? "");
-    setText(error, answer.error ?? "");
-    setText(state, stateOf(answer));
-    setText(figures, summary(answer));
-    text.show(answer);
-    reasoning.hidden = !answer.reasoning;
-    copying.hidden = isLive(answer) || !answer.text;
-    reply.classList.toggle("live", isLive(answer));
-  }
-  return { node, draw };
-}
-
-function summary({ tokenCount, tokensPerSecond }) {
-  const count = tokenCount && `${tokenCount} token${tokenCount === 1 ? "" : "s"}`;
-  const speed = tokensPerSecond && `${tokensPerSecond.toFixed(1)} tokens/s`;
-  return [count, speed].filter(Boolean).join(" · ");
 }

@@ -1,91 +1,180 @@
-// The completion view.
+// The completion view: the latest runs of a prompt, each with its choices side by side.
 
-import { Follower, isLive, newAnswer, operationFor, stateOf } from "./answer.js";
+import { Follower, errorOf, isTooLong, stateOf } from "./answer.js";
+import { completion, isLive } from "./client/index.js";
 import { Composer } from "./composer.js";
-import { chosenInput } from "./controls.js";
-import { element, find, keepingEnd, setText } from "./dom.js";
-import { keepDraft, stored } from "./store.js";
+import { chosenInput, controlsAreValid } from "./controls.js";
+import { element, find, keepingEnd, setText, stepper } from "./dom.js";
+import { MAIN } from "./server.js";
+import { keepDraft, load, onStored, save } from "./store.js";
 import { TokenText } from "./tokens.js";
 
+const KEPT_RUNS = 20;
 const FIRST_PROMPT = "The lighthouse keeper opened the door, and there on the step";
 const INVITATION = "The continuation appears here, each token coloured by how likely it was.";
+const PROMPT_IDS = `query ($input: TokenCountInput!) {
+  tokenCount(input: $input) { tokensInfo { tokens { tokenId } } }
+}`;
+const NEXT_TOKENS = `query ($input: CompletionInput!) {
+  completion(input: $input) { choices { tokens { tokenId bytes logprob } } }
+}`;
+
+const logprobOf = (tokens) => tokens.reduce((total, { logprob }) => total + logprob, 0);
+const promptOf = (answer) => answer?.variables.input.prompt;
+const isBlank = (answer) => !isLive(answer) && answer.choices.every(({ text }) => !text);
 
 const FIGURES = {
   "Tokens/s": ({ tokensPerSecond }) => tokensPerSecond?.toFixed(1),
   "First token": ({ firstTokenMs }) => firstTokenMs && `${(firstTokenMs / 1000).toFixed(2)} s`,
-  Tokens: ({ tokenCount }) => String(tokenCount),
-  Perplexity({ tokens }) {
-    const sum = tokens.reduce((total, { logprob }) => total + logprob, 0);
-    return (
-      tokens.length &&
-      Math.exp(-sum / tokens.length).toLocaleString("en", {
-        maximumSignificantDigits: 3,
-        notation: "compact",
-      })
-    );
+  Tokens: ({ usage }) => usage?.completionTokens.toLocaleString(),
+  Perplexity({ choices }) {
+    const tokens = choices.flatMap((choice) => choice.tokens);
+    const style = { maximumSignificantDigits: 3, notation: "compact" };
+    const perplexity = Math.exp(-logprobOf(tokens) / tokens.length);
+    return tokens.length && perplexity.toLocaleString("en", style);
   },
 };
 
+async function likeliestAfter(answer, written) {
+  const { prompt, model = answer.model } = answer.variables.input;
+  const ask = (query, input) => MAIN.quiet.request({ query, variables: { input } });
+  const { tokenCount } = await ask(PROMPT_IDS, { model, prompts: [prompt] });
+  const tokens = [...tokenCount.tokensInfo[0].tokens, ...written].map(({ tokenId }) => tokenId);
+  // A character has three more bytes at most.
+  const input = { model, tokens, temperature: 0, repetitionPenalty: 1, maxTokens: 3 };
+  return (await ask(NEXT_TOKENS, { ...input, logprobs: true })).completion.choices[0].tokens;
+}
+
 export function completionView(section, redraw) {
-  const store = stored("completion", { prompt: "", answer: null }, takeUp);
-  const follower = new Follower(redraw, store.save);
-  const composer = new Composer(
-    find("form", section),
-    "Complete",
-    (key) => key.ctrlKey || key.metaKey,
-  );
-  const prompt = element("span.prompt");
-  const text = new TokenText((branch) => complete(store.value.prompt + branch));
-  const error = element("p.error", { role: "alert" });
+  let runs = load("completion") ?? [];
+  /** The run that the user has stepped back to. */
+  let recalled = null;
+  const follower = new Follower((answer, worthSaving) => {
+    runs[runs.length - 1] = answer;
+    if (worthSaving) save("completion", runs);
+    redraw();
+  });
+  const sends = (key) => key.ctrlKey || key.metaKey;
+  const composer = new Composer(find("form", section), "Complete", sends);
+  const error = find(".error", section);
   const state = element("span.state");
-  const page = find(".page", section);
-  page.append(prompt, text.node, error);
+  const cards = [];
+  const steps = stepper("run", (index) => {
+    showPrompt(promptOf(runs[index]));
+    recalled = index;
+    redraw();
+  });
   composer.form.elements.go.before(state);
+  find(".legend", section).prepend(steps.node);
   const figures = Object.entries(FIGURES).map(([name, read]) => {
     const value = element("dd");
     find(".figures", section).append(element("div", {}, element("dt", {}, name), value));
     return (answer) => setText(value, (answer && read(answer)) || "–");
   });
 
+  /** A request that fails leaves the answer before it in view. */
+  const shownIndex = () =>
+    recalled ?? runs.length - (runs.length > 1 && runs.at(-1).error && isBlank(runs.at(-1)) ? 2 : 1);
+
   function takeUp() {
-    store.value.answer = follower.follow(store.value.answer);
+    const answer = follower.follow(runs.at(-1));
+    if (answer) runs[runs.length - 1] = answer;
+    recalled = null;
     redraw();
   }
 
-  const inputFor = (prompt) => ({ prompt, ...chosenInput(true) });
-
-  function complete(prompt) {
-    follower.stop();
-    composer.field.value = prompt;
-    store.value = { prompt, answer: newAnswer("completion", inputFor(prompt)) };
-    store.save();
-    takeUp();
+  /** A prompt that no run holds is the user's draft, and stays. */
+  function showPrompt(prompt) {
+    const typed = composer.field.value;
+    if (!typed || runs.some((run) => promptOf(run) === typed)) setDraft(prompt);
   }
 
+  function complete(input) {
+    follower.stop();
+    const ended = (run) => (isLive(run) ? { ...run, status: "DONE" } : run);
+    const kept = runs.map(ended).filter((run) => !isBlank(run));
+    runs = [...kept.slice(1 - KEPT_RUNS), completion(input)];
+    save("completion", runs);
+    takeUp();
+    find(".sheet", section).scrollIntoView({ block: "nearest" });
+  }
+
+  function branch(answer, text) {
+    const { input } = answer.variables;
+    showPrompt(input.prompt + text);
+    complete({ ...input, prompt: input.prompt + text });
+  }
+
+  const typedInput = () => ({ prompt: composer.field.value, ...chosenInput(true) });
   composer.form.onsubmit = (event) => {
     event.preventDefault();
-    if (isLive(store.value.answer)) follower.stop();
-    else if (composer.field.value) complete(composer.field.value);
+    if (isLive(runs.at(-1))) follower.stop();
+    else if (composer.field.value && controlsAreValid()) complete(typedInput());
   };
-  keepDraft(composer.field, "completion", store.value.prompt || FIRST_PROMPT);
+  const setDraft = keepDraft(composer.field, "completion", promptOf(runs.at(-1)) ?? FIRST_PROMPT);
+  onStored("completion", () => {
+    runs = load("completion") ?? [];
+    takeUp();
+  });
   takeUp();
 
   return {
     stop: () => follower.stop(),
     field: composer.field,
-    operation: () => operationFor("completion", inputFor(composer.field.value)),
+    operation: () => completion(typedInput()),
 
     draw() {
-      const { answer } = store.value;
-      setText(prompt, answer ? store.value.prompt : INVITATION);
-      setText(error, answer?.error ?? "");
-      setText(state, answer ? stateOf(answer) : "");
-      keepingEnd(page, () => text.show(answer ?? { text: "", tokens: [] }));
-      section.classList.toggle("live", isLive(answer));
+      const [latest, answer] = [runs.at(-1), runs[shownIndex()]];
+      const advice = isTooLong(latest) ? " Shorten it." : "";
+      const problem = errorOf(latest, "This prompt") + advice;
+      if (problem !== error.textContent) {
+        setText(error, problem);
+        if (problem) error.scrollIntoView({ block: "nearest" });
+      }
+      const open = latest?.choices.findIndex(({ finishReason }) => !finishReason);
+      setText(state, latest ? stateOf(latest, Math.max(open, 0)) : "");
+      section.classList.toggle("live", isLive(latest));
+      composer.draw(isLive(latest));
+      const count = answer?.choices.length ?? 1;
+      while (cards.length > count) cards.pop().node.remove();
+      while (cards.length < count) cards.push(choiceCard(find(".choices", section), branch));
+      cards.forEach((card, index) => card.draw(answer, index));
+      steps.draw(shownIndex(), runs.length);
       for (const draw of figures) draw(answer);
-      composer.draw(isLive(answer));
       const typed = composer.field.value;
       composer.count(typed ? { model: chosenInput().model, prompts: [typed] } : null);
     },
   };
+}
+
+function choiceCard(list, branch) {
+  const title = element("strong");
+  const facts = element("span");
+  const prompt = element("span.prompt");
+  const text = new TokenText();
+  const page = element("div.page", {}, prompt, text.node);
+  const head = element("p.caption", {}, title, facts);
+  const node = list.appendChild(element("div.choice", {}, head, page));
+  let key;
+
+  function draw(answer, index) {
+    const choice = answer?.choices[index] ?? { text: "", tokens: [] };
+    const { beams, responseFormat } = answer?.variables.input ?? {};
+    const several = answer?.choices.length > 1;
+    const score = choice.score ?? logprobOf(choice.tokens);
+    const scored = choice.tokens.length && `${beams ? "score" : "logprob"} ${score.toFixed(2)}`;
+    setText(title, several ? `${beams ? "Beam" : "Choice"} ${index + 1}` : "");
+    setText(facts, [answer?.model, scored].filter(Boolean).join(" · "));
+    // A format holds for a whole answer, so one cannot be taken up from its middle.
+    text.onBranch = responseFormat ? null : (written) => branch(answer, written);
+    text.likeliestAfter = (tokens) => likeliestAfter(answer, tokens);
+    node.classList.toggle("writing", isLive(answer) && !choice.finishReason);
+    keepingEnd(page, () => {
+      setText(prompt, promptOf(answer) ?? INVITATION);
+      text.show(choice);
+    });
+    if (key !== answer?.key) page.scrollTop = page.scrollHeight;
+    key = answer?.key;
+  }
+  return { node, draw };
 }

@@ -1,7 +1,7 @@
 // The box that a message or a prompt is written in, with its live count of tokens.
 
-import { post } from "./client.js";
 import { element, find, setText } from "./dom.js";
+import { MAIN } from "./server.js";
 
 const COUNT = `query ($input: TokenCountInput!) {
   tokenCount(input: $input) { totalTokens contextLength }
@@ -50,12 +50,13 @@ export class Composer {
     const { signal } = (this.#counting = new AbortController());
     this.#timer = setTimeout(async () => {
       try {
-        const { tokenCount } = await post({ query: COUNT, variables: { input } }, signal);
+        const operation = { query: COUNT, variables: { input } };
+        const { tokenCount } = await MAIN.quiet.request(operation, signal);
         const { totalTokens: total, contextLength: most } = tokenCount;
         this.#show(`${total.toLocaleString()} / ${most.toLocaleString()} tokens`, total / most);
       } catch (error) {
         if (signal.aborted) return;
-        this.#counted = "";
+        if (error.code !== "BAD_USER_INPUT") this.#counted = "";
         this.#show(error.code === "BAD_USER_INPUT" ? error.message : "", 0);
       }
     }, PAUSE_MS);

@@ -51,16 +51,17 @@ export function tabs(list, onSelect = () => {}) {
     }
     onSelect(id);
   };
-  buttons.forEach((button, index) => {
+  for (const button of buttons) {
     button.onclick = () => select(panelOf(button));
     button.onkeydown = ({ key }) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
       if (!step) return;
-      const next = buttons.at((index + step) % buttons.length);
+      const shown = buttons.filter(({ hidden }) => !hidden);
+      const next = shown.at((shown.indexOf(button) + step) % shown.length);
       next.focus();
       next.click();
     };
-  });
+  }
   return select;
 }
 
@@ -77,4 +78,47 @@ export async function copy(text, button) {
   }
   button.classList.add("copied");
   setTimeout(() => button.classList.remove("copied"), 1200);
+}
+
+export const button = (label, onclick, more = {}) =>
+  element("button.quiet", { type: "button", onclick, ...more }, label);
+
+export function offerUndo(text, undo) {
+  const toast = find("#undo");
+  const close = () => toast.replaceChildren();
+  const onclick = () => {
+    close();
+    undo();
+  };
+  toast.replaceChildren(text, button("Undo", onclick), button("✕", close, { ariaLabel: "Dismiss" }));
+}
+
+/** Steps through the versions of something. Its ends stay focusable, so the focus is never lost. */
+export function stepper(what, onStep) {
+  let [at, count] = [0, 0];
+  const step = (by) => () => at + by >= 0 && at + by < count && onStep(at + by);
+  const back = button("‹", step(-1), { ariaLabel: `Earlier ${what}` });
+  const forth = button("›", step(1), { ariaLabel: `Later ${what}` });
+  const place = element("span");
+  const node = element("span.stepper", {}, back, place, forth);
+  function draw(...now) {
+    [at, count] = now;
+    node.hidden = count < 2;
+    back.ariaDisabled = at === 0;
+    forth.ariaDisabled = at === count - 1;
+    setText(place, `${at + 1}/${count}`);
+  }
+  return { node, draw };
+}
+
+/** Send turns into Stop under the pointer, so a double click or a held key must act only once. */
+export function ignoreRepeats() {
+  const swallow = (isRepeat) => (event) => {
+    if (!isRepeat(event) || !event.target.closest?.("button:not([role=tab], .stepper *)")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  const [again, held] = [({ detail }) => detail > 1, ({ key, repeat }) => repeat && key === "Enter"];
+  addEventListener("click", swallow(again), true);
+  addEventListener("keydown", swallow(held), true);
 }

@@ -1,61 +1,90 @@
-// Puts the page together, and keeps its list of models current.
+// Puts the page together, and keeps what it knows of the server current.
 
+import { appView } from "./app.js";
+import { schemaBrowser } from "./browser.js";
 import { chatView } from "./chat.js";
-import { post, signedIn } from "./client.js";
 import { completionView } from "./completion.js";
-import { settings, showControls } from "./controls.js";
-import { askForCredential, authorization } from "./credential.js";
-import { find, oncePerFrame, setText, tabs } from "./dom.js";
+import { changeSettings, settings, showControls, showControlsOf } from "./controls.js";
+import { find, ignoreRepeats, oncePerFrame, setText, tabs } from "./dom.js";
 import { requestPanel } from "./request.js";
+import { readSchema } from "./schema.js";
+import { APP, MAIN, askForCredential, credential } from "./server.js";
+import { isStorageFull } from "./store.js";
 
-const MODELS = { query: "{ models { name ready isDefault supportsChat } }" };
-const RETRY_MS = 2000;
+const MODELS = { query: "{ models { name ready isDefault supportsChat supportsImages } }" };
+const [POLL_MS, PATIENCE_MS] = [3000, 10000];
+const FULL = "This browser's storage is full, so new text is not kept. Delete a conversation.";
 
 const picker = find("#model");
 const notice = find("#notice");
+const narrow = matchMedia("(max-width: 900px)");
 let models = [];
 let trouble = "";
-let shown = location.hash === "#completion" ? "completion" : "chat";
-let retry;
+let shown;
+let polling;
+let polls = 0;
 
 const redraw = oncePerFrame(() => {
-  const chosen = ({ name, isDefault }) =>
-    settings.value.model ? name === settings.value.model : isDefault;
+  const chosen = ({ name, isDefault }) => (settings.model ? name === settings.model : isDefault);
   const model = models.find(chosen);
+  const ready = Boolean(model?.ready) && !trouble;
   picker.value = model?.name;
-  find("#light").className = model?.ready && !trouble ? "ready" : "";
-  const mute = shown === "chat" && model?.supportsChat === false;
-  setText(notice, trouble || (mute ? `${model.name} has no chat template. Try Completion.` : ""));
+  Object.assign(find("#light"), {
+    className: ready ? "ready" : "",
+    ariaLabel: ready ? "Ready" : "Not ready",
+  });
+  const remarks = [
+    trouble,
+    isStorageFull() && FULL,
+    model?.ready === false && `${model.name} is not ready yet.`,
+    shown === "chat" && model?.supportsChat === false && `${model.name} has no chat template. Try Completion.`,
+  ];
+  setText(notice, remarks.find(Boolean) ?? "");
   notice.hidden = !notice.textContent;
-  views[shown].draw();
-  showRequest(views[shown].operation());
+  find("[aria-controls=app]").hidden = !APP.schema && shown !== "app";
+  const view = views[shown];
+  view.draw(model);
+  showSchema(showRequest(view.operation(), view.endpoint ?? MAIN).schema);
 });
 
 const showRequest = requestPanel(find("#request"), redraw);
+const showSchema = schemaBrowser(find("#schema"));
 const views = {
   chat: chatView(find("#chat"), redraw),
   completion: completionView(find("#completion"), redraw),
+  app: appView(find("#app"), redraw),
 };
 
-async function readModels(ask = signedIn) {
-  clearTimeout(retry);
-  try {
-    ({ models } = await ask(() => post(MODELS)));
+/** A server with no app refuses the second. */
+const readSchemas = () => Promise.allSettled([MAIN, APP].map(readSchema)).then(redraw);
+
+async function readModels(client = MAIN.quiet) {
+  clearTimeout(polling);
+  const own = (polls += 1);
+  // The dialog for a key may stay open for any time.
+  const signal = client === MAIN.quiet ? AbortSignal.timeout(PATIENCE_MS) : undefined;
+  const { error, data } = await client.request(MODELS, signal).then(
+    (data) => ({ data }),
+    (error) => ({ error }),
+  );
+  if (own !== polls) return;
+  const isAppAlone = error?.code === "FORBIDDEN";
+  if (isAppAlone || (data && (trouble || !models.length))) readSchemas();
+  if (data) {
+    ({ models } = data);
     const names = [...new Set(models.map(({ name }) => name))];
     if (String(names) !== String([...picker.options].map(({ value }) => value))) {
       picker.replaceChildren(...names.map((name) => new Option(name, name)));
     }
-    if (!names.includes(settings.value.model)) settings.value.model = "";
-    trouble = models.some(({ ready }) => ready) ? "" : "No model is ready yet.";
-  } catch (error) {
-    trouble = error.message;
-    if (error.code === "UNAUTHENTICATED") return redraw(); // asking again would not help
+    if (!names.includes(settings.model)) settings.model = "";
   }
-  if (trouble) retry = setTimeout(readModels, RETRY_MS, quietly);
+  trouble = error?.message ?? (models.length ? "" : "No model is ready yet.");
+  // Asking again with the same credential would not help.
+  if (!isAppAlone && error?.code !== "UNAUTHENTICATED") {
+    polling = setTimeout(() => document.hidden || readModels(), POLL_MS);
+  }
   redraw();
 }
-
-const quietly = (attempt) => attempt();
 
 /** On a narrow screen the panel covers the page. */
 function cover(covered) {
@@ -68,32 +97,42 @@ const isCovered = () => document.body.classList.contains("covered");
 
 picker.onchange = () => {
   const isDefault = models.some(({ name, isDefault }) => isDefault && name === picker.value);
-  settings.value.model = isDefault ? "" : picker.value;
-  settings.save();
-  redraw();
+  changeSettings({ model: isDefault ? "" : picker.value });
 };
-find("#change-key").hidden = !authorization().Authorization;
-find("#change-key").onclick = async () => {
-  if (await askForCredential("Give the key or token to use from now on.")) readModels();
-};
+find("#change-key").hidden = !credential();
+find("#change-key").onclick = () => askForCredential("Give the key or token to use from now on.");
 find("#open-panel").onclick = () => cover(true);
 find("#close-panel").onclick = () => cover(false);
 addEventListener("click", ({ target }) => target === document.body && isCovered() && cover(false));
-matchMedia("(max-width: 900px)").onchange = () => isCovered() && cover(false);
+narrow.onchange = () => isCovered() && cover(false);
 addEventListener("keydown", ({ key, defaultPrevented, isComposing }) => {
   if (key !== "Escape" || defaultPrevented || isComposing || find("dialog[open]")) return;
   if (isCovered()) cover(false);
   else views[shown].stop();
 });
-addEventListener("focus", () => readModels(quietly));
+addEventListener("focus", () => APP.schema && readSchema(APP).then(redraw, () => {}));
+addEventListener("visibilitychange", () => document.hidden || readModels());
+addEventListener("credential", () => readModels().then(readSchemas));
+addEventListener("unreachable", () => trouble || readModels());
+addEventListener("showcontrols", () => {
+  selectPanel("controls");
+  if (narrow.matches) cover(true);
+});
 find("main").oninput = redraw;
 
+ignoreRepeats();
 showControls(redraw);
-tabs(find("#panels"))("controls");
+const selectPanel = tabs(find("#panels"));
+selectPanel("controls");
+const named = location.hash.slice(1);
 tabs(find("#views"), (id) => {
   shown = id;
   history.replaceState(null, "", id === "chat" ? location.pathname : `#${id}`);
-  redraw();
-})(shown);
-if (matchMedia("(pointer: fine)").matches) views[shown].field.focus();
-readModels();
+  // An app's file sets its controls.
+  const controls = find("[aria-controls=controls]");
+  controls.hidden = id === "app";
+  if (controls.hidden && !find("#controls").hidden) selectPanel("request");
+  showControlsOf(id);
+})(Object.hasOwn(views, named) ? named : "chat");
+if (matchMedia("(pointer: fine)").matches) views[shown].field?.focus();
+readModels(MAIN.client);

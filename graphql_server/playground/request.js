@@ -1,97 +1,95 @@
 // The GraphQL of the current request, to edit, run and copy.
 
-import { HTTP_URL, SOCKET_URL, signedIn, stream } from "./client.js";
-import { authorization } from "./credential.js";
-import { copy, element, find, oncePerFrame, setText } from "./dom.js";
+import { fold } from "./client/index.js";
+import { copy, element, find, keepingEnd, offerUndo, oncePerFrame, setText } from "./dom.js";
+import { colour, editor } from "./editor.js";
+import { readJson } from "./reading.js";
+import { APP, MAIN, credential } from "./server.js";
+import { SNIPPETS, pretty } from "./snippets.js";
+import { drafts } from "./store.js";
+import { suggestionsAt } from "./suggestions.js";
 
-const SYNTAX =
-  /(?<name>"(?:\\.|[^"\\\n])*"(?=:))|(?<text>"(?:\\.|[^"\\\n])*")|(?<variable>\$\w+)|(?<number>-?\b\d[\d.e+-]*|\b(?:true|false|null)\b)|(?<keyword>\b(?:query|mutation|subscription|fragment)\b)|(?<mark>[{}()[\]:,!]+)|[^]\w*/g;
-const MAX_COLOURED = 20000;
+const SUMMARY_LENGTH = 120;
+const SEVERAL = /\bn"?\s*:\s*([2-9]|\d\d)/;
 
-function colour(node, source) {
-  if (source.length > MAX_COLOURED) return node.replaceChildren(source, "\n");
-  const pieces = Array.from(source.matchAll(SYNTAX), ({ 0: piece, groups }) => {
-    const kind = Object.keys(groups).find((name) => groups[name]);
-    return kind ? element(`span.${kind}`, {}, piece) : piece;
-  });
-  node.replaceChildren(...pieces, "\n");
+function eventRow(result, index) {
+  const gist = JSON.stringify(result.errors ?? Object.values(result.data)[0]).slice(0, SUMMARY_LENGTH);
+  const whole = element("pre");
+  const summary = element("summary", {}, element("span.mark", {}, `${index + 1} `), gist);
+  const ontoggle = () => colour(whole, pretty(result));
+  return element("details", { ontoggle }, summary, whole);
 }
-
-const pretty = (value) => JSON.stringify(value, null, 2);
-const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-
-// A snippet names the credential, and never holds it.
-const SNIPPETS = {
-  javascript: ({ query, variables }, signed) => `import { createClient } from "graphql-ws";
-
-const client = createClient({
-  url: ${JSON.stringify(SOCKET_URL)},${signed ? "\n  connectionParams: { authorization: `Bearer ${API_KEY}` }," : ""}
-});
-const query = \`${query.replace(/[`\\]|\$\{/g, "\\$&")}\`;
-const variables = ${pretty(variables)};
-
-for await (const { data, errors } of client.iterate({ query, variables })) {
-  console.log(errors ?? data);
-}
-`,
-  curl: (operation, signed) =>
-    [
-      `curl -N ${shellQuoted(HTTP_URL)}`,
-      "-H 'Content-Type: application/json' -H 'Accept: text/event-stream'",
-      ...(signed ? ['-H "Authorization: Bearer $API_KEY"'] : []),
-      `-d ${shellQuoted(JSON.stringify(operation))}`,
-    ].join(" \\\n  "),
-};
 
 /** Gives a function that shows an operation, unless the user has edited the one shown. */
 export function requestPanel(form, redraw) {
   const { query, variables, go, restore } = form.elements;
-  const result = find(".result", form);
+  const [result, folded, events, latest] = [".result", ".folded", ".events", ".latest"].map((each) =>
+    find(each, form),
+  );
+  let edits = drafts.get("request");
+  let endpoint = MAIN;
   let running = null;
-  let outcome = {};
+  let outcome = { results: [], choices: [] };
+  const suggest = (...given) => endpoint.schema && suggestionsAt(endpoint.schema, ...given);
+  const setQuery = editor(query, (before) => suggest(before));
+  const setVariables = editor(variables, (before) => suggest(before, query.value));
 
-  function write(field, source) {
-    if (field.value === source) return;
-    field.value = source;
-    colour(field.previousElementSibling, source);
-  }
+  const read = () => ({
+    query: query.value,
+    variables: readJson(variables.value.trim() || "{}", "The variables are"),
+  });
 
-  function read() {
-    try {
-      return { query: query.value, variables: JSON.parse(variables.value.trim() || "{}") };
-    } catch (error) {
-      throw new Error(`The variables are not JSON. ${error.message}`);
-    }
+  function setEdits(now) {
+    drafts.set("request", (edits = now));
+    redraw();
   }
 
   const drawOutcome = oncePerFrame(() => {
-    const { events, texts = [], last } = outcome;
-    result.hidden = !last;
+    const { results, choices, tangled } = outcome;
+    result.hidden = !results.length;
     setText(go, running ? "Stop" : "Run");
     go.classList.toggle("stop", Boolean(running));
-    setText(find("output", result), events > 1 ? `the last of ${events} events` : "");
-    setText(find(".folded", result), texts.join("\n\n"));
-    colour(find(".code", result), pretty(last ?? null));
+    setText(find("output", result), results.length > 1 ? `${results.length} events` : "");
+    const texts = tangled ? ["Select `index` to tell the choices apart."] : choices.map(({ text }) => text);
+    while (folded.children.length > texts.length) folded.lastChild.remove();
+    texts.forEach((text, index) => {
+      setText(folded.children[index] ?? folded.appendChild(element("p")), text);
+    });
+    folded.hidden = !texts.some(Boolean);
+    events.hidden = results.length < 2;
+    keepingEnd(events, () => {
+      for (let at = events.children.length; at < results.length; at += 1) {
+        events.append(eventRow(results[at], at));
+      }
+    });
+    colour(latest, pretty(results.at(-1) ?? null));
   });
 
+  function begin() {
+    events.replaceChildren();
+    outcome = { results: [], choices: [], several: SEVERAL.test(query.value + variables.value) };
+    drawOutcome();
+  }
+
   function fail(error) {
-    outcome.last = { errors: error.errors ?? [{ message: error.message }] };
+    outcome.results.push(error.result ?? { errors: [{ message: error.message }] });
+    outcome.code = error.code;
     drawOutcome();
   }
 
   function take(data) {
-    const { index = 0, offset, delta } = Object.values(data)[0] ?? {};
-    if (typeof delta === "string")
-      outcome.texts[index] = (outcome.texts[index] ?? "").slice(0, offset) + delta;
-    outcome.events += 1;
-    outcome.last = { data };
+    const [chunk] = Object.values(data);
+    if (typeof chunk?.delta === "string" || typeof chunk?.text === "string") {
+      outcome.tangled = outcome.several && chunk.index === undefined;
+      const { index, text, delta } = chunk;
+      const offset = text === undefined ? (chunk.offset ?? Infinity) : 0;
+      outcome.choices = fold(outcome.choices, { index, offset, delta: text ?? delta });
+    }
+    outcome.results.push({ data });
     drawOutcome();
   }
 
-  form.oninput = ({ target }) => {
-    restore.hidden = false;
-    colour(target.previousElementSibling, target.value);
-  };
+  form.oninput = () => setEdits({ query: query.value, variables: variables.value, path: endpoint.path });
   form.onkeydown = ({ key, ctrlKey, metaKey }) => {
     if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
   };
@@ -100,29 +98,43 @@ export function requestPanel(form, redraw) {
     running?.abort();
     // The button reads Stop meanwhile, but the keys always run what is written now.
     if (running && event.submitter) return;
-    const own = new AbortController();
-    running = own;
-    outcome = { events: 0, texts: [] };
-    drawOutcome();
-    await signedIn(() => stream(read(), take, own.signal)).catch(fail);
+    const own = (running = new AbortController());
+    begin();
+    form.scrollTop = 0;
+    try {
+      await endpoint.client.subscribe(read(), take, own.signal);
+    } catch (error) {
+      if (running === own) fail(error);
+    }
     if (running === own) running = null;
     drawOutcome();
   };
   restore.onclick = () => {
-    restore.hidden = true;
+    const discarded = edits;
+    setEdits(undefined);
+    offerUndo("Your edits are discarded.", () => setEdits(discarded));
     query.focus();
-    redraw();
   };
   for (const button of form.elements.copy) {
-    const signed = () => Boolean(authorization().Authorization);
-    const snippet = async () => SNIPPETS[button.value]?.(read(), signed()) ?? query.value;
-    button.onclick = () => snippet().then((text) => copy(text, button), fail);
+    button.onclick = async () => {
+      try {
+        const operation = button.value === "graphql" ? { query: query.value } : read();
+        await copy(SNIPPETS[button.value](operation, endpoint.client.url, credential()), button);
+      } catch (error) {
+        fail(error);
+      }
+    };
   }
+  addEventListener("credential", () => outcome.code === "UNAUTHENTICATED" && begin());
   drawOutcome();
 
-  return (operation) => {
-    if (!restore.hidden) return;
-    write(query, operation.query);
-    write(variables, pretty(operation.variables));
+  /** Gives the endpoint of what is shown. */
+  return (operation, itsEndpoint) => {
+    endpoint = [MAIN, APP].find(({ path }) => path === edits?.path) ?? itsEndpoint;
+    restore.hidden = !edits;
+    setText(find(".path", form), endpoint.path);
+    setQuery(edits?.query ?? operation.query);
+    setVariables(edits?.variables ?? pretty(operation.variables));
+    return endpoint;
   };
 }

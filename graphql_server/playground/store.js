@@ -1,43 +1,56 @@
 // What the page keeps in the browser. Tabs of one server share it, and hear of each other's changes.
 
-const FORMAT = 1;
+const FORMAT = 2;
+const PREFIX = "torchberry.";
+const unsaved = new Set();
 
-export function stored(name, empty, onChange = () => {}) {
-  const key = `torchberry.${name}`;
-  const read = () => {
-    try {
-      const { format, value } = JSON.parse(localStorage.getItem(key));
-      if (format === FORMAT) return { ...structuredClone(empty), ...value };
-    } catch {
-      // Nothing is stored yet.
-    }
-    return structuredClone(empty);
-  };
+export const isStorageFull = () => unsaved.size > 0;
+
+export function load(name, storage = localStorage) {
+  try {
+    const { format, value } = JSON.parse(storage.getItem(PREFIX + name));
+    return format === FORMAT ? value : undefined;
+  } catch {
+    return undefined; // nothing is stored yet
+  }
+}
+
+export function save(name, value, storage = localStorage) {
   const write = (replacer) => {
     try {
-      localStorage.setItem(key, JSON.stringify({ format: FORMAT, value: store.value }, replacer));
+      storage.setItem(PREFIX + name, JSON.stringify({ format: FORMAT, value }, replacer));
       return true;
     } catch {
       return false;
     }
   };
-  const store = {
-    value: read(),
-    // When storage is full, the text matters more than its probabilities.
-    save: () => write() || write((field, value) => (field === "tokens" ? [] : value)),
-  };
-  addEventListener("storage", (event) => {
-    if (event.key !== key) return;
-    const before = store.value;
-    store.value = read();
-    onChange(before);
-  });
-  return store;
+  unsaved.delete(name);
+  if (value === undefined) return storage.removeItem(PREFIX + name);
+  // When storage is full, the text matters more than its probabilities.
+  if (!write() && !write((field, each) => (field === "tokens" ? [] : each))) unsaved.add(name);
 }
 
-/** A text field keeps its draft through a reload, for this tab alone. */
+export const namesFrom = (start) =>
+  Object.keys(localStorage)
+    .filter((key) => key.startsWith(PREFIX + start))
+    .map((key) => key.slice(PREFIX.length));
+
+/** Hears the names that another tab has changed. */
+export function onStored(start, listener) {
+  addEventListener("storage", ({ key }) => {
+    if (key?.startsWith(PREFIX + start)) listener(key.slice(PREFIX.length));
+  });
+}
+
+/** What is typed and not yet sent outlasts a reload, for this tab alone. */
+export const drafts = {
+  get: (name) => load(`draft.${name}`, sessionStorage),
+  set: (name, value) => save(`draft.${name}`, value, sessionStorage),
+};
+
+/** Gives the function that sets the field. */
 export function keepDraft(field, name, first = "") {
-  const key = `torchberry.draft.${name}`;
-  field.value = sessionStorage.getItem(key) ?? first;
-  addEventListener("pagehide", () => sessionStorage.setItem(key, field.value));
+  field.value = drafts.get(name) ?? first;
+  field.addEventListener("input", () => drafts.set(name, field.value));
+  return (text) => drafts.set(name, (field.value = text));
 }

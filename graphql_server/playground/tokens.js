@@ -1,7 +1,10 @@
 // An answer's text, as tokens coloured by probability, with their alternatives in a popover.
 
+import { extendPieces, finished, rivalsOf } from "./characters.js";
 import { element, find, setText } from "./dom.js";
 
+const MAX_RIVALS = 5;
+const FINISH_PAUSE_MS = 200;
 const popover = find("#rivals");
 let current = null;
 let leaving;
@@ -34,7 +37,7 @@ function place() {
   if (!box) return hide();
   const { offsetWidth: width, offsetHeight: height } = popover;
   const below = box.bottom + height + 12 < innerHeight;
-  const { right } = current.closest(".column").getBoundingClientRect();
+  const { right } = current.closest("main").getBoundingClientRect();
   popover.style.left = `${Math.max(8, Math.min(box.left - 12, right - width - 12))}px`;
   popover.style.top = `${below ? box.bottom + 6 : box.top - height - 6}px`;
 }
@@ -54,11 +57,15 @@ function row(token, chosen, onclick) {
 
 export class TokenText {
   node = element("span.output");
+  /** Gets the text up to a token, with an alternative in that token's place. */
+  onBranch = null;
+  /** Gives the likeliest tokens that follow the tokens it gets. */
+  likeliestAfter = null;
   #tokens = [];
+  #pieces = [];
+  #text = null;
 
-  /** `onBranch` gets the text up to a token, with an alternative in that token's place. */
-  constructor(onBranch = null) {
-    this.onBranch = onBranch;
+  constructor() {
     const point = ({ target }) => target !== this.node && this.#open(target);
     this.node.onpointerover = (event) => event.pointerType === "mouse" && point(event);
     this.node.onclick = point;
@@ -68,22 +75,22 @@ export class TokenText {
     this.node.onkeydown = (event) => this.#onKey(event);
   }
 
-  show({ text, tokens, reasoning }) {
-    // A reasoning model's tokens begin with its thoughts, which are no part of the text.
-    this.#tokens = reasoning ? [] : tokens;
-    if (!this.#tokens.length) {
-      this.node.removeAttribute("tabindex");
-      return setText(this.node, text);
-    }
-    this.node.tabIndex = 0;
+  show({ text, tokens }) {
+    if (tokens === this.#tokens && text === this.#text) return;
+    if (tokens[0] !== this.#tokens[0] || tokens.length < this.#tokens.length) this.#pieces = [];
+    [this.#tokens, this.#text] = [tokens, text];
+    const pieces = extendPieces(this.#pieces, tokens);
+    // It stays focusable while a new answer is awaited, or a pick by keyboard would lose the focus.
+    if (pieces.length) this.node.tabIndex = 0;
+    else return setText(this.node, text);
     if (!this.node.firstElementChild) this.node.replaceChildren();
     const spans = [...this.node.children];
-    for (const stale of spans.splice(tokens.length)) stale.remove();
+    for (const stale of spans.splice(pieces.length)) stale.remove();
     // The text decides what is shown: it leaves out a stop, and some tokenizers' first space.
     let start = 0;
-    tokens.forEach(({ shown, logprob }, index) => {
-      const piece = start || text.startsWith(shown) ? shown : shown.trimStart();
-      const end = index === tokens.length - 1 ? text.length : start + piece.length;
+    pieces.forEach(({ text: own, logprob }, index) => {
+      const shown = start || text.startsWith(own) ? own : own.trimStart();
+      const end = index === pieces.length - 1 ? text.length : start + shown.length;
       const span = spans[index] ?? this.node.appendChild(element("span.token"));
       setText(span, text.slice(start, end));
       span.classList.toggle("break", start < end && text[start] === "\n");
@@ -95,30 +102,44 @@ export class TokenText {
   }
 
   #open(span) {
-    const spans = [...this.node.children];
-    const index = spans.indexOf(span);
-    const token = this.#tokens[index];
-    const isChosen = (rival) => rival.text === token.text && rival.logprob === token.logprob;
-    const rivals = token.alternatives ?? [];
-    const branch = (rival) => () => {
-      hide();
-      this.onBranch(
-        spans
-          .slice(0, index)
-          .map((each) => each.textContent)
-          .join("") + rival.text,
-      );
-    };
-    const rows = (rivals.some(isChosen) ? rivals : [...rivals, token]).map((rival) => {
-      const whole = rival.text && !rival.text.includes("\ufffd");
-      return row(rival, isChosen(rival), this.onBranch && whole ? branch(rival) : null);
-    });
-    const how = this.node.matches(":focus-visible") ? `Press 1–${rows.length}` : "Pick one";
-    const hint = this.onBranch ? `${how} to branch from here` : "The likeliest tokens here";
     clearTimeout(leaving);
     hide();
     current = span;
     span.classList.add("current");
+    const piece = this.#pieces[[...this.node.children].indexOf(span)];
+    piece.rivals ??= rivalsOf(piece);
+    this.#list(span, piece);
+    const isOpen = ({ text }) => text === null;
+    if (!this.likeliestAfter || !piece.rivals.slice(0, MAX_RIVALS).some(isOpen)) return;
+    setTimeout(() => current === span && this.#finish(span, piece), FINISH_PAUSE_MS);
+  }
+
+  /** Asks the model how the likeliest rivals that end inside a character would go on. */
+  async #finish(span, piece) {
+    const before = this.#tokens.slice(0, piece.start);
+    const finish = async (rival, index) => {
+      if (rival.text !== null || index >= MAX_RIVALS) return rival;
+      const more = await this.likeliestAfter([...before, ...rival.tokens]).catch(() => []);
+      return finished(rival, more) ?? rival;
+    };
+    piece.rivals = await (piece.finishing ??= Promise.all(piece.rivals.map(finish)));
+    if (current === span) this.#list(span, piece);
+  }
+
+  #list(span, piece) {
+    const likeliest = (all) => all.toSorted((a, b) => b.logprob - a.logprob);
+    const readable = piece.rivals.filter(({ text }) => text !== null && !text.includes("\ufffd"));
+    const branch = (rival) => () => {
+      const spans = [...this.node.children];
+      const before = spans.slice(0, spans.indexOf(span)).map((each) => each.textContent);
+      hide();
+      this.onBranch(before.join("") + rival.text);
+    };
+    const rows = likeliest([piece, ...likeliest(readable).slice(0, MAX_RIVALS)]).map((rival) =>
+      row(rival, rival === piece, this.onBranch && rival.text ? branch(rival) : null),
+    );
+    const how = this.node.matches(":focus-visible") ? `Press 1–${rows.length}` : "Pick one";
+    const hint = this.onBranch ? `${how} to branch from here` : "The likeliest tokens here";
     popover.replaceChildren(...rows, element("p.caption", {}, hint));
     popover.hidden = false;
     place();

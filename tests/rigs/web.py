@@ -1,4 +1,4 @@
-"""Node.js, Chromium, and a relay whose connections a test can cut."""
+"""Node.js, two browsers, and a relay whose connections a test can cut."""
 
 import contextlib
 import os
@@ -37,11 +37,36 @@ def install_packages(folder):
         run(folder, "npm", "ci", "--no-audit", "--no-fund")
 
 
+def launch_chromium(playwright):
+    path = program("chromium", "chromium-browser", "google-chrome")
+    return playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+def launch_firefox(playwright):
+    """A stock Firefox, which Playwright drives by WebDriver BiDi."""
+    path = program("firefox-esr", "firefox")
+    return playwright.firefox.launch(channel="moz-firefox", executable_path=path)
+
+
 @contextlib.contextmanager
 def chromium():
-    path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield launch_chromium(playwright)
+
+
+def set_controls(page, **values):
+    for label, value in values.items():
+        page.get_by_label(label.replace("_", " "), exact=True).fill(str(value))
+
+
+def send(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def complete(page, prompt):
+    page.get_by_label("Prompt", exact=True).fill(prompt)
+    page.keyboard.press("Control+Enter")
 
 
 class Relay(socketserver.ThreadingTCPServer):

@@ -1,11 +1,13 @@
+import { type AnswerOf, subscription } from "torchberry-client";
+import { useAnswer } from "torchberry-client/react";
 import { Ask } from "./Ask";
+import { client } from "./client";
 import { graphql } from "./gql";
-import type { HelpSubscription, Turn } from "./gql/graphql";
-import { useAnswer } from "./useAnswer";
+import type { HelpSubscription, HelpSubscriptionVariables, Turn } from "./gql/graphql";
 
 const Help = graphql(`
   subscription Help($messages: [Turn!]!, $key: ID!) {
-    chunk: help(messages: $messages, key: $key) {
+    help(messages: $messages, key: $key) {
       offset
       delta
       finishReason
@@ -13,28 +15,27 @@ const Help = graphql(`
   }
 `);
 
-/** A resent subscription starts again at offset 0, so a chunk is never just appended. */
-const fold = ({ offset, delta }: HelpSubscription["chunk"], text = "") =>
-  text.slice(0, offset) + delta;
+type Answer = AnswerOf<HelpSubscription, HelpSubscriptionVariables>;
 
 /** With the new question, they stay within the schema's @limit(items: 20). */
 const REMEMBERED_TURNS = 18;
 
 export function HelpChat() {
-  const { input, value: text = "", ...answer } = useAnswer("help", Help, fold);
+  const { answer, text, error, live, ask, stop, retry } = useAnswer<Answer>(client, "help");
   const reply: Turn = { role: "ASSISTANT", content: text };
-  const turns = input ? [input.messages, reply].flat() : [];
+  const turns = answer ? [answer.variables.messages, reply].flat() : [];
 
-  function ask(content: string) {
+  function send(content: string) {
     const answered = text ? turns : turns.slice(0, -2);
-    answer.ask({ messages: [...answered.slice(-REMEMBERED_TURNS), { role: "USER", content }] });
+    const messages: Turn[] = [...answered.slice(-REMEMBERED_TURNS), { role: "USER", content }];
+    ask(subscription(Help, { messages }));
   }
 
   return (
     <aside aria-label="Help">
       <h2>Help</h2>
       <div role="log">
-        <div aria-busy={answer.writing}>
+        <div aria-busy={live}>
           {turns.map(({ role, content }, index) => (
             <p key={index} className={role}>
               {content}
@@ -42,14 +43,18 @@ export function HelpChat() {
           ))}
         </div>
       </div>
-      {answer.error && <p role="alert">{answer.error}</p>}
+      {error && (
+        <p role="alert">
+          {error.message} <button onClick={retry}>Try again</button>
+        </p>
+      )}
       <Ask
         label="Ask about cooking"
         action="Send"
         maxLength={2000}
-        writing={answer.writing}
-        onAsk={ask}
-        onStop={answer.stop}
+        writing={live}
+        onAsk={send}
+        onStop={stop}
       />
     </aside>
   );

@@ -1,12 +1,14 @@
+import { type AnswerOf, subscription } from "torchberry-client";
+import { useAnswer } from "torchberry-client/react";
 import { Ask } from "./Ask";
+import { client } from "./client";
 import { graphql } from "./gql";
-import type { RecipeSubscription } from "./gql/graphql";
-import { useAnswer } from "./useAnswer";
+import type { RecipeSubscription, RecipeSubscriptionVariables } from "./gql/graphql";
 
 // The model writes these fields and no others. Delete one, and the card is done sooner.
 const Recipe = graphql(`
   subscription Recipe($dish: String!, $key: ID!) {
-    chunk: recipe(dish: $dish, key: $key) {
+    recipe(dish: $dish, key: $key) {
       value {
         title
         summary
@@ -20,24 +22,31 @@ const Recipe = graphql(`
   }
 `);
 
-const latest = (chunk: RecipeSubscription["chunk"]) => chunk.value;
+type Answer = AnswerOf<RecipeSubscription, RecipeSubscriptionVariables>;
 
 export function RecipeCard() {
-  const { input, value: recipe, ...answer } = useAnswer("recipe", Recipe, latest);
+  const { answer, value: recipe, finishReason, error, live, ask, stop, retry } = useAnswer<Answer>(
+    client,
+    "recipe",
+  );
   return (
     <section aria-label="Recipe">
       <Ask
         label="What shall we cook?"
         action="Write"
         maxLength={100}
-        writing={answer.writing}
-        onAsk={(dish) => answer.ask({ dish })}
-        onStop={answer.stop}
+        writing={live}
+        onAsk={(dish) => ask(subscription(Recipe, { dish }))}
+        onStop={stop}
       />
-      {answer.error && <p role="alert">{answer.error}</p>}
-      {!input && <p className="note">Try “strawberry pancakes”, and reload while it writes.</p>}
-      {(answer.writing || recipe) && (
-        <article aria-busy={answer.writing}>
+      {error && (
+        <p role="alert">
+          {error.message} <button onClick={retry}>Try again</button>
+        </p>
+      )}
+      {!answer && <p className="note">Try “strawberry pancakes”, and reload while it writes.</p>}
+      {(live || recipe) && (
+        <article aria-busy={live}>
           <h2>{recipe?.title}</h2>
           <p>{recipe?.summary}</p>
           <p className="tags">
@@ -48,7 +57,7 @@ export function RecipeCard() {
           <ul>{recipe?.ingredients?.map((each, index) => <li key={index}>{each}</li>)}</ul>
           <h3>Steps</h3>
           <ol>{recipe?.steps?.map((each, index) => <li key={index}>{each}</li>)}</ol>
-          {!answer.writing && answer.finishReason !== "STOP" && (
+          {!live && finishReason !== "STOP" && (
             <p className="note">This recipe is not finished.</p>
           )}
         </article>

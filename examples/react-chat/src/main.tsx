@@ -3,7 +3,7 @@ import { createRoot } from "react-dom/client";
 import { useChat } from "./useChat";
 
 function App() {
-  const { messages, answer, error, send, stop } = useChat();
+  const { messages, status, live, error, send, stop, retry, forget } = useChat();
   return (
     <main>
       {messages.map(({ role, content }, index) => (
@@ -11,12 +11,19 @@ function App() {
           {content}
         </p>
       ))}
-      {answer !== null && <p className="ASSISTANT">{answer || "…"}</p>}
-      {error && <p role="alert">{error}</p>}
+      {status === "WAITING" && <p role="status">…</p>}
+      {status === "RECONNECTING" && <p role="status">Reconnecting…</p>}
+      {error && (
+        <p role="alert">
+          {error} {retry && <button onClick={retry}>Try again</button>}
+          {forget && <button onClick={forget}>Forget the older half</button>}
+          {!retry && !forget && "Send a shorter message."}
+        </p>
+      )}
       <form action={(fields) => send(String(fields.get("message")))}>
         <input name="message" aria-label="Message" autoComplete="off" required autoFocus />
-        <button disabled={answer !== null}>Send</button>
-        <button type="button" disabled={answer === null} onClick={stop}>
+        <button disabled={live}>Send</button>
+        <button type="button" disabled={!live} onClick={stop}>
           Stop
         </button>
       </form>

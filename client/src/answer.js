@@ -1,0 +1,81 @@
+// An answer as plain data, which can be stored and taken up later, and how chunks add to it.
+
+/** These failures are the reader's own. The generation may be running all the same. */
+const READERS_OWN = ["UNREACHABLE", "ORIGIN_REFUSED", "UNAUTHENTICATED", "FORBIDDEN"];
+const NO_CHOICE = { text: "", reasoning: "", toolCalls: [], tokens: [] };
+
+// crypto.randomUUID is missing on plain HTTP, other than on localhost.
+function newKey() {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+function selection({ logprobs, topLogprobs, tools, beams, responseFormat }) {
+  const token = "tokenId bytes logprob";
+  const lines = [
+    "index offset delta finishReason",
+    "reasoningOffset reasoningDelta",
+    tools?.length && "toolCallDeltas { index callId name offset delta }",
+    responseFormat?.jsonSchema && "value: object",
+    logprobs && `tokens { ${token}${topLogprobs ? ` alternatives { ${token} }` : ""} }`,
+    "generation {",
+    "  model usage { promptTokens completionTokens }",
+    beams && "  choices { index score }",
+    "}",
+  ];
+  return `{\n${lines.flatMap((line) => (line ? `    ${line}\n` : [])).join("")}  }`;
+}
+
+export function subscription(document, variables) {
+  const choices = Array(variables.input?.n ?? 1).fill(NO_CHOICE);
+  return { key: newKey(), query: String(document), variables, status: "WAITING", choices };
+}
+
+function generation(field, type, input) {
+  const query = `subscription ($input: ${type}!) {\n  ${field}(input: $input) ${selection(input)}\n}`;
+  return { ...subscription(query, { input }), field };
+}
+
+export const chat = (input) => generation("chat", "ChatInput", input);
+export const completion = (input) => generation("completion", "CompletionInput", input);
+
+export const isLive = (answer) => Boolean(answer) && !["DONE", "FAILED"].includes(answer.status);
+
+export function retried(answer) {
+  const { error, query, variables, field } = answer;
+  if (READERS_OWN.includes(error?.code)) return { ...answer, status: "WAITING", error: undefined };
+  return { ...subscription(query, variables), field };
+}
+
+/** Once it has begun it is only attached to, since a forgotten key would start it afresh. */
+export function operationOf({ key, query, variables, field, begun }) {
+  if (!field) return { query, variables: { ...variables, key } };
+  if (!begun) return { query, variables: { input: { ...variables.input, key } } };
+  const attach = `subscription ($key: ID!) { generation(key: $key) ${selection(variables.input)} }`;
+  return { query: attach, variables: { key } };
+}
+
+const spliced = (text, offset, delta) =>
+  typeof delta === "string" ? text.slice(0, offset) + delta : text;
+
+export function fold(choices, chunk) {
+  const at = chunk.index ?? 0;
+  const all = Array.from({ length: Math.max(choices.length, at + 1) }, (_, index) => {
+    return choices[index] ?? NO_CHOICE;
+  });
+  const before = all[at];
+  const toolCalls = [...before.toolCalls];
+  for (const { index, callId, name, offset, delta } of chunk.toolCallDeltas ?? []) {
+    const text = spliced(toolCalls[index]?.arguments ?? "", offset, delta);
+    toolCalls[index] = { callId, name, arguments: text };
+  }
+  return all.with(at, {
+    text: spliced(before.text, chunk.offset, chunk.delta),
+    reasoning: spliced(before.reasoning, chunk.reasoningOffset, chunk.reasoningDelta),
+    toolCalls,
+    tokens: chunk.tokens?.length ? [...before.tokens, ...chunk.tokens] : before.tokens,
+    value: chunk.value ?? before.value,
+    score: chunk.generation?.choices?.find(({ index }) => index === at)?.score,
+    finishReason: chunk.finishReason,
+  });
+}

@@ -1,0 +1,124 @@
+import type { ChatInput, CompletionInput, ErrorCode, FinishReason } from "./schema.js";
+
+export type * from "./schema.js";
+
+export interface Failure {
+  /** The server's own, or one of the client's two. */
+  code: ErrorCode | "UNREACHABLE" | "ORIGIN_REFUSED";
+  message: string;
+  field?: string;
+  promptTokens?: number;
+  contextLength?: number;
+  retryAfterSeconds?: number;
+}
+
+export class TorchberryError extends Error {
+  code: Failure["code"];
+  extensions: Omit<Failure, "message">;
+  /** The GraphQL result, as it came. */
+  result: { errors: { message: string }[]; data?: unknown };
+}
+
+export interface Token {
+  tokenId: number;
+  /** In base64. It may be part of a character. */
+  bytes: string;
+  logprob: number;
+  alternatives?: Token[];
+}
+
+export interface Choice<Value = unknown> {
+  text: string;
+  reasoning: string;
+  toolCalls: { callId: string; name: string; arguments: string }[];
+  /** With `logprobs`. */
+  tokens: Token[];
+  /** The typed value so far, of an app's field or under a JSON Schema. */
+  value?: Value;
+  /** A beam's. */
+  score?: number | null;
+  finishReason?: FinishReason | null;
+}
+
+/** Plain data: store it as JSON, and follow it again after a reload or in another tab. */
+export interface Answer<Variables = unknown, Value = unknown> {
+  key: string;
+  query: string;
+  variables: Variables;
+  status: "WAITING" | "WRITING" | "RECONNECTING" | "STOPPING" | "DONE" | "FAILED";
+  choices: Choice<Value>[];
+  error?: Failure;
+  model?: string;
+  usage?: { promptTokens: number; completionTokens: number };
+}
+
+/** A text, or a typed one from graphql-codegen with `documentMode: "string"`. */
+export type Document<Data, Variables> = {
+  toString(): string;
+  __apiType?: (variables: Variables) => Data;
+};
+
+type ValueOf<Chunk> = Chunk extends { value?: infer Value } ? Value : unknown;
+
+export type ChatAnswer = Answer<{ input: Omit<ChatInput, "key"> }>;
+export type CompletionAnswer = Answer<{ input: Omit<CompletionInput, "key"> }>;
+export type AnswerOf<Data, Variables> = Answer<Omit<Variables, "key">, ValueOf<Data[keyof Data]>>;
+
+/** These three make an answer with a new key. Nothing is sent until it is followed. */
+export function chat(input: Omit<ChatInput, "key">): ChatAnswer;
+export function completion(input: Omit<CompletionInput, "key">): CompletionAnswer;
+/** For a subscription of your own, which takes `$key` and selects `finishReason`. */
+export function subscription<Data, Variables = Record<string, unknown>>(
+  document: Document<Data, Variables>,
+  variables: NoInfer<Omit<Variables, "key">>,
+): AnswerOf<Data, Variables>;
+
+/** The same request again. It keeps its key if only the connection or the credential failed. */
+export function retried<A extends Answer>(answer: A): A;
+export function isLive(answer: Answer | undefined): boolean;
+/** Adds a chunk to the choices, and gives new ones. */
+export function fold<Value>(choices: Choice<Value>[], chunk: object): Choice<Value>[];
+
+export interface Options {
+  /** Such as `http://127.0.0.1:8000/graphql`, or `/app/graphql` on the page's own origin. */
+  url: string;
+  /** An API key or a token. A function is asked for each connection. */
+  credential?: string | (() => string | null | undefined | Promise<string | null | undefined>);
+  /** Gives true to try again, once `credential` has a new one. */
+  onUnauthenticated?: (error: TorchberryError) => boolean | Promise<boolean>;
+  /** For an app with a prefix, such as `cancelAiGeneration`. */
+  cancelField?: string;
+  /** For Node.js 20, the class of the package `ws`. */
+  WebSocket?: unknown;
+}
+
+export interface Operation {
+  query: string;
+  variables?: object;
+}
+
+export interface Following<A> {
+  /** As it stands. */
+  readonly answer: A;
+  /** Resolves when it has ended, failed or been detached. */
+  readonly done: Promise<A>;
+  /** Cancels the generation for all its readers, and keeps the text so far. */
+  stop(): void;
+  /** Stops reading. The generation runs on for 30 seconds. */
+  detach(): void;
+}
+
+export class Client {
+  constructor(options: Options);
+  readonly url: string;
+  /** Starts an answer or takes it up, and reconnects until it ends. */
+  follow<A extends Answer>(answer: A, onChange?: (answer: A) => void): Following<A>;
+  /** A query or a mutation. */
+  request<Data = unknown>(operation: Operation, signal?: AbortSignal): Promise<Data>;
+  /** Any operation, on one connection. */
+  subscribe<Data = unknown>(
+    operation: Operation,
+    onData?: (data: Data) => void,
+    signal?: AbortSignal,
+  ): Promise<void>;
+}

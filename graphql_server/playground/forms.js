@@ -1,0 +1,111 @@
+// A form's fields for GraphQL arguments, made from their types.
+
+import { button, element, setText } from "./dom.js";
+import { readNumber } from "./reading.js";
+import { nullable, spelled } from "./schema.js";
+
+const INT = { min: -(2 ** 31), max: 2 ** 31 - 1, whole: true };
+let made = 0;
+
+// Each maker gives { node, typed, read }. `typed` gives what `first` takes back after a reload.
+// `read` gives the value, or undefined for none, and shows what is wrong at the field.
+
+function leaf(type, label, required, first) {
+  const values = type.name === "Boolean" ? ["true", "false"] : type.enumValues?.map(({ name }) => name);
+  const options = values && [...(required ? [] : [""]), ...values].map((each) => new Option(each));
+  const tag = options ? "select" : type.name === "String" ? "textarea" : "input";
+  const id = `argument-${(made += 1)}`;
+  const field = element(tag, { id, ariaRequired: required }, ...(options ?? []));
+  const problem = element("p.problem", { id: `${id}-problem` });
+  const check = (message) => {
+    setText(problem, message);
+    field.ariaInvalid = Boolean(message);
+  };
+  field.setAttribute("aria-describedby", problem.id);
+  field.oninput = () => check("");
+  if (first !== undefined) field.value = first;
+
+  function value(text) {
+    if (!text && required) throw new Error("Fill this in.");
+    if (!text) return undefined;
+    if (type.name === "Int" || type.name === "Float") return readNumber(text, type.name === "Int" ? INT : {});
+    return type.name === "Boolean" ? text === "true" : text;
+  }
+
+  return {
+    node: element("div.argument", {}, element("label", { htmlFor: id }, label), field, problem),
+    typed: () => field.value,
+    read(showing) {
+      try {
+        return value(field.value);
+      } catch ({ message }) {
+        if (showing) check(message);
+        return undefined;
+      }
+    },
+  };
+}
+
+/** Holds any number of items, up to `most`. With 1, that is an object that may be left out. */
+function several(make, label, most, first) {
+  const items = [];
+  const add = button(`Add to ${label}`, () => {
+    append().querySelector("select, textarea, input")?.focus();
+    changed();
+  });
+  const node = element("fieldset.argument", {}, element("legend", {}, label), add);
+  const changed = () => node.dispatchEvent(new Event("input", { bubbles: true }));
+
+  function append(typed) {
+    const item = make(typed);
+    const remove = () => {
+      items.splice(items.indexOf(item), 1);
+      row.remove();
+      add.hidden = false;
+      add.focus();
+      changed();
+    };
+    const row = element("div.item", {}, item.node, button("✕", remove, { ariaLabel: `Remove from ${label}` }));
+    add.before(row);
+    add.hidden = items.push(item) >= most;
+    return row;
+  }
+
+  for (const typed of first) append(typed);
+  const each = (verb) => (showing) => items.map((item) => item[verb](showing));
+  return { node, typed: each("typed"), read: each("read") };
+}
+
+function fieldFor(schema, reference, label, required, first) {
+  const { kind, name, ofType } = nullable(reference);
+  const kept = Array.isArray(first) ? first : null;
+  if (kind === "LIST") {
+    const item = (typed) => fieldFor(schema, ofType, `An item of ${label}`, true, typed);
+    const list = several(item, label, Infinity, kept ?? (required ? [undefined] : []));
+    const read = (showing) => (required || list.typed().length ? list.read(showing) : undefined);
+    return { ...list, read };
+  }
+  const type = schema.types.get(name);
+  if (!type.inputFields) return leaf(type, label, required, first);
+  const object = (typed) => fieldsFor(schema, type.inputFields, typed, label);
+  if (required) return object(first);
+  const optional = several(object, label, 1, kept ?? []);
+  return { ...optional, read: (showing) => optional.read(showing)[0] };
+}
+
+export function fieldsFor(schema, members, first = {}, legend = null) {
+  const fields = members.map(({ name, type, description, defaultValue }) => {
+    const required = type.kind === "NON_NULL" && defaultValue === null;
+    const field = fieldFor(schema, type, name, required, first?.[name]);
+    const hint = [spelled(type), defaultValue && `default ${defaultValue}`, description];
+    field.node.firstChild.after(element("span.caption", {}, hint.filter(Boolean).join(" · ")));
+    return [name, field];
+  });
+  const nodes = fields.map(([, { node }]) => node);
+  const each = (verb) => (showing) =>
+    Object.fromEntries(fields.map(([name, field]) => [name, field[verb](showing)]));
+  const node = legend
+    ? element("fieldset.argument", {}, element("legend", {}, legend), ...nodes)
+    : element("div", {}, ...nodes);
+  return { node, typed: each("typed"), read: each("read") };
+}
