@@ -38,10 +38,20 @@ export class Client {
     return new Following(this, cancel, answer, onChange);
   }
 
+  /** A token is often fetched over the same link that has just been lost. */
+  async #credential() {
+    const { credential } = this.#options;
+    try {
+      return (typeof credential === "function" ? await credential() : credential)?.trim();
+    } catch (cause) {
+      throw Object.assign(failure("UNREACHABLE", `There is no credential. ${cause}`), { cause });
+    }
+  }
+
   async #signedIn(attempt) {
-    const { credential, onUnauthenticated } = this.#options;
+    const { onUnauthenticated } = this.#options;
     for (;;) {
-      const given = (typeof credential === "function" ? await credential() : credential)?.trim();
+      const given = await this.#credential();
       try {
         return await attempt(given ? { Authorization: `Bearer ${given}` } : {});
       } catch (error) {
@@ -112,7 +122,7 @@ class Following {
         if (error.code !== "UNREACHABLE") this.#fail(error);
         else if (this.answer.status === "STOPPING") this.#endHere();
         else if (++failures >= FIRST_ATTEMPTS && !this.answer.begun) {
-          this.#fail(await whyUnreachable(this.#client.url));
+          this.#fail(error.cause ? error : await whyUnreachable(this.#client.url));
         } else {
           this.#change({ status: "RECONNECTING" });
           await wait(Math.min(100 * 2 ** failures, MAX_PAUSE_MS));

@@ -67,7 +67,7 @@ export function stream(Socket, url, authorization, operation, onData, signal) {
   const abort = () => resolve();
   signal?.addEventListener("abort", abort);
   socket.onopen = () => send({ type: "connection_init", payload: authorization });
-  socket.onerror = () => reject(unreachable());
+  socket.onerror = () => {}; // a close follows, and ws throws an error that nobody hears
   socket.onclose = (event) => reject(closing(event));
   socket.onmessage = (event) => {
     heard = true;

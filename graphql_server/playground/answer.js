@@ -17,8 +17,10 @@ const STATES = {
   TOOL_CALLS: "Awaits results",
 };
 
-export const stateOf = ({ status, choices }, index = 0) =>
-  STATES[choices[index].finishReason ?? status] ?? "Done";
+export function stateOf({ status, choices }) {
+  const cut = choices.find(({ finishReason }) => finishReason in STATES);
+  return STATES[status] ?? STATES[cut?.finishReason] ?? "Done";
+}
 
 export const isTooLong = (answer) => answer?.error?.code === "CONTEXT_LENGTH_EXCEEDED";
 

@@ -131,8 +131,7 @@ export function completionView(section, redraw) {
         setText(error, problem);
         if (problem) error.scrollIntoView({ block: "nearest" });
       }
-      const open = latest?.choices.findIndex(({ finishReason }) => !finishReason);
-      setText(state, latest ? stateOf(latest, Math.max(open, 0)) : "");
+      setText(state, latest ? stateOf(latest) : "");
       section.classList.toggle("live", isLive(latest));
       composer.draw(isLive(latest));
       const count = answer?.choices.length ?? 1;

@@ -15,7 +15,8 @@ export function Ask({ label, action, maxLength, writing, onAsk, onStop }: Props)
       <button disabled={writing} hidden={writing}>
         {action}
       </button>
-      <button type="button" hidden={!writing} onClick={onStop}>
+      {/* It appears under the pointer, so a double click's second half must not press it. */}
+      <button type="button" hidden={!writing} onClick={({ detail }) => detail < 2 && onStop()}>
         Stop
       </button>
     </form>
