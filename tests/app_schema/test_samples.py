@@ -45,7 +45,7 @@ type Query {
 }
 """
 TYPES = graphql.build_schema(FILE, assume_valid=True)
-ROOTS = ["tree", "thing", "pets", "size", "numbers"] + ["tree", "thing", "tree", "pets", "tree"] * 5
+ROOTS = ["tree", "thing", "pets", "numbers", "thing", "size"] * 5
 KEYWORDS = {"length": "maxLength", "items": "maxItems", "min": "minimum", "max": "maximum"}
 SCALARS = {"Int": "integer", "Float": "number", "Boolean": "boolean"}
 
