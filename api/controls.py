@@ -50,7 +50,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An empty list is the same as none. A sampling control that is None takes the model's own."""
 
     max_tokens: int | None = None
-    """None is all that fits."""
+    """None is all that fits. 0 only scores the prompt."""
     min_tokens: int = 0
     max_total_tokens: int | None = None
     min_total_tokens: int = 0
@@ -82,6 +82,8 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: bool = False
     top_logprobs: int = 0
     logits: bool = False
+    prompt_logprobs: bool = False
+    """Only a completion has this."""
 
     # Only the compatible APIs set these.
     ignore_eos: bool = False
@@ -106,7 +108,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         self._check_sampling()
         self._check_penalties()
         check_range("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
-        if not self.logprobs:
+        if not (self.logprobs or self.prompt_logprobs):
             refuse_with("`logprobs` off", {"top_logprobs": self.top_logprobs})
         if self.forced_output_tokens:
             refuse_with("`forced_output_tokens`", {"beams": self.beams, "n": self.n > 1})
@@ -123,7 +125,11 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {"beams": self.beams, "ignore_eos": self.ignore_eos, **minimums}
 
     def _check_endings(self) -> None:
-        check_range("max_tokens", self.max_tokens, 1)
+        check_range("max_tokens", self.max_tokens, 0 if self.prompt_logprobs else 1)
+        if self.max_tokens == 0:
+            lengths = ("max_total_tokens", "min_tokens", "min_total_tokens")
+            writing = (*lengths, "beams", "forced_output_tokens", "response_format")
+            refuse_with("a `max_tokens` of 0", {name: getattr(self, name) for name in writing})
         check_range("min_tokens", self.min_tokens, 0)
         check_range("max_total_tokens", self.max_total_tokens, 2)
         check_range("min_total_tokens", self.min_total_tokens, 0)

@@ -48,6 +48,12 @@ class Started(_Event, frozen=True):
     cached_tokens: int
 
 
+class Scored(_Event, frozen=True):
+    """The prompt's next tokens, each but its very first with a logprob."""
+
+    tokens: list[Token]
+
+
 class Sampled(_Event, frozen=True):
     """One more token of a choice, with the text that it lets out."""
 
@@ -79,8 +85,16 @@ class Decoded(_Event, frozen=True):
     text: str
 
 
+class Encoded(_Event, frozen=True):
+    """The vectors or the scores of some texts, in any order."""
+
+    indices: list[int]
+    values: bytes
+    """Little-endian float32, end to end."""
+
+
 class Ended(_Event, frozen=True):
     pass
 
 
-Event = Accepted | Started | Sampled | Counted | Decoded | Ended | Failure
+Event = Accepted | Started | Scored | Sampled | Counted | Decoded | Encoded | Ended | Failure

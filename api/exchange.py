@@ -10,7 +10,7 @@ import msgspec
 
 from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
 from torchberry.api.events import Event
-from torchberry.api.requests import Request
+from torchberry.api.requests import ModelKind, Request
 
 VERSION = 4
 """Of the messages, the requests and the events. Raise it when any of them changes."""
@@ -30,7 +30,10 @@ class Submit(msgspec.Struct, array_like=True):
     request: msgspec.Raw
     """Encoded apart, so that a request that a worker cannot read fails alone."""
     delivered: list[list[int]]
-    """For each choice, the tokens of earlier attempts. The worker carries on after them."""
+    """For each choice, the tokens of earlier attempts. The worker carries on after them.
+
+    Any of the prompt's that were scored come last. For texts to encode, it is their indices.
+    """
     worker: str | None = None
     """Only this worker is to take it."""
     max_load: int | None = None
@@ -70,6 +73,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     supports_chat: bool
     runner: str
     """Which path computes it, in words."""
+    kind: ModelKind = ModelKind.GENERATION
     summary: str = ""
     """What it is, and how much memory its weights take."""
     eos_tokens: list[str] = []

@@ -6,13 +6,14 @@ import secrets
 import time
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from torchberry.api.events import Token
 from torchberry.compat.token_stream import StreamedToken, reason_name
 from torchberry.compat.writing import Json, encode, event
-from torchberry.gateway.generation import Choice, Generation
+from torchberry.gateway.generation import Choice, Generation, Usage
 from torchberry.gateway.pieces import json_parts, lazily
 
 DONE = b"data: [DONE]\n\n"
@@ -20,40 +21,72 @@ TOKENS_PER_RUN, RICH_TOKENS_PER_RUN = 2048, 32
 """So many are written at once; a rich one has its alternatives."""
 
 
+@dataclass(frozen=True)
+class Part:
+    """What one of a request's prompts adds to its reply."""
+
+    generation: Generation
+    first_index: int = 0
+    echo: bool = False
+    prompt: str | None = None
+    """As it was given, if as text."""
+    logprobs: bool = False
+
+    @property
+    def echoed_text(self) -> str:
+        if not self.echo or self.prompt is not None:
+            return self.echo * (self.prompt or "")
+        return b"".join(each.data for each in self.generation.prompt or ()).decode(errors="replace")
+
+    @property
+    def echoed_tokens(self) -> list[Token]:
+        return self.generation.prompt or []
+
+
 class ResponseWriter(abc.ABC):
     ID_PREFIX: str
     WHOLE: str
     CHUNK: str
 
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self) -> None:
+        self._parts: dict[int, Part] = {}
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": generation.model,
         }
 
+    def add(self, part: Part) -> None:
+        self._parts[part.first_index] = part
+        self._head["model"] = part.generation.model
+
     def whole(self) -> Iterator[bytes]:
-        choices = lazily(self._choice, self._generation.choices, 1)
+        parts = [part for _, part in sorted(self._parts.items())]
+        pairs = [(part, choice) for part in parts for choice in part.generation.choices]
+        choices = lazily(lambda pair: self._choice(*pair), pairs, 1)
         body = {**self._head, "object": self.WHOLE, "choices": choices, "usage": self._usage()}
-        if ids := self._generation.soft_prompt_ids:
+        if ids := parts[0].generation.soft_prompt_ids:
             body["soft_prompt_ids"] = ids
         return json_parts(body, encode)
 
     @abc.abstractmethod
-    def events(self, streamed: StreamedToken) -> Iterator[bytes]: ...
+    def events(self, part: Part, streamed: StreamedToken) -> Iterator[bytes]: ...
+
+    def opening(self, part: Part, choice: Choice) -> Iterator[bytes]:
+        """What a stream has before a choice's first token, or in place of any."""
+        return iter(())
 
     def closing(self, with_usage: bool) -> Iterator[bytes]:
         yield (self._chunk([], usage=self._usage()) if with_usage else b"") + DONE
 
     @abc.abstractmethod
-    def _choice(self, choice: Choice) -> Json: ...
+    def _choice(self, part: Part, choice: Choice) -> Json: ...
 
     def _chunk(self, choices: list[Json], **others: Any) -> bytes:
         return event({**self._head, "object": self.CHUNK, "choices": choices, **others})
 
     def _usage(self) -> Json:
-        usage = self._generation.usage
+        usages = (astuple(part.generation.usage) for part in self._parts.values())
+        usage = Usage(*map(sum, zip(*usages, strict=True)))
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -66,17 +99,31 @@ class ResponseWriter(abc.ABC):
 class CompletionWriter(ResponseWriter):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation)
+    def __init__(self) -> None:
+        super().__init__()
         self._offsets: Counter[int] = Counter()
 
-    def events(self, streamed: StreamedToken) -> Iterator[bytes]:
-        index = streamed.choice.index
+    def opening(self, part: Part, choice: Choice) -> Iterator[bytes]:
+        if part.echo:
+            index, tokens = part.first_index + choice.index, part.echoed_tokens
+            self._offsets[index] = sum(map(_characters, tokens))
+            echoed = {
+                "index": index,
+                "text": part.echoed_text,
+                "logprobs": _completion_logprobs(tokens, 0) if part.logprobs else None,
+                "finish_reason": None if choice.tokens else reason_name(choice.finish_reason),
+            }
+            yield b"data: "
+            yield from json_parts({**self._head, "object": self.CHUNK, "choices": [echoed]}, encode)
+            yield b"\n\n"
+
+    def events(self, part: Part, streamed: StreamedToken) -> Iterator[bytes]:
+        index = part.first_index + streamed.choice.index
         # Friendli's client reads these at the top, and OpenAI's in `choices`.
         news = {"index": index, "text": streamed.text, "token": streamed.token.id}
         choice = {
             **news,
-            **_scores([streamed.token], self._offsets[index]),
+            **_scores(part, [streamed.token], self._offsets[index]),
             "finish_reason": reason_name(streamed.finish_reason),
         }
         self._offsets[index] += _characters(streamed.token)
@@ -87,30 +134,31 @@ class CompletionWriter(ResponseWriter):
         # repeat its text, but skips a comment.
         return itertools.chain([b": "], self.whole(), [b"\n\n"], super().closing(with_usage))
 
-    def _choice(self, choice: Choice) -> Json:
+    def _choice(self, part: Part, choice: Choice) -> Json:
         return {
             **_ending(choice),
-            "text": choice.text,
+            "index": part.first_index + choice.index,
+            "text": part.echoed_text + choice.text,
             "tokens": [token.id for token in choice.tokens],
-            **_scores(choice.tokens, 0),
+            **_scores(part, choice.tokens, 0, part.echoed_tokens),
         }
 
 
 class ChatWriter(ResponseWriter):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def events(self, streamed: StreamedToken) -> Iterator[bytes]:
+    def events(self, part: Part, streamed: StreamedToken) -> Iterator[bytes]:
         # The role and the finish reason get chunks of their own, as clients know them from OpenAI.
         if streamed.place == 0:
             yield self._delta(streamed, {"role": "assistant", "content": ""})
         calls = [
             {
-                "index": part.index,
-                **_call(streamed.choice.call_ids[part.index], part.name, part.arguments),
+                "index": call.index,
+                **_call(streamed.choice.call_ids[call.index], call.name, call.arguments),
             }
-            if part.name
-            else {"index": part.index, "function": {"arguments": part.arguments}}
-            for part in streamed.call_parts
+            if call.name
+            else {"index": call.index, "function": {"arguments": call.arguments}}
+            for call in streamed.call_parts
         ]
         news = _filled(
             content=streamed.text, reasoning_content=streamed.reasoning, tool_calls=calls
@@ -125,7 +173,7 @@ class ChatWriter(ResponseWriter):
         blank = {"index": streamed.choice.index, "logprobs": None, "finish_reason": None}
         return self._chunk([{**blank, "delta": delta, **others}])
 
-    def _choice(self, choice: Choice) -> Json:
+    def _choice(self, part: Part, choice: Choice) -> Json:
         calls = [_call(call.call_id, call.name, call.arguments) for call in choice.tool_calls]
         message = {
             "role": "assistant",
@@ -152,18 +200,18 @@ def _call(id: str, name: str, arguments: str) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _scores(tokens: list[Token], offset: int) -> Json:
-    rows = lazily(_logits, tokens, 1) if tokens[0].logits else None
-    return {"logprobs": _completion_logprobs(tokens, offset), **_filled(logits=rows)}
+def _scores(part: Part, tokens: list[Token], offset: int, echoed: Sequence[Token] = ()) -> Json:
+    rows = lazily(_logits, tokens, 1) if tokens and tokens[0].logits else None
+    has_logprobs = tokens[0].logprob is not None if tokens else part.logprobs
+    logprobs = _completion_logprobs([*echoed, *tokens], offset) if has_logprobs else None
+    return {"logprobs": logprobs, **_filled(logits=rows)}
 
 
 def _logits(token: Token) -> list[float]:
     return array("f", token.logits or b"").tolist()
 
 
-def _completion_logprobs(tokens: list[Token], offset: int) -> Json | None:
-    if tokens[0].logprob is None:
-        return None
+def _completion_logprobs(tokens: list[Token], offset: int) -> Json:
     offsets = itertools.accumulate(map(_characters, tokens), initial=offset)
     return {
         "tokens": lazily(_spelled, tokens, TOKENS_PER_RUN),
@@ -173,7 +221,9 @@ def _completion_logprobs(tokens: list[Token], offset: int) -> Json | None:
     }
 
 
-def _top_logprobs(token: Token) -> Json:
+def _top_logprobs(token: Token) -> Json | None:
+    if token.logprob is None:  # a prompt's first
+        return None
     return {_spelled(other): other.logprob for other in token.alternatives or []}
 
 

@@ -2,6 +2,9 @@
 
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
+from torchberry.api import limits
 from torchberry.api.checks import check_count, refuse_with
 from torchberry.api.embeddings import Replacement, SoftPrompt, pack
 from torchberry.api.errors import bad_input
@@ -36,6 +39,8 @@ class CompletionBody(ControlsBody):
     logprobs: bool | Int | None = None
     """OpenAI's: a count of alternatives, where 0 is on."""
 
+    echo: bool | None = None
+
     add_special_tokens: Literal[True] | None = None
     best_of: Int | None = None
 
@@ -46,16 +51,40 @@ class CompletionBody(ControlsBody):
             **super().spelling,
             **ids_in_prompt,
             "top_logprobs": "logprobs",
+            "prompt_logprobs": "echo",
             "logits": "include_output_logits",
             "replace_embeddings": "token_index_to_replace/embedding_to_replace",
         }
 
+    @property
+    def asks_logprobs(self) -> bool:
+        is_on = self.logprobs is not None and self.logprobs is not False
+        return is_on or bool(self.include_output_logprobs)
+
+    def to_requests(self) -> list[Completion]:
+        """One for each prompt."""
+        prompts: Any = self.prompt
+        if not isinstance(prompts, list) or all(isinstance(each, int) for each in prompts):
+            return [self.to_request()]
+        check_count("prompt", prompts, 1, limits.PROMPTS)
+        if any(isinstance(each, int) for each in prompts):
+            raise bad_input("prompt", "`prompt` takes token ids or prompts, not a mixture.")
+        if len(prompts) > 1:
+            placed = ("tokens", "soft_prompts", "embedding_to_replace", "position_ids")
+            refuse_with("several prompts", self.given(*placed))
+            if len(prompts) * (self.n or 1) > limits.PROMPTS:
+                raise bad_input("n", f"All prompts together can have {limits.PROMPTS} choices.")
+        first = replace(self, prompt=prompts[0]).to_request()
+        return [
+            self._for_prompt(first, each) if rank else first for rank, each in enumerate(prompts)
+        ]
+
     def to_request(self) -> Completion:
         picks_best = self.best_of not in (None, 1, self.n)
         refuse_with("torchberry", {"best_of": picks_best})
-        asks_logprobs = self.logprobs is not None and self.logprobs is not False
         controls = self.controls(
-            logprobs=asks_logprobs or bool(self.include_output_logprobs),
+            logprobs=self.asks_logprobs,
+            prompt_logprobs=self._scores(self.prompt),
             top_logprobs=0 if self.logprobs is True else int(self.logprobs or 0),
             logits=bool(self.include_output_logits),
         )
@@ -67,12 +96,19 @@ class CompletionBody(ControlsBody):
             controls=controls,
         )
 
+    def _scores(self, prompt: object) -> bool:
+        """Only a text can be echoed without the model."""
+        is_plain = isinstance(prompt, str) and not self.asks_logprobs and self.max_tokens != 0
+        return bool(self.echo) and not is_plain
+
+    def _for_prompt(self, first: Completion, prompt: str | list[int]) -> Completion:
+        controls = replace(first.controls, prompt_logprobs=self._scores(prompt))
+        if isinstance(prompt, str):
+            return replace(first, prompt=prompt, tokens=None, controls=controls)
+        return replace(first, prompt=None, tokens=prompt, controls=controls)
+
     def _prompt(self) -> dict[str, Any]:
         prompt: Any = self.prompt
-        if isinstance(prompt, list) and not all(isinstance(each, int) for each in prompt):
-            if len(prompt) > 1:
-                raise bad_input("prompt", "`prompt` takes one prompt. Send a request for each.")
-            prompt = prompt[0]
         if isinstance(prompt, list) and not self.tokens:
             return {"tokens": prompt}
         return {"prompt": prompt, "tokens": self.tokens or None}

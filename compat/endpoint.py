@@ -97,6 +97,15 @@ class Call:
             await send_body(self._send, data)
             self._last_sent = time.monotonic()
 
+    async def stream_in_pieces(self, parts: Iterable[bytes]) -> None:
+        """One large event, which nothing else may interrupt."""
+        async with self._sending:
+            await self._begin(STREAM_HEADERS)
+            for piece in in_pieces(parts):
+                await send_body(self._send, piece)
+                await self.gateway.shares.of(self.caller).turn()
+            self._last_sent = time.monotonic()
+
     async def end_in_pieces(self, parts: Iterable[bytes]) -> None:
         """Each is made only when the client has taken those before it."""
         share = self.gateway.shares.of(self.caller)

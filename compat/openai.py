@@ -1,5 +1,6 @@
 """Completions, chat completions, tokens and models, for Friendli's and OpenAI's clients alike."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -10,9 +11,9 @@ from torchberry.api.errors import ErrorCode, error
 from torchberry.api.requests import CountTokens, Detokenize
 from torchberry.api.stubs import orca_pb2
 from torchberry.compat.chat_request import ChatBody
-from torchberry.compat.completion_reply import ChatWriter, CompletionWriter, ResponseWriter
+from torchberry.compat.completion_reply import ChatWriter, CompletionWriter, Part, ResponseWriter
 from torchberry.compat.completion_request import CompletionBody
-from torchberry.compat.controls import Body, Int
+from torchberry.compat.controls import Body, ControlsBody, Int
 from torchberry.compat.endpoint import Call, Dialect, Endpoint
 from torchberry.compat.refusals import Refusal
 from torchberry.compat.token_stream import finish, tokens_of
@@ -25,6 +26,8 @@ ERROR_TYPES = {
     500: "server_error",
     503: "server_error",
 }
+PROMPTS_AT_ONCE = 16
+"""Of one request. Each is a generation of its own."""
 STARTED = int(time.time())
 
 
@@ -63,26 +66,53 @@ def openai_routes(gateway: Gateway) -> list[Route]:
 
 async def _completions(call: Call) -> Iterator[bytes]:
     body = await call.read(CompletionBody, orca_pb2.V1CompletionsRequest)
-    return await _generate(call, body, CompletionWriter)
+    call.spelling = body.spelling
+    requests, reply = body.to_requests(), CompletionWriter()
+    waiting = iter(enumerate(requests))
+
+    async def take_turns() -> None:
+        for rank, request in waiting:
+            form = rank * request.controls.n, bool(body.echo), request.prompt, body.asks_logprobs
+            async with call.generate(request, bool(body.stream)) as generation:
+                await _follow(call, body, reply, Part(generation, *form))
+
+    if len(requests) == 1:
+        await take_turns()
+    else:
+        allowed = call.gateway.generations_at_once(call.caller) or PROMPTS_AT_ONCE
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(allowed, PROMPTS_AT_ONCE)):
+                    group.create_task(take_turns())
+        except ExceptionGroup as problems:
+            raise problems.exceptions[0] from None
+    return _rest(body, reply)
 
 
 async def _chat(call: Call) -> Iterator[bytes]:
     body = await call.read(ChatBody, orca_pb2.V1ChatCompletionsRequest)
-    return await _generate(call, body, ChatWriter)
-
-
-async def _generate(
-    call: Call, body: CompletionBody | ChatBody, kind: type[ResponseWriter]
-) -> Iterator[bytes]:
-    call.spelling = body.spelling
+    call.spelling, reply = body.spelling, ChatWriter()
     async with call.generate(body.to_request(), bool(body.stream)) as generation:
-        reply = kind(generation)
-        if body.stream:
-            async for streamed in tokens_of(generation):
-                if events := b"".join(reply.events(streamed)):
-                    await call.stream(events)
-        else:
-            await finish(generation)
+        await _follow(call, body, reply, Part(generation))
+    return _rest(body, reply)
+
+
+async def _follow(call: Call, body: ControlsBody, reply: ResponseWriter, part: Part) -> None:
+    reply.add(part)
+    if not body.stream:
+        return await finish(part.generation)
+    async for streamed in tokens_of(part.generation):
+        if part.echo and streamed.place == 0:
+            await call.stream_in_pieces(reply.opening(part, streamed.choice))
+        if events := b"".join(reply.events(part, streamed)):
+            await call.stream(events)
+    for choice in part.generation.choices:
+        if not choice.tokens:
+            await call.stream_in_pieces(reply.opening(part, choice))
+    return None
+
+
+def _rest(body: ControlsBody, reply: ResponseWriter) -> Iterator[bytes]:
     return reply.closing(body.streams_usage) if body.stream else reply.whole()
 
 

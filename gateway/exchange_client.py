@@ -11,7 +11,7 @@ import msgspec
 
 from torchberry.api import exchange
 from torchberry.api.errors import ErrorCode, Failure, as_failure, overloaded
-from torchberry.api.events import Accepted, Ended, Event, Started
+from torchberry.api.events import Accepted, Ended, Event, Scored, Started
 from torchberry.api.exchange import (
     WORKER_SILENCE_SECONDS,
     Ack,
@@ -296,7 +296,7 @@ class ExchangeClient:
                 self._fail(item, as_failure(problem))
                 return
             item.received += 1
-            if item.first_output is None and not isinstance(event, Accepted | Started):
+            if item.first_output is None and not isinstance(event, Accepted | Started | Scored):
                 item.awaited, item.first_output = False, now
             if isinstance(event, Ended | Failure):
                 del self.items[item.id]

@@ -11,10 +11,21 @@ from msgspec.structs import replace
 from torchberry.api.errors import ErrorCode, Failure, RequestError
 from torchberry.api.events import Counted, FinishReason, Token
 from torchberry.api.exchange import Load
-from torchberry.api.requests import Chat, Completion, CountTokens, Detokenize, Generate, Request
+from torchberry.api.requests import (
+    Chat,
+    Completion,
+    CountTokens,
+    Detokenize,
+    Embed,
+    Encode,
+    Generate,
+    Request,
+    kind_for,
+)
 from torchberry.gateway.accounts import MemoryAccounts
 from torchberry.gateway.auth import Access, Authenticator, Credentials, Identity
 from torchberry.gateway.backend import Backend
+from torchberry.gateway.encoding import Encoding
 from torchberry.gateway.exchange_client import InFlight, Listener
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.health import HealthChecker
@@ -66,7 +77,7 @@ class Gateway:
         """The first of `models` is the default. It is not healthy until each has answered."""
         self._router = Router(backends, next(iter(models), None), aliases)
         self._health = HealthChecker(self._router)
-        self._awaited = list(models)
+        self._named, self._awaited = list(models), list(models)
         self._authenticator = Authenticator(credentials or Credentials())
         self._limits = caller_limits or Limits()
         self._accounts = SharedAccounts(store, MemoryAccounts()) if store else None
@@ -131,6 +142,29 @@ class Gateway:
             if seconds := request.controls.timeout_seconds:
                 stack.callback(loop.call_at(arrived + seconds, time_out).cancel)
             yield generation
+
+    def generations_at_once(self, caller: str) -> int | None:
+        return self._quotas.limits_of(caller).max_generations
+
+    async def encode(self, request: Encode, caller: str) -> Encoding:
+        """Embeds or reranks."""
+        request, embeds = replace(request, caller=caller), isinstance(request, Embed)
+        with (
+            self._request_log.record("embed" if embeds else "rerank", caller) as record,
+            self.shares.holding(caller) as hold,
+        ):
+            if not request.model and (kind := kind_for(request)):
+                request = replace(request, model=await self._router.first_of(kind, self._named))
+            link = await self._admit(record, request)
+            async with self._quotas.encoding(request, link.exchange_client.facts) as settle:
+                encoding = Encoding(link.name, hold, settle)
+                with self._running(record, link, request, encoding):
+                    await encoding.result()
+            record.encoded_tokens = encoding.usage.prompt_tokens
+            return encoding
+
+    def serves(self, model: str) -> bool:
+        return bool(self._router.links_of(model))
 
     async def count_tokens(self, request: CountTokens, caller: str) -> AsyncIterator[CountedPrompt]:
         index = total = 0

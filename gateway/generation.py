@@ -20,6 +20,7 @@ from torchberry.api.events import (
     Event,
     FinishReason,
     Sampled,
+    Scored,
     Started,
     Token,
 )
@@ -205,7 +206,10 @@ class Generation:
         self.status = Status.QUEUED
         self.choices = [Choice(index, controls.seed_of(index)) for index in range(controls.n)]
         self.error: Failure | None = None
-        self.max_bytes = _max_bytes(controls)
+        self.prompt: list[Token] | None = [] if controls.prompt_logprobs else None
+        """Its tokens, as far as they have been scored."""
+        self.max_bytes = _max_bytes(request)
+        self._writes_nothing = controls.max_tokens == 0
         self.accepted = False
         """A worker has counted its prompt, and queued it."""
         self.on_milestone: Callable[[], None] = lambda: None
@@ -236,7 +240,8 @@ class Generation:
     def resume(self) -> list[list[int]]:
         if self._searched:
             self._searched.clear()
-        return [[token.id for token in choice.tokens] for choice in self.choices]
+        runs = [*(choice.tokens for choice in self.choices), *filter(None, [self.prompt])]
+        return [[token.id for token in tokens] for tokens in runs]
 
     def apply(self, event: Event) -> None:
         if self._over.is_set():  # news can be on its way when `stop` is called
@@ -246,6 +251,8 @@ class Generation:
                 self._searched.append(event)
             case Sampled():
                 self.choices[event.index].append(event)
+            case Scored() if self.prompt is not None:
+                self.prompt += event.tokens
             case Accepted():
                 self._prompt_tokens, self.accepted = event.prompt_tokens, True
                 self.on_milestone()
@@ -254,6 +261,8 @@ class Generation:
             case Ended():
                 for sampled in self._searched or []:
                     self.choices[sampled.index].append(sampled)
+                for choice in self.choices if self._writes_nothing else ():
+                    choice.finish_reason = choice.finish_reason or FinishReason.LENGTH
                 # A search may find fewer sequences than were asked for.
                 self.choices = [choice for choice in self.choices if choice.finish_reason]
                 self.status = Status.DONE
@@ -336,11 +345,13 @@ class Generation:
         return update
 
 
-def _max_bytes(controls: Controls) -> int:
-    token_bytes = limits.TOKEN_BYTES * (1 + controls.top_logprobs) + LOGITS_BYTES * controls.logits
-    return min(
-        limits.OUTPUT_BYTES, controls.n * (max_length(controls) or USUAL_TOKENS) * token_bytes
-    )
+def _max_bytes(request: Generate) -> int:
+    controls, scored = request.controls, 0
+    if controls.prompt_logprobs and isinstance(request, Completion):
+        scored = len(request.tokens or (request.prompt or "").encode()) + 1
+    written = controls.n * (max_length(controls) or USUAL_TOKENS * (controls.max_tokens != 0))
+    size = (scored + written) * limits.TOKEN_BYTES * (1 + controls.top_logprobs)
+    return min(limits.OUTPUT_BYTES, size + written * LOGITS_BYTES * controls.logits)
 
 
 def max_length(controls: Controls) -> int:

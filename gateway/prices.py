@@ -8,7 +8,16 @@ from msgspec.structs import replace
 from torchberry.api import exchange
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode
-from torchberry.api.requests import Chat, Completion, CountTokens, Generate, Request, pictures_of
+from torchberry.api.requests import (
+    Chat,
+    Completion,
+    CountTokens,
+    Embed,
+    Encode,
+    Generate,
+    Request,
+    pictures_of,
+)
 from torchberry.gateway.generation import Generation, Status, max_length
 
 BYTES_PER_TOKEN = 4
@@ -65,6 +74,19 @@ def max_prompt_tokens(request: Request) -> int:
     return sum(_prompt_size(request)) + added + PICTURE_TOKENS * len(pictures_of(request))
 
 
+def encoding_prices(request: Encode, context_length: float) -> tuple[int, int]:
+    """The likely one and the highest. Text that is cut off is still tokenized."""
+    query, texts = (
+        ("", request.texts) if isinstance(request, Embed) else (request.query, request.documents)
+    )
+    shared = len(query.encode())
+    sizes = [shared + len(text.encode()) for text in texts]
+    likely = sum(min(1 + size // BYTES_PER_TOKEN, context_length) for size in sizes)
+    highest = sum(min(size + SPECIAL_TOKENS, context_length) for size in sizes)
+    least = text_price(request)
+    return int(max(least, likely)), int(max(least, highest))
+
+
 def price_of(request: Generate, context_length: float = math.inf) -> Price:
     """Of a request that `within_allowance` has given a length."""
     controls = request.controls
@@ -82,7 +104,8 @@ def price_of(request: Generate, context_length: float = math.inf) -> Price:
 
 def within_allowance(request: Generate, per_minute: int) -> Generate:
     """Gives a length to a request that leaves it open, and shortens one that may be shortened."""
-    controls = request.controls
+    if (controls := request.controls).max_tokens == 0:
+        return request
     length, sequences = max_length(controls), _sequences(controls)
     may_shrink = controls.clamp_max_tokens and length == controls.max_tokens
     if length and not (may_shrink and length * sequences > per_minute // 2):
@@ -107,4 +130,7 @@ def _prompt_size(request: Request) -> tuple[int, int]:
         texts = request.messages or getattr(request, "prompts", None)
         size = len(exchange.encode([texts, request.tools, request.template_variables]))
         return 0, size - sum(len(each.data) for each in pictures_of(request))
+    if isinstance(request, Encode):
+        read = request.texts if isinstance(request, Embed) else [request.query, *request.documents]
+        return 0, sum(len(text.encode()) for text in read)
     return len(request.token_ids), 0

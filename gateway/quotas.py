@@ -4,16 +4,23 @@ import contextlib
 import math
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from torchberry.api.errors import ErrorCode, RequestError, bad_input, error
 from torchberry.api.exchange import ModelFacts
-from torchberry.api.requests import Generate, Request
+from torchberry.api.requests import Encode, Generate, Request
 from torchberry.gateway.accounts import Accounts, MemoryAccounts
 from torchberry.gateway.auth import ANYONE, TOKEN_SUBJECT
 from torchberry.gateway.generation import Generation
-from torchberry.gateway.prices import Price, price_of, text_price, within_allowance
+from torchberry.gateway.prices import (
+    CALLERS_FAULTS,
+    Price,
+    encoding_prices,
+    price_of,
+    text_price,
+    within_allowance,
+)
 
 CALLER_LOOKUPS = 64
 
@@ -78,7 +85,7 @@ class Quotas:
 
         try:
             if most and not await self._accounts.start(caller, id, most):
-                raise limited(f"You are at your limit of {most} generations at once.")
+                raise _too_many(most)
             if price and per_minute:
                 held = min(price.highest, per_minute)
                 await self._charge(caller, price.at_most(price.text), per_minute, held)
@@ -93,6 +100,40 @@ class Quotas:
             generation.on_milestone = lambda: None
             if not generation.is_over:
                 settle(is_over=True)
+
+    @contextlib.asynccontextmanager
+    async def encoding(
+        self, request: Encode, facts: ModelFacts | None
+    ) -> AsyncIterator[Callable[[int], None]]:
+        """It counts as one generation. Gives the function that is to be told its true tokens."""
+        caller, id, held = request.caller, secrets.token_hex(8), 0
+        limits, context_length = self.limits_of(caller), facts.context_length if facts else math.inf
+        per_minute, most = limits.tokens_per_minute, limits.max_generations
+
+        def settle(tokens: int, owes_text: bool = True) -> None:
+            nonlocal held
+            if per_minute and held:
+                if tokens > per_minute:
+                    raise _unaffordable(tokens, per_minute)
+                due = max(tokens, text_price(request) * owes_text)
+                self._accounts.refund(caller, held - due, per_minute)
+                held = 0
+
+        try:
+            if most and not await self._accounts.start(caller, id, most):
+                raise _too_many(most)
+            if per_minute:
+                cost, highest = encoding_prices(request, context_length)
+                await self._charge(caller, cost, per_minute, min(highest, per_minute))
+                held = min(highest, per_minute)
+            yield settle
+        except RequestError as problem:
+            settle(0, owes_text=problem.failure.code in CALLERS_FAULTS)
+            raise
+        finally:
+            settle(0)
+            if most:
+                self._accounts.end(caller, id)
 
     @contextlib.asynccontextmanager
     async def looking_up(self, request: Request) -> AsyncIterator[None]:
@@ -125,6 +166,10 @@ class Quotas:
 def _due(price: Price, generation: Generation, per_minute: int, is_over: bool) -> int:
     cost = price.so_far(generation) if is_over else price.at_most(generation.usage.prompt_tokens)
     return min(cost, per_minute)
+
+
+def _too_many(most: int) -> RequestError:
+    return limited(f"You are at your limit of {most} generations at once.")
 
 
 def _unaffordable(cost: int, per_minute: int) -> RequestError:

@@ -34,6 +34,7 @@ class RequestRecord:
     item: InFlight | None = None
     generation: Generation | None = None
     counted: Usage = NO_USAGE
+    encoded_tokens: int = 0
     carried_tokens: int = 0
     """Of its output, those that another gateway had."""
 
@@ -112,6 +113,9 @@ class RequestLog:
         if record.item and record.item.resumptions:
             line["resumptions"] = record.item.resumptions
             self._metrics.resumptions.labels(*record.version).inc(record.item.resumptions)
+        if record.encoded_tokens:
+            line["prompt_tokens"] = record.encoded_tokens
+            self._metrics.prompt_tokens.labels(*record.version).inc(record.encoded_tokens)
         if record.item and record.generation:
             line |= self._record_output(record, record.item, record.generation)
         traces.note(line)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec.structs import replace
 
 from torchberry.api.errors import ErrorCode, Failure, error
-from torchberry.api.requests import Request
+from torchberry.api.requests import ModelKind, Request
 from torchberry.gateway.backend import Backend
 from torchberry.gateway.catalog import Catalog
 from torchberry.gateway.exchange_client import InFlight, Listener
@@ -66,6 +66,22 @@ class Router:
             chosen = by_backend[holder] if by_backend[holder].busyness <= bearable else chosen
         self._prefixes.note(marks, chosen.backend)
         return chosen
+
+    async def first_of(self, kind: ModelKind, preferred: Sequence[str]) -> str:
+        """The name of a model of that kind. Only its workers know a model's kind."""
+        await self.refresh()
+        is_sure = True
+        for name in dict.fromkeys([*preferred, *(link.name for link in self.links)]):
+            links = self.links_of(name)
+            if not any(link.exchange_client.facts for link in links):
+                await asyncio.gather(*(link.probe() for link in links))
+            kinds = {facts.kind for link in links if (facts := link.exchange_client.facts)}
+            if kind in kinds:
+                return name
+            is_sure &= bool(kinds) or not links
+        if not is_sure or all(catalog.problem for catalog in self.catalogs):
+            raise error(ErrorCode.UNAVAILABLE, f"No model for {kind.value} is answering.")
+        raise error(ErrorCode.MODEL_NOT_FOUND, f"No model for {kind.value} is served.", "model")
 
     @contextlib.contextmanager
     def running(self, link: Link, request: Request, listener: Listener) -> Iterator[InFlight]:

@@ -7,7 +7,7 @@ import strawberry
 from torchberry.api.controls import BeamSearchType
 from torchberry.api.errors import ErrorCode
 from torchberry.api.events import FinishReason
-from torchberry.api.requests import ReasoningEffort, Role
+from torchberry.api.requests import ModelKind, ReasoningEffort, Role
 from torchberry.api.tools import ToolChoice
 from torchberry.gateway.generation import Status
 
@@ -15,6 +15,7 @@ __all__ = [
     "BeamSearchType",
     "ErrorCode",
     "FinishReason",
+    "ModelKind",
     "ReasoningEffort",
     "Role",
     "Status",
@@ -100,4 +101,12 @@ _publish(
     TIMEOUT="`timeoutSeconds` ran out; the text so far is kept.",
     CANCELLED="By `cancelGeneration`.",
     ABANDONED="Nobody read it for 30 seconds.",
+)
+_publish(
+    ModelKind,
+    "ModelKind",
+    "What a model is for.",
+    GENERATION="`completion` and `chat`.",
+    EMBEDDING="`embed`.",
+    RERANKING="`rerank`.",
 )

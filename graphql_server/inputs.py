@@ -220,6 +220,9 @@ class CompletionInput(ControlsInput):
     )
     position_ids: list[int] | None = optional("One for each prompt token. Default: 0, 1, 2...")
     generation_offset: int | None = optional("The position of the first output token.")
+    prompt_logprobs: bool | None = optional(
+        "Fill in `Generation.prompt`. With it, `maxTokens` may be 0."
+    )
 
     def to_request(self) -> requests.Completion:
         return requests.Completion(

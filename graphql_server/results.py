@@ -8,7 +8,7 @@ from strawberry.scalars import JSON
 from torchberry.api import events
 from torchberry.api.errors import Failure
 from torchberry.gateway import gateway
-from torchberry.graphql_server.enums import ErrorCode, FinishReason, Status
+from torchberry.graphql_server.enums import ErrorCode, FinishReason, ModelKind, Status
 from torchberry.graphql_server.errors import message_of
 from torchberry.graphql_server.scalars import Base64, UInt64
 
@@ -95,6 +95,10 @@ class GenerationType:
     model: str = field("The name of the model that writes it.")
     status: Status = field("How far it has come.")
     choices: list[ChoiceType] = field("Its answers.")
+    prompt: list[TokenType] | None = field(
+        "With `promptLogprobs`, the prompt's tokens, each but the first with its logprob, and"
+        " alternatives as `topLogprobs` asks."
+    )
     usage: UsageType = field("Its tokens so far.")
     soft_prompt_ids: list[UInt64] = field("One for each of `softPrompts`, to use it again by.")
     error: GenerationError | None = field("Why it FAILED.")
@@ -165,6 +169,11 @@ class ModelType:
     ready: bool = field("A worker of it answers.")
     is_default: bool = field("It serves requests that name no model.")
     base_model: str | None = field("For an adapter, the model that it adapts.")
+
+    @strawberry.field(description="What it is for. Null until a worker has answered.")
+    @staticmethod
+    def kind(root: gateway.ServedModel) -> ModelKind | None:
+        return root.facts.kind if root.facts else None
 
     @strawberry.field(description="Prompt and output together. Null until a worker has answered.")
     @staticmethod

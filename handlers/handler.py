@@ -13,7 +13,10 @@ import torch
 from torchberry.api import archive, exchange
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.loading import FAILURE_MARK
+from torchberry.engine.core.encoder_engine import EncoderEngine
 from torchberry.engine.core.engine import Engine
+from torchberry.engine.encoders.modules import encoder_kind
+from torchberry.engine.loading.encoder import load_encoder, plan_encoder
 from torchberry.engine.loading.model import load_model
 from torchberry.handlers.exchange_server import ExchangeServer
 
@@ -47,10 +50,12 @@ class Handler:
         os._exit(1)
 
 
-def _load_engine(context: Any) -> Engine:
+def _load_engine(context: Any) -> Engine | EncoderEngine:
     settings = archive.read_settings(context.model_yaml_config.get(archive.SECTION, {}))
     folder = Path(context.system_properties["model_dir"])
     device = device_for(context.system_properties.get("gpu_id"), settings.tensor_parallel)
+    if kind := encoder_kind(folder):
+        return EncoderEngine(load_encoder(plan_encoder(folder, kind), settings, device), settings)
     return Engine(load_model(folder, settings, device), settings)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from torchberry.api.requests import ModelKind
 from torchberry.cli.models.templates import template_of
 from torchberry.cli.ports import LOOPBACK, check_host, is_loopback, listen
 from torchberry.cli.serve import state
@@ -220,7 +221,8 @@ async def _announce(gateway: Gateway) -> None:
                 + ", ".join(f"{name} {value:g}" for name, value in sampling.items()),
                 f"tool format: {facts.tool_format}" if facts.tool_format else "no chat template",
             )
-            console.print("\n  ".join(lines))
+            generates = facts.kind is ModelKind.GENERATION
+            console.print("\n  ".join(lines if generates else lines[:2]))
 
 
 async def _until_one_ends(*jobs: Job) -> None:

@@ -59,7 +59,7 @@ class CacheManager:
             return  # its own first pages are still empty
         if (known := sequence.computed) % PAGE_SIZE:
             return
-        last_edge = len(sequence.tokens) - PAGE_SIZE
+        last_edge = sequence.needed_from() + 1 - PAGE_SIZE
         while known < last_edge and self.pages.has(sequence.page_hash(known // PAGE_SIZE)):
             known += PAGE_SIZE
         if known < sequence.layout.decoder_start:

@@ -75,7 +75,7 @@ class Segment(msgspec.Struct, gc=False):
     pages: MutableSequence[int]
     """Token i of the sequence is cached in `pages[i // PAGE_SIZE]`."""
     wants_logits: int
-    """Of so many last tokens. It is above 1 only for a runner that verifies drafts."""
+    """Of so many last tokens. It is above 1 for a draft, or a prompt that is being scored."""
     layout: Layout = PLAIN
     window_pages: MutableSequence[int] | None = None
     """The same table for layers with a window, if theirs is another."""
@@ -99,6 +99,9 @@ class Segment(msgspec.Struct, gc=False):
 
 
 class Sequence:
+    is_scored = False
+    """It wants the logits of its prompt's rows."""
+
     def __init__(self, tokens: list[int], layout: Layout = PLAIN) -> None:
         self.tokens = tokens
         self.layout = layout
@@ -140,6 +143,10 @@ class Sequence:
             before = self._hashes[-1] if known else self._root()
             self._hashes.append(self._hash(before, known * PAGE_SIZE, (known + 1) * PAGE_SIZE))
         return self._hashes[page_index]
+
+    def needed_from(self) -> int:
+        """Its first row that must run, whatever the prefix cache has."""
+        return len(self.tokens) - 1
 
     def next_page_hash(self) -> bytes | None:
         """Of the next page, if a cached one could stand in. The last token runs, for its logits."""

@@ -40,9 +40,15 @@ def prepare(
     outlet.emit(Accepted(len(plan.prompt.ids)))
     if plan.prompt.pictures:
         plan = replace(plan, prompt=plan.prompt.with_pictures_encoded(pulse))
-    if beams := request.controls.beams:
-        return BeamSearchTask(model, plan, outlet, beams)
-    return SampleTask(model, plan, outlet, delivered)
+    controls = request.controls
+    task: Task
+    if controls.beams:
+        task = BeamSearchTask(model, plan, outlet, controls.beams)
+    else:
+        task = SampleTask(model, plan, outlet, delivered)
+    if controls.prompt_logprobs:
+        task.score_first(sum(map(len, delivered[controls.n :])))
+    return task
 
 
 class Batcher:

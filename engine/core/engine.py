@@ -1,18 +1,31 @@
 """The engine on threads of its own: work goes in from any thread, and events come back."""
 
+import abc
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
 
 from torchberry.api import exchange
 from torchberry.api.archive import EngineSettings
-from torchberry.api.errors import ErrorCode, Failure, as_failure, error
+from torchberry.api.errors import ErrorCode, Failure, as_failure, bad_input, error
 from torchberry.api.events import Ended, Event
 from torchberry.api.exchange import Load, ModelFacts
 from torchberry.api.machine import usable_cores
-from torchberry.api.requests import Chat, Generate, Request, pictures_in
+from torchberry.api.requests import (
+    Chat,
+    CountTokens,
+    Detokenize,
+    Generate,
+    ModelKind,
+    Request,
+    kind_for,
+    pictures_in,
+)
 from torchberry.engine.cache.spec import PAGE_SIZE
 from torchberry.engine.core.batcher import Batcher, prepare
 from torchberry.engine.core.preparers import Preparers
@@ -28,13 +41,30 @@ MAX_LOOKUPS = 256
 LARGE_BYTES = 16 << 10
 """Larger requests are prepared by threads of their own, so that they hold up no small one."""
 LAST_EVENTS = Ended, Failure
+T = TypeVar("T", contravariant=True)
 
 
-class _Job:
-    def __init__(self, outlet: Outlet, caller: str, peers: set["_Job"]) -> None:
+class Steps(Protocol[T]):
+    """What runs an engine's tasks, on its thread."""
+
+    @property
+    def idle(self) -> bool: ...
+
+    @property
+    def steps_left(self) -> float: ...
+
+    def add(self, task: T) -> None: ...
+
+    def remove(self, task: T) -> None: ...
+
+    def step(self) -> bool: ...
+
+
+class Job:
+    def __init__(self, outlet: Outlet, caller: str, peers: set["Job"]) -> None:
         self.caller = caller
         self.cancelled = False
-        self.task: Task | None = None
+        self.task: Any = None
         self._outlet = outlet
         self._peers = peers
         peers.add(self)
@@ -53,17 +83,16 @@ class _Job:
         self._peers.discard(self)
 
 
-class Engine:
-    def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
-        self.facts = _facts_of(model, settings)
+class BaseEngine(abc.ABC, Generic[T]):
+    """The threads and the queue, for any kind of model."""
+
+    def __init__(self, facts: ModelFacts, steps: Steps[T], max_tasks: int) -> None:
+        self.facts = facts
         self.news = threading.Event()
         """Set after each burst of events, for whoever waits for them to clear."""
-        self._model = model
-        places = settings.places(model.runner.info.device.type == "cuda")
-        self._batcher = Batcher(model, places)
-        self._max_tasks = places + settings.max_queued
-        self._tasks: set[_Job] = set()
-        self._lookups: set[_Job] = set()
+        self._steps, self._max_tasks = steps, max_tasks
+        self._tasks: set[Job] = set()
+        self._lookups: set[Job] = set()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy_since: dict[int, float] = {}
         """By thread."""
@@ -74,16 +103,20 @@ class Engine:
         self._thread.start()
 
     @property
-    def load(self) -> Load:
-        running, pages = self._batcher.running, self._batcher.scheduler.cache.pages
-        size = pages.size * PAGE_SIZE
-        used = size - pages.available * PAGE_SIZE
-        return Load(running, max(0, len(self._tasks) - running), used, size)
+    @abc.abstractmethod
+    def load(self) -> Load: ...
+
+    @abc.abstractmethod
+    def _prepare(self, request: Request, delivered: list[list[int]], job: Job) -> T:
+        """Of a request for its kind of model."""
+
+    @abc.abstractmethod
+    def _look_up(self, request: Request) -> Iterator[Event]: ...
 
     @property
     def seconds_left(self) -> float:
         """About when it will have nothing to do, at the latest. Infinite if idle, or not known."""
-        return self._batcher.steps_left * self._step_seconds
+        return self._steps.steps_left * self._step_seconds
 
     @property
     def healthy(self) -> bool:
@@ -95,13 +128,13 @@ class Engine:
         self, request: Request, delivered: list[list[int]], outlet: Outlet
     ) -> Callable[[], None] | None:
         """Returns at once: the function that cancels the request, or None if there is no room."""
-        if isinstance(request, Generate):
+        if kind_for(request):
             peers, most = self._tasks, self._max_tasks
         else:
             peers, most = self._lookups, MAX_LOOKUPS
         if not _has_room(peers, most, request.caller):
             return None
-        job = _Job(outlet, request.caller, peers)
+        job = Job(outlet, request.caller, peers)
         read = partial(self._watched, partial(self._read, job, request, delivered))
         self._preparers_of(request).submit(request.caller, read)
         return partial(self._cancel, job)
@@ -111,7 +144,7 @@ class Engine:
             return self._pictures
         return self._large if len(exchange.encode(request)) > LARGE_BYTES else self._small
 
-    def _pulse(self, job: _Job) -> None:
+    def _pulse(self, job: Job) -> None:
         self._busy_since[threading.get_ident()] = time.monotonic()
         if job.cancelled:
             raise error(ErrorCode.UNAVAILABLE, "The request was cancelled.")
@@ -122,47 +155,77 @@ class Engine:
         task()
         del self._busy_since[thread]
 
-    def _cancel(self, job: _Job) -> None:
+    def _cancel(self, job: Job) -> None:
         job.cancel()
         self._inbox.put(partial(self._drop, job))
 
-    def _read(self, job: _Job, request: Request, delivered: list[list[int]]) -> None:
+    def _read(self, job: Job, request: Request, delivered: list[list[int]]) -> None:
         if job.cancelled:
             return
         try:
-            model = self._model.adapted(request.adapter)
-            if isinstance(request, Generate):
-                job.task = prepare(model, request, delivered, job, partial(self._pulse, job))
+            if kind := kind_for(request):
+                _check_kind(kind, self.facts.kind)
+                job.task = self._prepare(request, delivered, job)
                 self._inbox.put(partial(self._start, job))
                 return
-            for event in look_up(model, request):
+            for event in self._look_up(request):
                 job.emit(event)
             job.emit(Ended())
         except Exception as problem:
             job.emit(as_failure(problem))
         self.news.set()
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: Job) -> None:
         if job.task and not job.cancelled:
-            self._batcher.add(job.task)
+            self._steps.add(job.task)
 
-    def _drop(self, job: _Job) -> None:
+    def _drop(self, job: Job) -> None:
         if job.task:
-            self._batcher.remove(job.task)
+            self._steps.remove(job.task)
 
     def _run(self) -> None:
         while True:
-            while self._batcher.idle or not self._inbox.empty():
+            while self._steps.idle or not self._inbox.empty():
                 self._watched(self._inbox.get())
             self._watched(self._step)
 
     def _step(self) -> None:
         began = time.perf_counter()
-        if not self._batcher.step():
+        if not self._steps.step():
             time.sleep(0.005)  # all wait for their events to be read
         # It rises slowly, since one step may have read a prompt or lost its core.
         self._step_seconds = min(time.perf_counter() - began, 1.2 * self._step_seconds)
         self.news.set()
+
+
+class Engine(BaseEngine[Task]):
+    """Of a model that generates."""
+
+    def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
+        places = settings.places(model.runner.info.device.type == "cuda")
+        self._model, self._batcher = model, Batcher(model, places)
+        super().__init__(_facts_of(model, settings), self._batcher, places + settings.max_queued)
+
+    @property
+    def load(self) -> Load:
+        running, pages = self._batcher.running, self._batcher.scheduler.cache.pages
+        size = pages.size * PAGE_SIZE
+        used = size - pages.available * PAGE_SIZE
+        return Load(running, max(0, len(self._tasks) - running), used, size)
+
+    def _prepare(self, request: Request, delivered: list[list[int]], job: Job) -> Task:
+        assert isinstance(request, Generate)
+        model = self._model.adapted(request.adapter)
+        return prepare(model, request, delivered, job, partial(self._pulse, job))
+
+    def _look_up(self, request: Request) -> Iterator[Event]:
+        assert isinstance(request, CountTokens | Detokenize)
+        return look_up(self._model.adapted(request.adapter), request)
+
+
+def _check_kind(needed: ModelKind, own: ModelKind) -> None:
+    if needed is not own:
+        raise bad_input("model", f"That `model` is for {own.value}, not {needed.value}.")
 
 
 def _facts_of(model: LoadedModel, settings: EngineSettings) -> ModelFacts:
@@ -175,12 +238,12 @@ def _facts_of(model: LoadedModel, settings: EngineSettings) -> ModelFacts:
         sampling=model.defaults.sampling,
         tool_format=model.chat_template.format.name if model.chat_template else None,
         adapters={name: _facts_of(each, settings) for name, each in model.adapters.items()},
-        has_spare_cores=usable_cores() >= _busy_cores(model, settings) + SPARE_CORES,
+        has_spare_cores=has_spare_cores(model.runner.info.device, settings),
         supports_images=model.picture_reader is not None,
     )
 
 
-def _has_room(jobs: set[_Job], most: int, caller: str) -> bool:
+def _has_room(jobs: set[Job], most: int, caller: str) -> bool:
     """Once it is full, there is as much again for callers who have less than an even share."""
     if not most <= len(jobs) < 2 * most:
         return len(jobs) < most
@@ -188,7 +251,6 @@ def _has_room(jobs: set[_Job], most: int, caller: str) -> bool:
     return callers.count(caller) < most // len({*callers, caller})
 
 
-def _busy_cores(model: LoadedModel, settings: EngineSettings) -> int:
-    if model.runner.info.device.type == "cuda":
-        return settings.tensor_parallel
-    return settings.threads or usable_cores()
+def has_spare_cores(device: torch.device, settings: EngineSettings) -> bool:
+    busy = settings.tensor_parallel if device.type == "cuda" else settings.threads or usable_cores()
+    return usable_cores() >= busy + SPARE_CORES

@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchberry.api.errors import ErrorCode, error
+from torchberry.engine.cache.scores import ScoredSequence
 from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.core.drafter import Drafter, Room
 from torchberry.engine.runners.interface import Runner
@@ -97,6 +98,8 @@ class StepLoop:
         self._deliver()
         if logits is not None:
             self._launch(_Launched(batch, owners, drafts, len(step.tokens), began, logits))
+            if self._scheduler.scored_rows and self._launched:
+                self._score(self._launched)
         if batch and not self._launched:
             self._ran_out_of_memory(batch, owners)
         elif drafts or not (info.runs_ahead and self._sampler.is_on_device):
@@ -155,6 +158,17 @@ class StepLoop:
                     rows[row] = sequence
                 row += wanted
         self._launched = launched if self._sample(launched, rows) else None
+
+    def _score(self, launched: _Launched) -> None:
+        """At once, since the next step writes over the logits."""
+        row = 0
+        for sequence, segment in launched.batch.items():
+            task, first, row = launched.owners[sequence], row, row + segment.wants_logits
+            if isinstance(sequence, ScoredSequence) and row > first and sequence in task.sequences:
+                try:
+                    task.score(sequence, launched.logits[first:row])
+                except Exception as problem:
+                    task.fail(problem)
 
     def _sample(self, launched: _Launched, rows: dict[int, Sequence]) -> bool:
         """Each row follows all of its sequence's tokens. False if memory ran out."""

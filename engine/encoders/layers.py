@@ -79,7 +79,9 @@ class TorchLayers:
             heads = (part(x)[rows].unflatten(2, (self._stack.heads, -1)) for part in layer.qkv)
             query, key, value = (each.transpose(1, 2) for each in heads)
             mixed = functional.scaled_dot_product_attention(query, key, value, mask)
-            x = layer.attention_norm(x + layer.out(mixed.transpose(1, 2).flatten(2).flatten(0, 1)[own_rows]))
+            x = layer.attention_norm(
+                x + layer.out(mixed.transpose(1, 2).flatten(2).flatten(0, 1)[own_rows])
+            )
             x = layer.output_norm(x + layer.down(functional.gelu(layer.up(x))))
         return x
 

@@ -61,7 +61,9 @@ class Modules:
 def encoder_kind(folder: Path) -> ModelKind | None:
     """None for any other model."""
     config = _read(folder, CONFIG)
-    if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+    if any(
+        name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
+    ):
         return ModelKind.RERANKING
     return ModelKind.EMBEDDING if (folder / MODULES).exists() else None
 
@@ -84,7 +86,9 @@ def read_modules(folder: Path, kind: ModelKind, config: Any) -> Modules:
         _refuse_others(file, own, module_input_name=VECTOR, module_output_name=VECTOR)
         if name == "Pooling" and index == 1 and own:
             if prompt and not own.get("include_prompt", True):
-                raise ModelLoadError("it leaves its prompt out of pooling, which is not implemented")
+                raise ModelLoadError(
+                    "it leaves its prompt out of pooling, which is not implemented"
+                )
             poolings = _poolings(own)
         elif name == "Normalize" and poolings:
             stages.append(lambda x: functional.normalize(x, dim=-1))
@@ -118,7 +122,9 @@ def _read(folder: Path, name: str, form: Any = dict) -> Any:
 def _refuse_others(file: str, stated: dict[str, Any], **implemented: object) -> None:
     for key, value in implemented.items():
         if stated.get(key) and stated[key] != value:
-            raise ModelLoadError(f"its {file} sets {key} to {stated[key]}, which is not implemented")
+            raise ModelLoadError(
+                f"its {file} sets {key} to {stated[key]}, which is not implemented"
+            )
 
 
 def _poolings(stated: dict[str, Any]) -> list[Stage]:

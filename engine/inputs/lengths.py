@@ -11,6 +11,11 @@ from torchberry.engine.loading.model import LoadedModel
 def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tuple[int, int]:
     """The least and the most tokens of a choice. An unset maximum shrinks to fit every limit."""
     length = len(prompt.ids)
+    spare_bytes = _output_bytes(prompt, controls)
+    if controls.max_tokens == 0:
+        if max([length - 1, *prompt.layout.positions[:-1]]) >= model.context_length:
+            raise _too_long(model, prompt, prompt.field, "Shorten it.")
+        return 0, 0
     room = _room_in_context(model, prompt)
     max_field, most = "max_tokens", controls.max_tokens
     if controls.max_total_tokens:
@@ -24,7 +29,7 @@ def output_lengths(model: LoadedModel, prompt: Prompt, controls: Controls) -> tu
         min_field, least = "forced_output_tokens", forced
     if most and least > most:
         raise bad_input(min_field, f"`{min_field}` asks for more than `{max_field}` allows.")
-    affordable = _affordable(model, controls)
+    affordable = _affordable(model, controls, spare_bytes)
     searchable = _searchable(model, prompt, controls.beams.width) if controls.beams else room
     if most and controls.clamp_max_tokens and most > min(room, affordable, searchable):
         most = None
@@ -61,10 +66,22 @@ def _room_in_context(model: LoadedModel, prompt: Prompt) -> int:
     return limit - max([length, *positions[-1:]])
 
 
-def _affordable(model: LoadedModel, controls: Controls) -> int:
+def _output_bytes(prompt: Prompt, controls: Controls) -> int:
+    """What the prompt's scores leave of the limit."""
+    token_bytes = limits.TOKEN_BYTES * (1 + controls.top_logprobs) * controls.prompt_logprobs
+    if (spare := limits.OUTPUT_BYTES - token_bytes * len(prompt.ids)) < 0:
+        raise bad_input(
+            "top_logprobs",
+            f"A generation returns {limits.OUTPUT_BYTES >> 20} MiB at most. With so many"
+            f" alternatives, that is the scores of {limits.OUTPUT_BYTES // token_bytes} tokens.",
+        )
+    return spare
+
+
+def _affordable(model: LoadedModel, controls: Controls, spare_bytes: int) -> int:
     token_bytes = limits.TOKEN_BYTES * (1 + controls.top_logprobs)
     token_bytes += 4 * model.runner.info.logit_width * controls.logits
-    return limits.OUTPUT_BYTES // (token_bytes * controls.n)
+    return spare_bytes // (token_bytes * controls.n)
 
 
 def _searchable(model: LoadedModel, prompt: Prompt, width: int) -> int:

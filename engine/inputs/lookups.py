@@ -1,12 +1,13 @@
 """The requests that need only the tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchberry.api.events import Counted, Decoded, Token
 from torchberry.api.requests import CountTokens, Detokenize
 from torchberry.engine.inputs.pictures import Pictures
 from torchberry.engine.inputs.prompts import chat_prompt, check_ids
 from torchberry.engine.loading.model import LoadedModel
+from torchberry.engine.text.tokenizer import Tokenizer
 
 TOKENS_PER_EVENT = 4096
 CHARACTERS_PER_EVENT = 65536
@@ -25,10 +26,14 @@ def _count(model: LoadedModel, request: CountTokens) -> Iterator[Counted]:
             for text in request.prompts or []
         )
     )
+    return counted(model.tokenizer, prompts)
+
+
+def counted(tokenizer: Tokenizer, prompts: Iterable[list[int]]) -> Iterator[Counted]:
     for ids in prompts:
         for start in range(0, len(ids) or 1, TOKENS_PER_EVENT):
             end = start + TOKENS_PER_EVENT
-            tokens = [Token(id, model.tokenizer.data(id)) for id in ids[start:end]]
+            tokens = [Token(id, tokenizer.data(id)) for id in ids[start:end]]
             yield Counted(tokens, ends_prompt=end >= len(ids))
 
 

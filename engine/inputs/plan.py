@@ -86,7 +86,9 @@ def _check_controls(model: LoadedModel, controls: SamplingParams) -> None:
             "max_total_tokens": controls.max_total_tokens,
             "min_total_tokens": controls.min_total_tokens,
         }
-        refuse_with("an encoder-decoder model", totals)
+        refuse_with(
+            "an encoder-decoder model", totals | {"prompt_logprobs": controls.prompt_logprobs}
+        )
     else:
         encoder_forms = {
             "encoder_repetition_penalty": controls.encoder_repetition_penalty != 1,

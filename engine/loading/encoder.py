@@ -26,7 +26,7 @@ from torchberry.engine.network.checkpoint import Checkpoint, open_checkpoint
 
 TRIAL = (
     "Hello.",
-    "The quick brown fox jumps over the lazy dog, and then over the 12 others that sleep behind it.",
+    "The quick brown fox jumps over the lazy dog, and then over the 12 others that sleep there.",
     "Wie spät ist es?",
 )
 TOLERANCE = 0.03
@@ -71,7 +71,9 @@ def plan_encoder(folder: Path, kind: ModelKind, tensors: Tensors | None = None) 
 
 
 @torch.inference_mode()
-def load_encoder(plan: EncoderPlan, settings: EngineSettings, device: torch.device) -> LoadedEncoder:
+def load_encoder(
+    plan: EncoderPlan, settings: EngineSettings, device: torch.device
+) -> LoadedEncoder:
     checkpoint, modules, on_gpu = plan.checkpoint, plan.modules, device.type == "cuda"
     if on_gpu:
         use_gpu(device)

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ErrorCode, error
 from torchberry.api.model_files import CHAT_TEMPLATE, PROCESSOR_TEMPLATE
+from torchberry.engine.cache.scores import ScoreCache
 from torchberry.engine.cache.spec import PAGE_SIZE, Capacity, pages_for
 from torchberry.engine.devices.graphs import graph_recorder
 from torchberry.engine.grammars.compiler import Compiler
@@ -55,6 +56,7 @@ class LoadedModel:
     draft: Runner | None = None
     """A smaller model, with a cache of its own."""
     picture_reader: PictureReader | None = None
+    scores: ScoreCache = field(default_factory=ScoreCache)
     adapter: int = 0
     """Which of the runner's it goes through, counted from 1."""
     adapters: dict[str, "LoadedModel"] = field(default_factory=dict)

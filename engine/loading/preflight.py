@@ -8,13 +8,17 @@ import torch
 
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.loading import CheckRequest, CheckResult
+from torchberry.engine.encoders.modules import encoder_kind
+from torchberry.engine.loading.encoder import plan_encoder
 from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.network.checkpoint import open_checkpoint
 
 
 def _answer(request: CheckRequest) -> CheckResult:
     try:
-        checkpoint = open_checkpoint(Path(request.folder), request.tensors)
+        if kind := encoder_kind(folder := Path(request.folder)):
+            return CheckResult(True, plan_encoder(folder, kind, request.tensors).summary)
+        checkpoint = open_checkpoint(folder, request.tensors)
         device = torch.device(request.device) if request.device else None
         plan = plan_loading(checkpoint, request.settings, device)
     except Exception as problem:  # transformers raises many kinds at a config that it dislikes

@@ -1,9 +1,9 @@
 """How much one step takes on: by how long steps have taken, and whether they fitted the memory."""
 
 from torchberry.engine.cache.spec import PAGE_SIZE
-from torchberry.engine.scheduling.scheduler import Batch
+from torchberry.engine.scheduling.scheduler import MAX_WANTED_ROWS, Batch
 
-MAX_SEQUENCES = 512
+MAX_SEQUENCES = MAX_WANTED_ROWS
 """In one step on a device."""
 # Prompts are prefilled in chunks of about this long, as streams and cancellations wait for a step.
 CHUNK_SECONDS = 0.25

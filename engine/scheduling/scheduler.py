@@ -13,6 +13,10 @@ from torchberry.engine.scheduling.turns import by_turns
 Batch = dict[Sequence, Segment]
 Shares = defaultdict[str, float]
 """Of the cache, by caller."""
+MAX_WANTED_ROWS = 512
+"""Whose logits one step gives."""
+MAX_SCORED_ROWS = 8 * PAGE_SIZE
+"""In one step. Each has its logits, which take up to a megabyte."""
 MAX_PASSES = 64
 """Lighter callers' sequences that may be admitted ahead of one that does not fit. It then comes
 next, and no newcomer displaces it."""
@@ -34,6 +38,8 @@ class Scheduler:
         """The oldest prompt had no part in the last step."""
         self._sat_out: dict[Sequence, None] = {}
         """Those that the last step had no row for, the longest to wait first."""
+        self.scored_rows = 0
+        """At most, in the last step."""
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -68,7 +74,7 @@ class Scheduler:
             for each in awake
             if (count := chunks[each] if each in chunks else len(each.tokens) - each.computed)
         }
-        self._take_turns(counts, max_sequences)
+        self._take_turns(counts, min(max_sequences, MAX_WANTED_ROWS - self.scored_rows))
         batch: Batch = {}
         copies: list[Copy] = []
         preempted: set[Sequence] = set()
@@ -139,20 +145,24 @@ class Scheduler:
         ahead = prefilling[: self._starved]
         rest = sorted(prefilling[len(ahead) :], key=lambda s: (totals[_caller_of(s)], s.pending))
         chunks, under_way, ending = dict.fromkeys(prefilling, 0), set(), set[str]()
+        self.scored_rows = 0
         for sequence in ahead + rest:
             page_hash, caller = sequence.next_page_hash(), _caller_of(sequence)
             if page_hash is not None and page_hash in under_way:
                 continue  # another sequence computes this very page now: take it from the cache
-            if sequence.pending <= budget:
+            most = min(budget, MAX_SCORED_ROWS - self.scored_rows) if sequence.is_scored else budget
+            if sequence.pending <= most:
                 count = sequence.pending
                 ending.add(caller)
-            elif (ending and caller not in ending) or not (count := budget - budget % PAGE_SIZE):
+            elif (ending and caller not in ending) or not (count := most - most % PAGE_SIZE):
                 continue
             under_way.add(page_hash)
             if sequence.computed + count == sequence.layout.decoder_start:
                 count += 1  # an encoder's pages are written with its decoder's first token
             chunks[sequence] = self.cache.chunk(sequence, count)
             budget = max(0, budget - chunks[sequence])
+            if sequence.is_scored:
+                self.scored_rows += chunks[sequence]
         self._starved = bool(prefilling) and not chunks[prefilling[0]]
         return chunks
 

@@ -22,7 +22,8 @@ class SampleTask(Task):
     ) -> None:
         """Tokens that an earlier attempt delivered are replayed in silence."""
         super().__init__(model, plan, outlet)
-        processors = [OutputProcessor(model, plan, index) for index in range(plan.controls.n)]
+        choices = plan.controls.n if plan.stop_criteria.max_tokens else 0
+        processors = [OutputProcessor(model, plan, index) for index in range(choices)]
         for processor, ids in zip(processors, delivered, strict=False):
             for id in ids:
                 processor.write(Token(id, b""))

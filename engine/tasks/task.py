@@ -4,13 +4,19 @@ import abc
 import math
 from typing import Protocol
 
+import torch
+
 from torchberry.api.errors import as_failure
-from torchberry.api.events import Ended, Event, Started
+from torchberry.api.events import Ended, Event, Scored, Started, Token
+from torchberry.engine.cache.scores import ScoredSequence
 from torchberry.engine.cache.sequence import Sequence
 from torchberry.engine.inputs.plan import Plan
 from torchberry.engine.loading.model import LoadedModel
 from torchberry.engine.sampling.interface import SampleRequest, Samples
+from torchberry.engine.sampling.scoring import score_tokens
 from torchberry.engine.scheduling.scheduler import Scheduler
+
+SCORES_PER_EVENT = 512
 
 
 class Outlet(Protocol):
@@ -32,12 +38,42 @@ class Task(abc.ABC):
         self._model = model
         self._plan = plan
         self._announced = False
+        self._unscored: ScoredSequence | None = None
+
+    def score_first(self, scored: int) -> None:
+        """Its prompt is scored from that token on. Its output then finds the prompt cached."""
+        prompt, model, alternatives = (
+            self._plan.prompt,
+            self._model,
+            self._plan.controls.top_logprobs,
+        )
+        sequence = ScoredSequence(prompt.ids[:], prompt.layout, model.scores, alternatives, scored)
+        if not scored:
+            sequence.add_scores([Token(prompt.ids[0], model.tokenizer.data(prompt.ids[0]))])
+        self._unscored = sequence
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        sequence, self._unscored = self._unscored, None
+        if sequence and sequence.scored < len(sequence.tokens):
+            self._enter(sequence)
+            return
+        if sequence:
+            self._report_scores(sequence)
         self._begin()
         if not self.sequences:
             self.outlet.emit(Ended())
+
+    def score(self, sequence: ScoredSequence, logits: torch.Tensor) -> None:
+        """The first row is that of its last token that is done with."""
+        ids = sequence.tokens[sequence.scored : sequence.scored + len(logits)]
+        reported = self._plan.controls.top_logprobs, self._model.tokenizer
+        sequence.add_scores(score_tokens(logits[: len(ids)], ids, *reported))
+        self._report_scores(sequence)
+        if sequence.scored == len(sequence.tokens):
+            self._announce(sequence)
+            self._remove(sequence)
+            self.start(self._scheduler)
 
     @property
     def tokens_left(self) -> float:
@@ -50,8 +86,7 @@ class Task(abc.ABC):
 
     def advance(self, sequence: Sequence, samples: Samples, row: int) -> None:
         if not self._announced:
-            self._announced = True
-            self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
+            self._announce(sequence)
         self._take(sequence, samples, row)
         if not self.sequences:
             self.outlet.emit(Ended())
@@ -78,8 +113,19 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def _take(self, sequence: Sequence, samples: Samples, row: int) -> None: ...
 
+    def _announce(self, sequence: Sequence) -> None:
+        self._announced = True
+        self.outlet.emit(Started(min(sequence.cached, len(self._plan.prompt.ids))))
+
+    def _report_scores(self, sequence: ScoredSequence) -> None:
+        tokens = sequence.take_scores()
+        for start in range(0, len(tokens), SCORES_PER_EVENT):
+            self.outlet.emit(Scored(tokens[start : start + SCORES_PER_EVENT]))
+
     def _add(self, output: list[int]) -> Sequence:
-        sequence = Sequence(self._plan.prompt.start + output, self._plan.prompt.layout)
+        return self._enter(Sequence(self._plan.prompt.start + output, self._plan.prompt.layout))
+
+    def _enter(self, sequence: Sequence) -> Sequence:
         self._scheduler.add(sequence)
         self.sequences.add(sequence)
         return sequence

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchberry.api.errors import Failure
-from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.events import Accepted, Ended, FinishReason, Sampled, Scored, Started, Token
 from torchberry.api.requests import Generate
 from torchberry.gateway.generation import Choice, Generation, Status
 
@@ -44,6 +44,8 @@ class _Part(msgspec.Struct, array_like=True):
     """None while it is queued."""
     tails: list[_Tail]
     end: Ended | Failure | None
+    scores: tuple[int, list[Token]]
+    """The prompt's tokens, from some place on."""
 
 
 _decode = msgspec.msgpack.Decoder(_Part).decode
@@ -57,6 +59,7 @@ class Journal:
         self._opening: _Opening | None = None
         self._written: dict[int, int] | None = None
         """The count of each choice's tokens in the parts so far. None before the first."""
+        self._scored = 0
         self._state: tuple[int, int | None] = (0, None)
 
     @property
@@ -98,12 +101,14 @@ class Journal:
             for choice in generation.choices
             if is_over or len(choice.tokens) > written.get(choice.index, 0)
         ]
-        if not (opening or tails or is_over) and state == self._state:
+        start = 0 if opening else self._scored
+        scores = (generation.prompt or [])[start:]
+        if not (opening or tails or scores or is_over) and state == self._state:
             return b""
         self._written = written | {tail.index: tail.start + len(tail.tokens) for tail in tails}
-        self._state = state
+        self._state, self._scored = state, start + len(scores)
         end = (generation.error or Ended()) if is_over else None
-        return msgspec.msgpack.encode(_Part(opening, *state, tails, end))
+        return msgspec.msgpack.encode(_Part(opening, *state, tails, end, (start, scores)))
 
     def apply(self, data: bytes) -> bool:
         """False, with nothing changed, if a part before this one is missing."""
@@ -117,6 +122,10 @@ class Journal:
             return True
         if any(tail.start > len(generation.choices[tail.index].tokens) for tail in part.tails):
             return False
+        start, scores = part.scores
+        if (known := len(generation.prompt or ())) < start:
+            return False
+        generation.apply(Scored(scores[known - start :]))
         if part.prompt_tokens and not generation.accepted:
             generation.apply(Accepted(part.prompt_tokens))
         if part.cached_tokens is not None:

@@ -81,7 +81,8 @@ class TransformersModel:
         step = StepInput.of(segments)
         rows = self.integers([step.tokens.tolist(), step.positions.tolist()])
         tokens, positions = rows.view(2, len(segments), -1)
-        optional = {f"{self._prefix}position_ids": positions, "logits_to_keep": 1}
+        kept = max(1, int(segments[0].wants_logits))
+        optional = {f"{self._prefix}position_ids": positions, "logits_to_keep": kept}
         arguments: dict[str, Any] = {n: v for n, v in optional.items() if n in self._arguments}
         arguments |= {f"{self._prefix}input_ids": tokens, f"{self._prefix}attention_mask": mask}
         if source:

@@ -4,6 +4,7 @@ An encoder's input has pages too: they hold the keys and values that cross-atten
 shared, cached, preempted and counted like any other prefix.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -84,10 +85,14 @@ class PagedRunner:
         for segment in step.segments:
             if segment.end <= segment.layout.decoder_start:
                 self._model.encode(segment)
-        logits = torch.empty((len(batch), self.info.logit_width), device=self.info.device)
+        logits = torch.empty((len(step.wanted), self.info.logit_width), device=self.info.device)
+        starts = [*itertools.accumulate((each.wants_logits for each in batch), initial=0)]
         for group in self._groups(batch):
-            logits[group] = self._run_group([batch[index] for index in group]).float()
-        return StepOutput(logits[[i for i, segment in enumerate(batch) if segment.wants_logits]])
+            found = self._run_group([batch[index] for index in group])
+            wanting = [place for place, index in enumerate(group) if batch[index].wants_logits]
+            if rows := [row for index in group for row in range(*starts[index : index + 2])]:
+                logits[rows] = found[wanting, -len(rows) // len(wanting) :].flatten(0, 1).float()
+        return StepOutput(logits)
 
     def _groups(self, batch: list[Segment]) -> list[list[int]]:
         """A chunk of a prompt runs alone. Single tokens run with those of similar length."""
@@ -121,7 +126,7 @@ class PagedRunner:
             stand_in = self._source_like.expand(*source_mask.shape, -1)
             encoded = model.encode(segments[0]) if encodes else None
             source = stand_in if encoded is None else encoded, source_mask
-        return torch.as_tensor(model.decode(segments, mask, source, cache=cache).logits[:, -1])
+        return torch.as_tensor(model.decode(segments, mask, source, cache=cache).logits)
 
     def _padded_slots(
         self, segments: list[Segment], spans: list[tuple[int, int]], side: str

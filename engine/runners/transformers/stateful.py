@@ -2,6 +2,7 @@
 
 import copy
 import enum
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -69,11 +70,13 @@ class StatefulRunner:
         # All are found first, since a sequence changes its own in place.
         states = [self._state_of(segment, sources) for segment in step.segments]
         logits = torch.empty((len(step.wanted), self.info.logit_width), device=self.info.device)
-        rows = iter(logits)
-        for segment, state in zip(step.segments, states, strict=True):
-            output = self._advance(segment, state)
-            if segment.wants_logits:
-                next(rows).copy_(output.logits[0, -1])
+        parts = logits.split([int(segment.wants_logits) for segment in step.segments])
+        for segment, state, own in zip(step.segments, states, parts, strict=True):
+            output = None
+            for end, output in self._advance(segment, state):
+                if (filled := len(own) - (segment.end - end)) > 0:
+                    found = output.logits[0, -filled:]
+                    own[filled - len(found) : filled] = found
             if output is not None and self._manner is not Manner.WHOLE:
                 kept = {name: output.get(name) for name in (*self._names, ENCODED)}
                 self._states.setdefault(segment.layout, {})[segment.state] = kept
@@ -87,14 +90,16 @@ class StatefulRunner:
             return copy.deepcopy(own[sources[segment.state]])
         return own[segment.state]
 
-    def _advance(self, segment: Segment, state: Any) -> Any:
-        """None if nothing has come of it yet."""
+    def _advance(self, segment: Segment, state: Any) -> Iterator[tuple[int, Any]]:
+        """The output of each call of the model, and where in the sequence that ends."""
         if segment.end <= segment.layout.decoder_start:
-            return self._model.encode(segment)
+            yield segment.end, self._model.encode(segment)
+            return
         if self._manner is Manner.WHOLE and not segment.wants_logits:
-            return None
+            return
         if state is None:
-            return run_whole(self._model, segment)
+            yield segment.end, run_whole(self._model, segment)
+            return
         stride = 1 if self._manner is Manner.SINGLY else len(segment)
         for start in range(segment.past, segment.end, stride):
             part, cache = (
@@ -102,4 +107,4 @@ class StatefulRunner:
                 {n: state[n] for n in self._names},
             )
             state = _run(self._model, part, state.get(ENCODED), **cache)
-        return state
+            yield part.end, state

@@ -1,0 +1,82 @@
+"""A prompt that is being scored, and the scores of earlier prompts' pages."""
+
+from collections import OrderedDict
+
+from torchberry.api.events import Token
+from torchberry.engine.cache.sequence import Layout, Segment, Sequence
+from torchberry.engine.cache.spec import PAGE_SIZE
+
+MAX_CACHED_SCORES = 1 << 17
+"""Of tokens and their alternatives. They take some 100 bytes each."""
+Key = tuple[bytes, int]
+"""A page's hash, and how many alternatives each of its tokens has."""
+
+
+class ScoreCache:
+    """A cached page gives no logits, so a prompt can skip only the pages whose scores are here."""
+
+    def __init__(self) -> None:
+        self._pages: OrderedDict[Key, list[Token]] = OrderedDict()
+        self._size = 0
+
+    def get(self, key: Key) -> list[Token] | None:
+        if key in self._pages:
+            self._pages.move_to_end(key)
+        return self._pages.get(key)
+
+    def put(self, key: Key, tokens: list[Token]) -> None:
+        self._size += _size_of(key) * (key not in self._pages)
+        self._pages[key] = tokens
+        while self._size > MAX_CACHED_SCORES:
+            self._size -= _size_of(self._pages.popitem(last=False)[0])
+
+
+def _size_of(key: Key) -> int:
+    return PAGE_SIZE * (1 + key[1])
+
+
+class ScoredSequence(Sequence):
+    """It wants the logits of every row whose next token has no score yet."""
+
+    is_scored = True
+
+    def __init__(
+        self, tokens: list[int], layout: Layout, cache: ScoreCache, alternatives: int, scored: int
+    ) -> None:
+        super().__init__(tokens, layout)
+        self.scored = scored
+        """So many first tokens are done with."""
+        self._cache, self._alternatives = cache, alternatives
+        self._page: list[Token] = []
+        self._unread: list[Token] = []
+
+    def add_scores(self, tokens: list[Token]) -> None:
+        self._unread += tokens
+        for token in tokens:
+            self._page.append(token)
+            self.scored += 1
+            if not self.scored % PAGE_SIZE:
+                if len(self._page) == PAGE_SIZE:  # or it was resumed inside this page
+                    self._cache.put(self._key(self.scored // PAGE_SIZE - 1), self._page)
+                self._page = []
+
+    def take_scores(self) -> list[Token]:
+        """Those that are new since the last call."""
+        unread, self._unread = self._unread, []
+        return unread
+
+    def needed_from(self) -> int:
+        """First it takes what scores the cache has, short of its last token's."""
+        while (page := self.scored // PAGE_SIZE) < (len(self.tokens) - 1) // PAGE_SIZE:
+            if not (known := self._cache.get(self._key(page))):
+                break
+            self.add_scores(known[self.scored % PAGE_SIZE :])
+        return self.scored - 1
+
+    def segment(self, count: int) -> Segment:
+        segment = super().segment(count)
+        segment.wants_logits = max(0, segment.end - max(segment.past, self.scored - 1))
+        return segment
+
+    def _key(self, page: int) -> Key:
+        return self.page_hash(page), self._alternatives

@@ -1,0 +1,72 @@
+"""The vectors or scores of a request to embed or rerank, as they arrive."""
+
+import asyncio
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchberry.api.errors import Failure, RequestError
+from torchberry.api.events import Accepted, Encoded, Ended, Event
+from torchberry.gateway.generation import Usage
+from torchberry.gateway.shares import Hold
+
+
+@dataclass(frozen=True)
+class Ranking:
+    index: int
+    score: float
+
+
+class Encoding:
+    def __init__(self, model: str, hold: Hold, settle: Callable[[int], None]) -> None:
+        """`settle` is told the count of its tokens, and may refuse it."""
+        self.model = model
+        self.usage = Usage(0, 0, 0)
+        self._hold, self._settle = hold, settle
+        self._results: dict[int, bytes] = {}
+        self._error: Failure | None = None
+        self._over = asyncio.Event()
+
+    @property
+    def packed(self) -> list[bytes]:
+        """For each text, as little-endian float32."""
+        return [self._results[index] for index in range(len(self._results))]
+
+    @property
+    def vectors(self) -> "list[array[float]]":
+        return [array("f", each) for each in self.packed]
+
+    def rankings(self, top_n: int | None) -> list[Ranking]:
+        """The best first. Equal ones keep their order."""
+        rankings = (Ranking(index, score) for index, (score,) in enumerate(self.vectors))
+        return sorted(rankings, key=lambda each: -each.score)[:top_n]
+
+    def resume(self) -> list[list[int]]:
+        return [list(self._results)]
+
+    def apply(self, event: Event) -> None:
+        if self._over.is_set():
+            return
+        try:
+            match event:
+                case Accepted():
+                    self._settle(event.prompt_tokens)
+                    self.usage = Usage(event.prompt_tokens, 0, 0)
+                case Encoded(indices, values):
+                    self._hold.keep(len(values))
+                    size = len(values) // len(indices)
+                    for place, index in enumerate(indices):
+                        self._results[index] = values[place * size : (place + 1) * size]
+                case Ended():
+                    self._over.set()
+                case Failure():
+                    raise RequestError(event)
+        except RequestError as problem:
+            self._error = problem.failure
+            self._over.set()
+
+    async def result(self) -> "Encoding":
+        await self._over.wait()
+        if self._error:
+            raise RequestError(self._error)
+        return self
