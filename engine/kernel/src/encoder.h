@@ -16,11 +16,11 @@ inline void layer_norm(float* x, const LayerNorm& norm, int size) {
   for (int d = 0; d < size; ++d) x[d] = x[d] * inverse * norm.weight[d] + norm.bias[d];
 }
 
-constexpr int QUERIES = SUMS / 2, STRIP = 2 * LANES;
+constexpr int QUERIES = SUMS / 2, COLUMNS = 2 * LANES;
 
-// QUERIES rows of `a` times `b`, which has `depth` rows and whole strips of columns.
-INLINE void multiply_strips(Rows a, Rows b, int depth, int columns, Rows out) {
-  for (int column = 0; column < columns; column += STRIP) {
+// QUERIES rows of `a` times `b`, which has `depth` rows and a multiple of COLUMNS columns.
+INLINE void multiply_queries(Rows a, Rows b, int depth, int columns, Rows out) {
+  for (int column = 0; column < columns; column += COLUMNS) {
     Lanes sums[QUERIES][2] = {};
     for (int k = 0; k < depth; ++k) {
       const Lanes left = load(b[k] + column), right = load(b[k] + column + LANES);
@@ -50,7 +50,7 @@ INLINE float exponentiate(float* scores, int count) {
 // One head of one text, in which each token sees all.
 inline void attend(const Encoder& encoder, Rows qkv, int length, int head, Rows out, Buffer& scratch) {
   const int width = encoder.width, dim = width / encoder.heads, first = head * dim;
-  const size_t wide = padded(length, STRIP) + STRIP, deep = padded(dim, STRIP);
+  const size_t wide = padded(length, COLUMNS) + COLUMNS, deep = padded(dim, COLUMNS);
   float* room = scratch.hold<float>((dim + QUERIES) * wide + (length + 2 * QUERIES) * deep);
   const Rows keys{room, wide}, scores = keys.from(dim), values{scores[QUERIES], deep};
   const Rows queries = values.from(length), results = queries.from(QUERIES);
@@ -66,7 +66,7 @@ inline void attend(const Encoder& encoder, Rows qkv, int length, int head, Rows 
       const float* query = qkv[start + std::min(r, count - 1)] + first;
       for (int d = 0; d < dim; ++d) queries[r][d] = query[d] * scale;
     }
-    multiply_strips(queries, keys, dim, length, scores);
+    multiply_queries(queries, keys, dim, length, scores);
     float sums[QUERIES];
     for (int r = 0; r < count; ++r) {
       if (encoder.distance_biases) {
@@ -75,7 +75,7 @@ inline void attend(const Encoder& encoder, Rows qkv, int length, int head, Rows 
       }
       sums[r] = exponentiate(scores[r], length);
     }
-    multiply_strips(scores, values, length, dim, results);
+    multiply_queries(scores, values, length, dim, results);
     for (int r = 0; r < count; ++r)
       for (int d = 0; d < dim; ++d) out[start + r][first + d] = results[r][d] * (1 / sums[r]);
   }
