@@ -36,8 +36,8 @@ def test_a_folder_that_is_not_a_model(refused, tiny_folder, tmp_path):
 
 
 def test_a_model_that_cannot_generate_text(refused):
-    line = refused("sentence-transformers/all-MiniLM-L6-v2")
-    assert "all-MiniLM-L6-v2: it is a BertModel, which cannot generate text" in line
+    line = refused("google-bert/bert-base-uncased")
+    assert "bert-base-uncased: it is a BertForMaskedLM, which cannot generate text" in line
 
 
 @pytest.mark.parametrize(

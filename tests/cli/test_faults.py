@@ -5,10 +5,19 @@ import select
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from tests.rigs.faults import NAME, POISON, caught_midway, second_version, seeded, undisturbed
+from tests.rigs.faults import (
+    NAME,
+    POISON,
+    caught_midway,
+    holding,
+    second_version,
+    seeded,
+    undisturbed,
+)
 from tests.rigs.server import ErrorResponse, alive, serve_backends, wait_until
 from tests.rigs.stock import StockTorchServe
 
@@ -39,6 +48,17 @@ def test_a_killed_worker(faulty, midway, right):
     assert streams.results() == right
     wait_until(lambda: faulty.health_status() == 200)
     wait_until(lambda: faulty.metric("resumptions_total") == resumed + 16)
+
+
+def test_a_killed_worker_under_a_scored_prompt(faulty, switches):
+    input = seeded(0) | {"prompt": "A long story. " * 20, "promptLogprobs": True}
+    ask = partial(faulty.query, "completion", input, "prompt { tokenId logprob } choices { text }")
+    with ThreadPoolExecutor(1) as pool:
+        with holding(switches):
+            asked = pool.submit(ask)
+            wait_until(lambda: faulty.load() == (1, 0))
+            faulty.workers()[0].kill()
+        assert asked.result() == ask() and len(asked.result()["prompt"]) == 280
 
 
 def test_a_worker_stopped_with_sigstop(faulty, midway, right):

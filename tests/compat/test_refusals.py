@@ -63,10 +63,11 @@ async def test_friendlis_fields_are_named_over_grpc_and_http(apis, fields, name)
     ("route", "body", "name"),
     [
         ("completions", {}, "prompt"),
-        ("completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("completions", {"prompt": ["a", 1]}, "prompt"),
         ("completions", {"prompt": "cut \ud83d"}, "prompt"),
         ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
-        ("completions", {"prompt": "a", "echo": True}, "echo"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ("completions", {"prompt": ["a"] * 9, "n": 128}, "n"),
         ("completions", {"prompt": "a", "suffix": "z"}, "suffix"),
         ("completions", {"prompt": "a", "best_of": 2}, "best_of"),
         ("completions", {"prompt": "a", "max_tokens": "many"}, "max_tokens"),
@@ -160,9 +161,9 @@ async def test_a_request_of_very_many_objects_is_refused_before_it_is_translated
 
 
 async def test_the_gateway_hears_of_refusals_that_never_reach_it(apis, gateway):
-    await apis.post("completions", {"Authorization": "a"}, prompt="Hi", echo=True)
+    await apis.post("completions", {"Authorization": "a"}, prompt="Hi", suffix="!")
     await apis.orca([("authorization", "b")], prompt="Hi", early_stopping=True).code()
-    assert gateway.noted == [("echo", "holder of a"), ("early_stopping", "holder of b")]
+    assert gateway.noted == [("suffix", "holder of a"), ("early_stopping", "holder of b")]
 
 
 async def test_what_any_page_can_send_generates_nothing(apis, gateway):

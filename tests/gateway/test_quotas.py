@@ -9,7 +9,7 @@ from torchberry.api.errors import ErrorCode, Failure, RequestError, overloaded
 from torchberry.api.events import Accepted, Ended, Sampled, Started, Token
 from torchberry.api.exchange import ModelFacts
 from torchberry.api.formats import ResponseFormat
-from torchberry.api.requests import Completion, CountTokens, Detokenize
+from torchberry.api.requests import Completion, CountTokens, Detokenize, Embed, Rerank
 from torchberry.gateway.accounts import MemoryAccounts
 from torchberry.gateway.generation import Generation
 from torchberry.gateway.quotas import Limits, Quotas
@@ -198,3 +198,34 @@ async def test_callers_who_owe_nothing_are_forgotten():
     bank.clock.now = 61
     await bank.refusal_of("ann")
     assert (set(bank.accounts._full_at), bank.accounts._running) == ({"visitor 49", "ann"}, {})
+
+
+async def test_texts_to_encode_are_held_at_their_most_and_cost_their_tokens():
+    bank, request = Bank(max_generations=1), Embed(texts=["word " * 200] * 4, caller="ann")
+    async with bank.quotas.encoding(request, FACTS) as settle:
+        assert bank.spent >= 4000
+        assert (await bank.refusal_of(max_tokens=1)).code is ErrorCode.RATE_LIMITED
+        settle(1100)
+        settle(1100)  # as a second worker says again
+    assert bank.spent == 1100 and await bank.refusal_of(max_tokens=1) is None
+
+
+async def test_a_query_is_paid_for_with_each_document():
+    bank, request = Bank(), Rerank(query="word " * 200, documents=["a"] * 100, caller="ann")
+    with pytest.raises(RequestError, match="can cost 25,100 tokens"):
+        async with bank.quotas.encoding(request, FACTS):
+            pass
+    assert bank.spent == 0
+
+
+async def test_texts_that_the_server_turns_away_cost_nothing():
+    bank = Bank()
+    with pytest.raises(RequestError):
+        async with bank.quotas.encoding(Embed(texts=["word " * 200], caller="ann"), FACTS):
+            raise overloaded()
+    assert bank.spent == 0
+
+
+async def test_a_prompt_that_is_only_scored_is_given_no_length():
+    async with Bank().using(prompt_logprobs=True, max_tokens=0) as generation:
+        assert generation.controls.max_tokens == 0

@@ -105,6 +105,9 @@ class ListeningGateway:
             generation.apply(Failure(ErrorCode.UNAVAILABLE, "It only listens."))
         yield generation
 
+    def generations_at_once(self, caller):
+        return None
+
     async def count_tokens(self, request, caller):
         self._hear(request, caller)
         for index, _ in enumerate(request.prompts or [request.messages]):

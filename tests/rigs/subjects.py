@@ -36,6 +36,7 @@ TINY = {
     "windowed": MODELS["gemma3"],
     "torch": ("qwen3", {}),
     "mamba": ("mamba", NO_ATTENTION | {"intermediate_size": ...}),
+    "bloom": ("bloom", {"num_key_value_heads": ..., "head_dim": ...}),
     "bart": ("bart", BART | {"scale_embedding": True}),
 }
 REAL = {

@@ -1,16 +1,28 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from torchberry.api.controls import Beams, Controls
 from torchberry.api.errors import ErrorCode, Failure
-from torchberry.api.events import Accepted, CallPart, Ended, FinishReason, Sampled, Started, Token
+from torchberry.api.events import (
+    Accepted,
+    CallPart,
+    Ended,
+    FinishReason,
+    Sampled,
+    Scored,
+    Started,
+    Token,
+)
 from torchberry.api.requests import Completion
 from torchberry.gateway.store.journal import Journal
 
 
 def events_of(rng, choices):
     yield Accepted(7)
+    for id in range(4):
+        yield Scored([Token(id, b"a", -1.0)] * rng.randint(1, 3))
     yield Started(3)
     left, calls = {index: rng.randint(1, 9) for index in range(choices)}, [0] * choices
     while left:
@@ -33,6 +45,7 @@ def state(generation):
         generation.status,
         generation.usage,
         generation.error,
+        generation.prompt,
         generation.choices,
     )
 
@@ -41,7 +54,9 @@ def state(generation):
 def test_a_copy_equals_its_original_wherever_parts_are_cut_or_repeated(seed):
     rng, writer, reader = random.Random(seed), Journal("a"), Journal("b")
     controls = Controls(seed=[1], n=rng.randint(1, 3), beams=rng.choice([None, Beams(width=3)]))
-    original = writer.open("m", Completion(prompt="a", controls=controls))
+    original = writer.open(
+        "m", Completion(prompt="a", controls=replace(controls, prompt_logprobs=True))
+    )
     for event in events_of(rng, controls.n):
         original.apply(event)
         if rng.random() < 0.02:
