@@ -148,7 +148,10 @@ def model(tiny_folder, tmp_path_factory):
         "config": {"max_position_embeddings": 8192},
     }
     return load(
-        variant(tiny_folder, tmp_path_factory.mktemp("chatty"), **changes), 32768, threads=1
+        variant(tiny_folder, tmp_path_factory.mktemp("chatty"), **changes),
+        32768,
+        threads=1,
+        speculation=False,
     )
 
 
