@@ -12,7 +12,7 @@ import pytest
 from websockets.exceptions import WebSocketException
 
 from tests.rigs.faults import SELECTION, holding, seeded, undisturbed, written
-from tests.rigs.server import USAGE, serve_backends, wait_until
+from tests.rigs.server import serve_backends, wait_until
 from tests.rigs.store import Meter
 
 PER_MINUTE = 600_000
@@ -40,7 +40,7 @@ class Fleet:
             self.chunks[number] = chunks = []
             try:
                 gateway = self.gateways[turn % 2]
-                for chunk in gateway.subscribe(field, input, f"{SELECTION} {USAGE}"):
+                for chunk in gateway.subscribe(field, input, SELECTION):
                     chunks.append(chunk)
                 return chunks
             except (OSError, WebSocketException):
@@ -114,4 +114,5 @@ def test_sixteen_streams_outlive_a_kill_of_each_gateway_and_a_rolling_restart(
     keyed = [("completion", seeded(0) | {"key": str(uuid.uuid4())})]
     for gateway in fleet.gateways:
         assert undisturbed(gateway, keyed) == undisturbed(gateway, sixteen[:1]) == right[:1]
-        assert gateway.output.read_text().count("The store is down") >= 1
+        assert "The store is down" in gateway.output.read_text()
+        assert gateway.metric("store_up") == 0

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 
 from torchberry.cli.main import app
-from torchberry.cli.serve.access import checked_credentials
+from torchberry.cli.serve.access import checked_credentials, store_url
 from torchberry.cli.serve.backends_file import read_backends
 from torchberry.cli.terminal import CommandError
 from torchberry.gateway.auth import Credentials
@@ -31,6 +32,8 @@ REMOTE = TABLE.replace("127.0.0.1", "gpu.example")
         (Credentials(jwks_url="http://issuer.example/keys"), False, "https://"),
         (Credentials(["key"], jwt_audience="llm"), False, "need --jwt-secret"),
         (Credentials(["key"]), True, "cannot go with"),
+        (Credentials(["key"], metrics_key="key\n"), False, "no --api-key"),
+        (Credentials(metrics_key="key"), True, "--metrics-key needs"),
     ],
 )
 def test_a_mistake_in_the_credentials_is_refused(credentials, open_to_all, told):
@@ -77,6 +80,36 @@ def test_a_wrong_backends_file_is_refused_with_its_fault(tmp_path, text, told):
         backends(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        (" redis://store:6379/2\r\n", "redis://store:6379/2"),
+        ("Valkeys://me:p%40ss@[::1]", "rediss://me:p%40ss@[::1]"),
+        ("unix:///run/valkey.sock", "unix:///run/valkey.sock"),
+    ],
+)
+def test_a_stores_address_is_read_as_people_write_it(given, read):
+    assert store_url(given) == read
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["store:6379", "http://store", "redis://", "redis://a:b", "redis://a/b", "redis://a?b=1"],
+)
+def test_a_malformed_address_is_refused_without_its_password(rest):
+    with pytest.raises(CommandError, match="redis://HOST:6379") as refusal:
+        store_url(rest.replace("//", "//:hunter2@"))
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_manifests_list_a_backend_for_each_model_server_that_may_start():
+    folder = DOCS.parent / "deploy" / "kubernetes"
+    scalers = yaml.safe_load_all((folder / "autoscaling.yaml").read_text())
+    most = {each["metadata"]["name"]: each["spec"].get("maxReplicas") for each in scalers}
+    pods = [each.address.key_file.parent.name for each in read_backends(folder / "backends.toml")]
+    assert pods == [f"torchberry-models-{n}" for n in range(most["torchberry-models"])]
+
+
 def test_the_manual_has_every_flag():
     commands = typer.main.get_command(app).commands.values()
     flags = {name for command in commands for each in command.params for name in each.opts}
@@ -92,6 +125,7 @@ def test_deploy_names_only_variables_and_metrics_that_exist():
     metrics = set(
         re.findall(r"# TYPE (torchberry_\w+)", Metrics().render(HealthReport({}, [])).decode())
     )
-    assert set(re.findall(r"torchberry_[a-z_]+", text)) <= metrics
+    named = {name.removesuffix("_bucket") for name in re.findall(r"torchberry_[a-z_]+", text)}
+    assert named <= metrics
     manual = (DOCS / "operations.md").read_text()
     assert all(f"`{name.removeprefix('torchberry_')}`" in manual for name in metrics)

@@ -1,10 +1,8 @@
-"""Traces as a collector receives them, the metrics key, and the dashboard's queries."""
+"""Traces as a collector receives them, and the metrics key."""
 
-import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import grpc
 import pytest
@@ -15,7 +13,6 @@ from tests.rigs.server import ErrorResponse, serve_backends, wait_until
 from torchberry.api.stubs.orca_pb2 import V1CompletionsRequest
 from torchberry.api.stubs.orca_pb2_grpc import TextGenerationServiceStub
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
 SECRET, PARENT = "xylophone", "b7ad6b7169203331"
 
 
@@ -88,12 +85,3 @@ def test_the_metrics_key_opens_the_metrics_alone(gateway):
     assert prometheus.metric("model_ready") == 1
     assert prometheus.get("/v1/models").status_code == 403
     assert gateway.called_with("other").get("/metrics").status_code == 401
-
-
-def test_the_dashboard_and_the_autoscaler_ask_for_metrics_that_exist(gateway):
-    panels = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    queries.append((DEPLOY / "kubernetes" / "autoscaling.yaml").read_text())
-    asked = {name.removesuffix("_bucket") for name in re.findall(r"torchberry_\w+", str(queries))}
-    offered = re.findall(r"# TYPE (\w+)", gateway.called_with("look").get("/metrics").text)
-    assert len(asked) > 10 and asked <= set(offered)
