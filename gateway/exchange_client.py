@@ -11,7 +11,7 @@ import msgspec
 
 from torchberry.api import exchange
 from torchberry.api.errors import ErrorCode, Failure, as_failure, overloaded
-from torchberry.api.events import Accepted, Ended, Event, Scored, Started
+from torchberry.api.events import Accepted, Encoded, Ended, Event, Scored, Started
 from torchberry.api.exchange import (
     WORKER_SILENCE_SECONDS,
     Ack,
@@ -22,12 +22,14 @@ from torchberry.api.exchange import (
     Reply,
     Submit,
 )
-from torchberry.api.requests import Generate, Request, pictures_of
+from torchberry.api.requests import Generate, ModelKind, Request, pictures_of
 from torchberry.gateway.placement import Placement, Wish
 from torchberry.gateway.workers import Workers
 
 PACE_SECONDS = 0.04
 """A call costs the gateway, the JVM and the worker some 4 ms, on cores that the kernel is using."""
+ENCODING_PACE_SECONDS = 0.25
+"""Vectors are not streamed."""
 EAGER_SECONDS = 0.002
 """The pace while a first token is awaited. It slackens to a quarter of the wait so far."""
 STREAM_SECONDS = 0.00005
@@ -49,6 +51,9 @@ CLEARING_EVENTS = 16
 
 KILLER = Failure(ErrorCode.INTERNAL, "This request crashed the model's worker again and again.")
 NO_WORKER = Failure(ErrorCode.UNAVAILABLE, "No worker of this model is answering.")
+
+UNSHOWN = Accepted, Started, Scored, Encoded
+"""Events that give a client nothing to show yet."""
 
 _ids = itertools.count()
 """An item keeps its id when it moves to another exchange client."""
@@ -259,7 +264,8 @@ class ExchangeClient:
     def _pace(self) -> float:
         if self.facts and self.facts.has_spare_cores:
             return min(PACE_SECONDS, EAGER_SECONDS + STREAM_SECONDS * len(self.items))
-        return PACE_SECONDS
+        encodes = self.facts and self.facts.kind is not ModelKind.GENERATION
+        return ENCODING_PACE_SECONDS if encodes else PACE_SECONDS
 
     def _new_work(self, now: float) -> list[Submit]:
         new: list[Submit] = []
@@ -296,7 +302,7 @@ class ExchangeClient:
                 self._fail(item, as_failure(problem))
                 return
             item.received += 1
-            if item.first_output is None and not isinstance(event, Accepted | Started | Scored):
+            if item.first_output is None and not isinstance(event, UNSHOWN):
                 item.awaited, item.first_output = False, now
             if isinstance(event, Ended | Failure):
                 del self.items[item.id]

@@ -55,7 +55,7 @@ def _load_engine(context: Any) -> Engine | EncoderEngine:
     folder = Path(context.system_properties["model_dir"])
     device = device_for(context.system_properties.get("gpu_id"), settings.tensor_parallel)
     if kind := encoder_kind(folder):
-        return EncoderEngine(load_encoder(plan_encoder(folder, kind), settings, device), settings)
+        return EncoderEngine(load_encoder(plan_encoder(folder, kind, settings), device), settings)
     return Engine(load_model(folder, settings, device), settings)
 
 

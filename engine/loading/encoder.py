@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from torchberry.api import adapters
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.machine import usable_cores
@@ -39,6 +40,7 @@ log = logging.getLogger("torchberry")
 @dataclass(frozen=True)
 class EncoderPlan:
     checkpoint: Checkpoint
+    settings: EngineSettings
     modules: Modules
 
     @property
@@ -62,20 +64,22 @@ class LoadedEncoder:
         return self.modules.finish(self.network(texts))
 
 
-def plan_encoder(folder: Path, kind: ModelKind, tensors: Tensors | None = None) -> EncoderPlan:
+def plan_encoder(
+    folder: Path, kind: ModelKind, settings: EngineSettings, tensors: Tensors | None = None
+) -> EncoderPlan:
     """It reads none of the transformer's weights."""
+    if settings.adapters or (folder / adapters.CONFIG).exists():
+        raise ModelLoadError(f"it is {ROLES[kind]}, which takes no adapters. {adapters.MERGE}")
     checkpoint = open_checkpoint(folder, tensors, generates=False)
     if checkpoint.quantization:
         raise ModelLoadError(f"it is {ROLES[kind]} with quantized weights. {ORIGINAL}")
-    return EncoderPlan(checkpoint, read_modules(folder, kind, checkpoint.config))
+    return EncoderPlan(checkpoint, settings, read_modules(folder, kind, checkpoint.config))
 
 
 @torch.inference_mode()
-def load_encoder(
-    plan: EncoderPlan, settings: EngineSettings, device: torch.device
-) -> LoadedEncoder:
-    checkpoint, modules, on_gpu = plan.checkpoint, plan.modules, device.type == "cuda"
-    if on_gpu:
+def load_encoder(plan: EncoderPlan, device: torch.device) -> LoadedEncoder:
+    checkpoint, modules, settings = plan.checkpoint, plan.modules, plan.settings
+    if on_gpu := device.type == "cuda":
         use_gpu(device)
     torch.set_num_threads(settings.threads or usable_cores())
     dtype = getattr(torch, settings.dtype) if on_gpu and settings.dtype else torch.float32

@@ -17,7 +17,9 @@ from torchberry.engine.network.checkpoint import open_checkpoint
 def _answer(request: CheckRequest) -> CheckResult:
     try:
         if kind := encoder_kind(folder := Path(request.folder)):
-            return CheckResult(True, plan_encoder(folder, kind, request.tensors).summary)
+            return CheckResult(
+                True, plan_encoder(folder, kind, request.settings, request.tensors).summary
+            )
         checkpoint = open_checkpoint(folder, request.tensors)
         device = torch.device(request.device) if request.device else None
         plan = plan_loading(checkpoint, request.settings, device)

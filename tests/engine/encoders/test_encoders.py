@@ -27,8 +27,8 @@ from torchberry.gateway.encoding import Encoding
 
 
 def load(folder, **settings):
-    plan = plan_encoder(folder, encoder_kind(folder))
-    return load_encoder(plan, EngineSettings(threads=2, **settings), torch.device("cpu"))
+    plan = plan_encoder(folder, encoder_kind(folder), EngineSettings(threads=2, **settings))
+    return load_encoder(plan, torch.device("cpu"))
 
 
 def start(batcher, model, request, result=None):
@@ -139,6 +139,11 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, options, told):
     save_encoder(tmp_path, **options)
     with pytest.raises(ModelLoadError, match=told):
         load(tmp_path)
+
+
+def test_an_adapter_is_not_dropped_in_silence(bert):
+    with pytest.raises(ModelLoadError, match="takes no adapters"):
+        load(bert.folder, adapters={"tuned": "adapters/tuned"})
 
 
 @pytest.fixture(scope="module")
