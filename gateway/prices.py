@@ -8,13 +8,24 @@ from msgspec.structs import replace
 from torchberry.api import exchange
 from torchberry.api.controls import Controls
 from torchberry.api.errors import ErrorCode
-from torchberry.api.requests import Chat, Completion, CountTokens, Generate, Request
+from torchberry.api.requests import (
+    Chat,
+    Completion,
+    CountTokens,
+    Embed,
+    Encode,
+    Generate,
+    Request,
+    pictures_of,
+)
 from torchberry.gateway.generation import Generation, Status, max_length
 
 BYTES_PER_TOKEN = 4
 """The price of text that the model never reads: counted, refused, or compiled to a grammar."""
 SPECIAL_TOKENS, TEMPLATE_TOKENS = 4, 256
 """Held for what a tokenizer or a chat template adds, until a worker has counted the prompt."""
+PICTURE_TOKENS, UNREAD_PICTURE_TOKENS = 4096, 256
+"""Held for a picture until a worker has measured it; and its price if the model never reads it."""
 OPEN_ENDED_TOKENS = 4096
 CALLERS_FAULTS = ErrorCode.BAD_USER_INPUT, ErrorCode.CONTEXT_LENGTH_EXCEEDED
 
@@ -54,13 +65,26 @@ class Price:
 
 def text_price(request: Request) -> int:
     ids, size = _prompt_size(request)
-    return ids + size // BYTES_PER_TOKEN
+    return ids + size // BYTES_PER_TOKEN + UNREAD_PICTURE_TOKENS * len(pictures_of(request))
 
 
 def max_prompt_tokens(request: Request) -> int:
     """No token is shorter than a byte."""
     added = TEMPLATE_TOKENS if isinstance(request, Chat) else SPECIAL_TOKENS
-    return sum(_prompt_size(request)) + added
+    return sum(_prompt_size(request)) + added + PICTURE_TOKENS * len(pictures_of(request))
+
+
+def encoding_prices(request: Encode, context_length: float) -> tuple[int, int]:
+    """The likely one and the highest. Text that is cut off is still tokenized."""
+    query, texts = (
+        ("", request.texts) if isinstance(request, Embed) else (request.query, request.documents)
+    )
+    shared = len(query.encode())
+    sizes = [shared + len(text.encode()) for text in texts]
+    likely = sum(min(1 + size // BYTES_PER_TOKEN, context_length) for size in sizes)
+    highest = sum(min(size + SPECIAL_TOKENS, context_length) for size in sizes)
+    least = text_price(request)
+    return int(max(least, likely)), int(max(least, highest))
 
 
 def price_of(request: Generate, context_length: float = math.inf) -> Price:
@@ -80,7 +104,8 @@ def price_of(request: Generate, context_length: float = math.inf) -> Price:
 
 def within_allowance(request: Generate, per_minute: int) -> Generate:
     """Gives a length to a request that leaves it open, and shortens one that may be shortened."""
-    controls = request.controls
+    if (controls := request.controls).max_tokens == 0:
+        return request
     length, sequences = max_length(controls), _sequences(controls)
     may_shrink = controls.clamp_max_tokens and length == controls.max_tokens
     if length and not (may_shrink and length * sequences > per_minute // 2):
@@ -103,5 +128,9 @@ def _prompt_size(request: Request) -> tuple[int, int]:
         return len(request.tokens or ()), len((request.prompt or "").encode())
     if isinstance(request, Chat | CountTokens):
         texts = request.messages or getattr(request, "prompts", None)
-        return 0, len(exchange.encode([texts, request.tools, request.template_variables]))
+        size = len(exchange.encode([texts, request.tools, request.template_variables]))
+        return 0, size - sum(len(each.data) for each in pictures_of(request))
+    if isinstance(request, Encode):
+        read = request.texts if isinstance(request, Embed) else [request.query, *request.documents]
+        return 0, sum(len(text.encode()) for text in read)
     return len(request.token_ids), 0
