@@ -194,4 +194,5 @@ class StateKeeper(Keeper):
         """Near its end, and where it parts from earlier prompts, as the next one may too."""
         length = len(sequence.tokens)
         near_end = ((length - each) // PAGE_SIZE * PAGE_SIZE for each in SNAPSHOT_DISTANCES)
-        return [sequence.known_prefix, *near_end] if self._snapshots else []
+        public = sequence.layout.public_length // PAGE_SIZE * PAGE_SIZE
+        return [sequence.known_prefix, public, *near_end] if self._snapshots else []

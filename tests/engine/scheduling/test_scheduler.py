@@ -222,13 +222,13 @@ def test_many_short_prompts_do_not_keep_back_another_callers_and_a_long_one_does
     assert (cache.step(59), cache.computed) == ([other], 40)
 
 
-def test_only_the_servers_own_prefix_is_found_by_another_caller():
-    cache = Cache()
-    for caller, ran in [("a", 100), ("b", 100 - 32), ("a", 4)]:
-        before, layout = cache.computed, Layout(caller=caller, public_length=47)
-        cache.scheduler.add(Sequence(list(range(100)), layout))
-        cache.scheduler.remove(*cache.step(512))
-        assert cache.computed - before == ran
+@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+def test_only_the_servers_own_prefix_is_found_by_another_caller(kind):
+    cache = Cache(kind)
+    for caller, ran in [("a", 110), ("b", 110 - 32), ("a", 14)]:
+        layout = Layout(caller=caller, public_length=47)
+        cache.scheduler.add(Sequence(list(range(110)), layout))
+        assert cache.prefill(budget=512) == ran
 
 
 def test_a_short_prompt_does_not_shrink_the_budget_and_a_slow_step_does():
