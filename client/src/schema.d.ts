@@ -80,6 +80,7 @@ export interface CompletionInput {
   replaceEmbeddings?: Array<EmbeddingReplacementInput>;
   positionIds?: Array<number>;
   generationOffset?: number;
+  promptLogprobs?: boolean;
 }
 
 export type ErrorCode = "BAD_USER_INPUT" | "CONTEXT_LENGTH_EXCEEDED" | "MODEL_NOT_FOUND" | "SOFT_PROMPT_NOT_FOUND" | "GENERATION_NOT_FOUND" | "KEY_CONFLICT" | "UNAUTHENTICATED" | "FORBIDDEN" | "INCOMPLETE_ANSWER" | "RATE_LIMITED" | "OVERLOADED" | "UNAVAILABLE" | "INTERNAL";
