@@ -25,7 +25,8 @@ export class Client {
   subscribe(operation, onData = () => {}, signal = undefined) {
     const Socket = this.#options.WebSocket ?? globalThis.WebSocket;
     return this.#signedIn((headers) => {
-      if (!Socket) throw new TypeError("There is no WebSocket here. Give the client the one of ws.");
+      if (!Socket)
+        throw new TypeError("There is no WebSocket here. Give the client the one of ws.");
       return stream(Socket, this.url, headers, operation, onData, signal);
     });
   }
@@ -115,7 +116,7 @@ class Following {
   }
 
   async #read() {
-    for (let failures = 0; isLive(this.answer) && !this.#reading.signal.aborted; ) {
+    for (let failures = 0; isLive(this.answer) && !this.#reading.signal.aborted;) {
       try {
         await this.#connect(() => (failures = 0));
       } catch (error) {

@@ -45,7 +45,8 @@ function documentOf(schema, field) {
 function shown(value) {
   if (value === null || value === undefined) return element("span.caption", {}, "–");
   if (typeof value !== "object") return element("span", {}, String(value));
-  if (Array.isArray(value)) return element("ol", {}, ...value.map((each) => element("li", {}, shown(each))));
+  if (Array.isArray(value))
+    return element("ol", {}, ...value.map((each) => element("li", {}, shown(each))));
   const rows = Object.entries(value).flatMap(([name, each]) => [
     element("dt", {}, name.replace(/^\w+?__/, "")),
     element("dd", {}, shown(each)),
@@ -131,7 +132,9 @@ export function appView(section, redraw) {
   function build() {
     schema = APP.schema;
     for (const { follower } of forms) follower.follow(undefined);
-    forms = schema.roots.get("subscription").fields.map((field) => fieldForm(schema, field, redraw));
+    forms = schema.roots
+      .get("subscription")
+      .fields.map((field) => fieldForm(schema, field, redraw));
     find(".scroll", section).replaceChildren(...forms.map(({ node }) => node));
     for (const form of forms) {
       form.node.addEventListener("focusin", () => {

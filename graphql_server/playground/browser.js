@@ -62,7 +62,8 @@ export function schemaBrowser(panel) {
     if (words) return found(words);
     const type = schema.types.get(trail.at(-1));
     const entries = (type) => membersOf(type).map((member) => entry(member));
-    if (!type) return [...schema.roots.values()].flatMap((root) => [heading(root.name), ...entries(root)]);
+    if (!type)
+      return [...schema.roots.values()].flatMap((root) => [heading(root.name), ...entries(root)]);
     return [
       button(`‹ ${trail.at(-2) ?? "Schema"}`, () => go(trail.slice(0, -1))),
       heading(type.name),

@@ -21,7 +21,9 @@ export function chatView(section, redraw) {
   const composer = new Composer(find("form", section), "Send", (key) => !key.shiftKey && !touch);
   const picker = picturePicker(composer.form, redraw);
   const setDraft = keepDraft(composer.field, "chat");
-  const [scroller, list, chooser] = [".scroll", ".turns", "select"].map((each) => find(each, section));
+  const [scroller, list, chooser] = [".scroll", ".turns", "select"].map((each) =>
+    find(each, section),
+  );
   let open;
   let drawers = [];
   let listed = "";
@@ -91,7 +93,10 @@ export function chatView(section, redraw) {
   show(drafts.get("open") ?? kept()[0]?.name);
 
   function drawList() {
-    const options = (open.last ? kept() : [open, ...kept()]).map((each) => [titleOf(each), each.name]);
+    const options = (open.last ? kept() : [open, ...kept()]).map((each) => [
+      titleOf(each),
+      each.name,
+    ]);
     if (listed !== JSON.stringify(options)) {
       chooser.replaceChildren(...options.map((option) => new Option(...option)));
     }

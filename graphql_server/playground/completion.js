@@ -74,7 +74,8 @@ export function completionView(section, redraw) {
 
   /** A request that fails leaves the answer before it in view. */
   const shownIndex = () =>
-    recalled ?? runs.length - (runs.length > 1 && runs.at(-1).error && isBlank(runs.at(-1)) ? 2 : 1);
+    recalled ??
+    runs.length - (runs.length > 1 && runs.at(-1).error && isBlank(runs.at(-1)) ? 2 : 1);
 
   function takeUp() {
     const answer = follower.follow(runs.at(-1));

@@ -140,7 +140,8 @@ function readAll() {
   for (const [name, { read, field = name }] of Object.entries(CONTROLS)) {
     if (!read || isOff(name) || !isInView(name)) continue;
     const text = settings[name];
-    if (name !== "responseFormat" && !(read === listOf ? listOf(text) : text.trim()).length) continue;
+    if (name !== "responseFormat" && !(read === listOf ? listOf(text) : text.trim()).length)
+      continue;
     try {
       const value = read(text);
       if (value !== undefined) input[field] = value;
@@ -238,7 +239,10 @@ export function showControls(changed) {
   form.append(element("button.quiet", { type: "button", onclick: reset }, "Reset all"));
   form.onsubmit = (event) => event.preventDefault();
   form.oninput = ({ target: field }) => {
-    changeSettings({ [field.name]: field.type === "checkbox" ? field.checked : field.value }, field);
+    changeSettings(
+      { [field.name]: field.type === "checkbox" ? field.checked : field.value },
+      field,
+    );
   };
   onStored("settings", () => {
     Object.assign(settings, load("settings"));

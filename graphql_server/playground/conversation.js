@@ -16,9 +16,13 @@ export function replyOf({ answer, before = { text: "", reasoning: "" } }) {
 }
 
 function asking({ question, pictures = [], results }) {
-  if (results) return results.map(({ callId, text }) => ({ role: "TOOL", toolCallId: callId, content: text }));
+  if (results)
+    return results.map(({ callId, text }) => ({ role: "TOOL", toolCallId: callId, content: text }));
   if (!pictures.length) return [{ role: "USER", content: question }];
-  const parts = [...pictures.map((image) => ({ image })), ...(question ? [{ text: question }] : [])];
+  const parts = [
+    ...pictures.map((image) => ({ image })),
+    ...(question ? [{ text: question }] : []),
+  ];
   return [{ role: "USER", parts }];
 }
 
@@ -126,7 +130,11 @@ export class Conversation {
   showVersion(index, at) {
     const versions = this.#versionsAt(index);
     const [first, ...rest] = versions[at];
-    this.set([...this.turns.slice(0, index), { ...first, versions: versions.with(at, null) }, ...rest]);
+    this.set([
+      ...this.turns.slice(0, index),
+      { ...first, versions: versions.with(at, null) },
+      ...rest,
+    ]);
   }
 
   #versionsAt(index) {
@@ -137,7 +145,9 @@ export class Conversation {
   /** Where the model's memory would start without its older half. A result needs its call. */
   get halfway() {
     const last = this.turns.length - 1;
-    const starts = [...this.turns.keys()].filter((at) => at > this.forgotten && !this.turns[at].results);
+    const starts = [...this.turns.keys()].filter(
+      (at) => at > this.forgotten && !this.turns[at].results,
+    );
     return starts.find((at) => 2 * at >= this.forgotten + last) ?? starts.at(-1);
   }
 }

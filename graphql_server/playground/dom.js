@@ -90,7 +90,11 @@ export function offerUndo(text, undo) {
     close();
     undo();
   };
-  toast.replaceChildren(text, button("Undo", onclick), button("✕", close, { ariaLabel: "Dismiss" }));
+  toast.replaceChildren(
+    text,
+    button("Undo", onclick),
+    button("✕", close, { ariaLabel: "Dismiss" }),
+  );
 }
 
 /** Steps through the versions of something. Its ends stay focusable, so the focus is never lost. */
@@ -118,7 +122,10 @@ export function ignoreRepeats() {
     event.preventDefault();
     event.stopPropagation();
   };
-  const [again, held] = [({ detail }) => detail > 1, ({ key, repeat }) => repeat && key === "Enter"];
+  const [again, held] = [
+    ({ detail }) => detail > 1,
+    ({ key, repeat }) => repeat && key === "Enter",
+  ];
   addEventListener("click", swallow(again), true);
   addEventListener("keydown", swallow(held), true);
 }

@@ -78,7 +78,8 @@ export function editor(field, suggest) {
     const { key, ctrlKey, metaKey } = event;
     if (key === " " && ctrlKey) offer(true);
     else if (list.hidden || event.isComposing) return;
-    else if (key === "ArrowDown" || key === "ArrowUp") activate(active + (key === "ArrowUp" ? -1 : 1));
+    else if (key === "ArrowDown" || key === "ArrowUp")
+      activate(active + (key === "ArrowUp" ? -1 : 1));
     else if (["Enter", "Tab"].includes(key) && !ctrlKey && !metaKey) accept(options[active]);
     else if (key === "Escape") close();
     else return key.length > 1 ? close() : undefined;

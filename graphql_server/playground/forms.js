@@ -11,7 +11,8 @@ let made = 0;
 // `read` gives the value, or undefined for none, and shows what is wrong at the field.
 
 function leaf(type, label, required, first) {
-  const values = type.name === "Boolean" ? ["true", "false"] : type.enumValues?.map(({ name }) => name);
+  const values =
+    type.name === "Boolean" ? ["true", "false"] : type.enumValues?.map(({ name }) => name);
   const options = values && [...(required ? [] : [""]), ...values].map((each) => new Option(each));
   const tag = options ? "select" : type.name === "String" ? "textarea" : "input";
   const id = `argument-${(made += 1)}`;
@@ -28,7 +29,8 @@ function leaf(type, label, required, first) {
   function value(text) {
     if (!text && required) throw new Error("Fill this in.");
     if (!text) return undefined;
-    if (type.name === "Int" || type.name === "Float") return readNumber(text, type.name === "Int" ? INT : {});
+    if (type.name === "Int" || type.name === "Float")
+      return readNumber(text, type.name === "Int" ? INT : {});
     return type.name === "Boolean" ? text === "true" : text;
   }
 
@@ -65,7 +67,12 @@ function several(make, label, most, first) {
       add.focus();
       changed();
     };
-    const row = element("div.item", {}, item.node, button("✕", remove, { ariaLabel: `Remove from ${label}` }));
+    const row = element(
+      "div.item",
+      {},
+      item.node,
+      button("✕", remove, { ariaLabel: `Remove from ${label}` }),
+    );
     add.before(row);
     add.hidden = items.push(item) >= most;
     return row;

@@ -37,7 +37,9 @@ const redraw = oncePerFrame(() => {
     trouble,
     isStorageFull() && FULL,
     model?.ready === false && `${model.name} is not ready yet.`,
-    shown === "chat" && model?.supportsChat === false && `${model.name} has no chat template. Try Completion.`,
+    shown === "chat" &&
+      model?.supportsChat === false &&
+      `${model.name} has no chat template. Try Completion.`,
   ];
   setText(notice, remarks.find(Boolean) ?? "");
   notice.hidden = !notice.textContent;

@@ -128,12 +128,17 @@ function block(lines, at, depth) {
 }
 
 function* blocks(lines, depth) {
-  for (let at = 0; at < lines.length; ) {
+  for (let at = 0; at < lines.length;) {
     if (!lines[at].trim()) {
       at += 1;
       continue;
     }
-    const { end, language, code, build = () => codeBlock(language, code) } = block(lines, at, depth);
+    const {
+      end,
+      language,
+      code,
+      build = () => codeBlock(language, code),
+    } = block(lines, at, depth);
     const own = lines.slice(at, end);
     yield { source: own.join("\n"), language, code, build: () => build(own, depth) };
     at = end;

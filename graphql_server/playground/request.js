@@ -13,7 +13,10 @@ const SUMMARY_LENGTH = 120;
 const SEVERAL = /\bn"?\s*:\s*([2-9]|\d\d)/;
 
 function eventRow(result, index) {
-  const gist = JSON.stringify(result.errors ?? Object.values(result.data)[0]).slice(0, SUMMARY_LENGTH);
+  const gist = JSON.stringify(result.errors ?? Object.values(result.data)[0]).slice(
+    0,
+    SUMMARY_LENGTH,
+  );
   const whole = element("pre");
   const summary = element("summary", {}, element("span.mark", {}, `${index + 1} `), gist);
   const ontoggle = () => colour(whole, pretty(result));
@@ -23,8 +26,8 @@ function eventRow(result, index) {
 /** Gives a function that shows an operation, unless the user has edited the one shown. */
 export function requestPanel(form, redraw) {
   const { query, variables, go, restore } = form.elements;
-  const [result, folded, events, latest] = [".result", ".folded", ".events", ".latest"].map((each) =>
-    find(each, form),
+  const [result, folded, events, latest] = [".result", ".folded", ".events", ".latest"].map(
+    (each) => find(each, form),
   );
   let edits = drafts.get("request");
   let endpoint = MAIN;
@@ -50,7 +53,9 @@ export function requestPanel(form, redraw) {
     setText(go, running ? "Stop" : "Run");
     go.classList.toggle("stop", Boolean(running));
     setText(find("output", result), results.length > 1 ? `${results.length} events` : "");
-    const texts = tangled ? ["Select `index` to tell the choices apart."] : choices.map(({ text }) => text);
+    const texts = tangled
+      ? ["Select `index` to tell the choices apart."]
+      : choices.map(({ text }) => text);
     while (folded.children.length > texts.length) folded.lastChild.remove();
     texts.forEach((text, index) => {
       setText(folded.children[index] ?? folded.appendChild(element("p")), text);
@@ -89,7 +94,8 @@ export function requestPanel(form, redraw) {
     drawOutcome();
   }
 
-  form.oninput = () => setEdits({ query: query.value, variables: variables.value, path: endpoint.path });
+  form.oninput = () =>
+    setEdits({ query: query.value, variables: variables.value, path: endpoint.path });
   form.onkeydown = ({ key, ctrlKey, metaKey }) => {
     if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
   };

@@ -63,7 +63,8 @@ export function suggestionsAt(schema, before, query = null) {
   const { kind, members, value } = stack.at(-1);
   const types = (...kinds) => [...schema.types.values()].filter(({ kind }) => kinds.includes(kind));
   let allowed = value || kind === "list" ? valuesOf(value) : members;
-  if (kind === "variables" && ":[".includes(previous)) allowed = types("INPUT_OBJECT", "ENUM", "SCALAR");
+  if (kind === "variables" && ":[".includes(previous))
+    allowed = types("INPUT_OBJECT", "ENUM", "SCALAR");
   else if (previous === "on") allowed = types("OBJECT", "INTERFACE", "UNION");
   else if (word.startsWith("$") && kind !== "variables") {
     allowed = declared(schema, before).map((each) => ({ ...each, name: `$${each.name}` }));

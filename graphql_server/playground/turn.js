@@ -110,7 +110,10 @@ export function turnDrawer(conversation, index, ask) {
     const written = replyOf(turn);
     const { responseFormat } = answer.variables.input;
     node.classList.toggle("forgotten", index < forgotten);
-    setText(question, results?.map(({ name, text }) => `${name}: ${text}`).join("\n") ?? turn.question);
+    setText(
+      question,
+      results?.map(({ name, text }) => `${name}: ${text}`).join("\n") ?? turn.question,
+    );
     drawEditor();
     tools.inert = resend.disabled = live;
     edit.hidden = Boolean(results);

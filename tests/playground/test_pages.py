@@ -11,17 +11,17 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.rigs.app import app_of
+from tests.rigs.firefox import ENTER, TAB, firefox
 from tests.rigs.puppet import puppet_site, token
 from tests.rigs.server import wait_until
 from tests.rigs.web import (
     Relay,
+    chromium,
     complete,
     install_packages,
-    launch_chromium,
-    launch_firefox,
     program,
     run,
     send,
@@ -53,22 +53,13 @@ It is **quite _easy_**, with `n * 2` and [a guide](https://example.com/a_(b)).
 
 > 2 * 3 * 4 in snake_case_name"""
 PHONE = {"viewport": {"width": 360, "height": 680}, "has_touch": True, "is_mobile": True}
-# A stock Firefox emulates no media features.
-UNEMULATED = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")
-in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
 expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
-def launch():
-    with sync_playwright() as playwright:
-        launchers = {"chromium": launch_chromium, "firefox": launch_firefox}
-        yield functools.cache(lambda name: launchers[name](playwright))
-
-
-@pytest.fixture
-def browser(launch, request):
-    return launch(getattr(request, "param", "chromium"))
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -95,7 +86,7 @@ def visit(browser, relay):
 
     def open_tab(path="", **options):
         if not contexts:
-            contexts.append(browser.new_context(**UNEMULATED | options))
+            contexts.append(browser.new_context(**options))
         page = contexts[0].new_page()
         page.set_default_timeout(20_000)
         page.on("pageerror", lambda fault: faults.append(fault.stack or fault.message))
@@ -141,7 +132,6 @@ def give_key(page, key=KEY):
     expect(page.get_by_label("Model")).to_have_value("first")
 
 
-@in_both_browsers
 def test_markdown_streams_through_a_reload_and_stops(visit, puppet):
     page = visit()
     send(page, MARKUP)
@@ -211,7 +201,6 @@ def test_a_tab_with_no_key_or_another_harms_no_other_and_recovers(visit, puppet)
     assert KEY not in page.evaluate("JSON.stringify(localStorage)") + page.content()
 
 
-@in_both_browsers
 def test_conversations_edits_and_replaced_answers_are_kept(visit, puppet):
     page = visit()
     converse(page, puppet, "One?", "First")
@@ -289,7 +278,6 @@ def test_reasoning_tool_calls_and_pictures_go_both_ways(visit, puppet):
     assert page.locator(".asked img").evaluate("picture => picture.naturalWidth") == 1280
 
 
-@in_both_browsers
 def test_a_character_is_one_token_whose_rivals_are_picked_with_nothing_lost(visit, puppet):
     page = visit("#completion")
     complete(page, "去")
@@ -409,7 +397,6 @@ def test_a_double_click_acts_once_and_a_lost_server_shows(visit, puppet, relay):
     expect(page.locator("#notice")).to_have_text("The server cannot be reached.")
 
 
-@in_both_browsers
 def test_the_panel_suggests_keeps_edits_and_shows_each_choice_and_event(visit, puppet):
     page = visit("#completion")
     show(page, "GraphQL")
@@ -461,14 +448,13 @@ def test_copied_programs_run_unchanged(visit, puppet, tmp_path):
     expect(page.get_by_label("Variables")).to_have_value(re.compile("HOME"))
     environment = os.environ | {"API_KEY": KEY, "no_proxy": "*"}
     assert program("curl")
-    for name, file, runner in [("JavaScript", "a.js", program("node")), ("curl", "a.sh", "sh")]:
+    for name, file, runner in [("JS", "a.js", program("node")), ("curl", "a.sh", "sh")]:
         (tmp_path / file).write_text(source := copied(page, f"Copy as {name}"))
         printed = subprocess.check_output([runner, file], cwd=tmp_path, env=environment, timeout=60)
         assert b'"delta":"Yes"' in printed and KEY not in source
         assert puppet.next().texts == [text]
 
 
-@in_both_browsers
 def test_an_apps_form_fills_in_as_it_is_written(visit, puppet):
     page = visit()
     show(page, "App")
@@ -531,6 +517,46 @@ def test_every_view_is_accessible_fits_and_loads_nothing_from_elsewhere(
         check()
     loaded = page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
     assert loaded and all(url.startswith(relay.url) for url in loaded)
+
+
+def test_the_main_flows_work_in_firefox(puppet, relay, tmp_path):
+    with firefox(tmp_path) as page:
+        page.open(relay.url)
+        page.click("#chat .composer textarea")
+        page.type(f"Hi{TAB}{ENTER}")
+        asked = puppet.next()
+        asked.write(MARKDOWN[:150])
+        page.shows(".output h3", "Halving")
+        page.reload()
+        asked.write(MARKDOWN[150:])
+        page.shows(".output pre", CODE)
+        page.click("#chat [name=go]")
+        page.shows("#chat .state", "Stopped")
+        assert (asked.texts, asked.generation.status.name) == (["Hi"], "CANCELLED")
+
+        page.click("[aria-controls=completion]")
+        page.click("#completion [name=go]")
+        puppet.next().finish(" a", " gull")
+        page.shows("#completion .state", "Done")
+        page.type(TAB)
+        page.shows(".rival", "·a50.0%", "!25.0%")
+        page.type("2")
+        asked = puppet.next()
+        asked.finish(" No")
+        assert asked.request.prompt.endswith("step!")
+        page.shows(".token", " No")
+
+        page.click("[aria-controls=request]")
+        page.click("#request [name=go]")
+        puppet.next().finish(" Run")
+        page.shows(".folded p", " Run")
+
+        page.click("[aria-controls=app]")
+        page.click("[aria-label=recipe] textarea")
+        page.type(f"toast{TAB}{ENTER}")
+        puppet.next().write('{"title": "Fine to')
+        page.shows("dd:first-of-type > span", "Fine to")
+        assert page.faults == []
 
 
 def test_the_react_chat_names_each_failure_keeps_its_question_and_goes_on(

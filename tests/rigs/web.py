@@ -1,4 +1,4 @@
-"""Node.js, two browsers, and a relay whose connections a test can cut."""
+"""Node.js, Chromium, and a relay whose connections a test can cut."""
 
 import contextlib
 import os
@@ -37,21 +37,11 @@ def install_packages(folder):
         run(folder, "npm", "ci", "--no-audit", "--no-fund")
 
 
-def launch_chromium(playwright):
-    path = program("chromium", "chromium-browser", "google-chrome")
-    return playwright.chromium.launch(executable_path=path, args=QUIET)
-
-
-def launch_firefox(playwright):
-    """A stock Firefox, which Playwright drives by WebDriver BiDi."""
-    path = program("firefox-esr", "firefox")
-    return playwright.firefox.launch(channel="moz-firefox", executable_path=path)
-
-
 @contextlib.contextmanager
 def chromium():
+    path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield launch_chromium(playwright)
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
 def set_controls(page, **values):
