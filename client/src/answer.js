@@ -17,7 +17,9 @@ function selection({ logprobs, topLogprobs, tools, beams, responseFormat }) {
     "reasoningOffset reasoningDelta",
     tools?.length && "toolCallDeltas { index callId name offset delta }",
     responseFormat?.jsonSchema && "value: object",
-    logprobs && `tokens { ${token}${topLogprobs ? ` alternatives { ${token} }` : ""} }`,
+    ...(logprobs
+      ? ["tokens {", `  ${token}`, topLogprobs && `  alternatives { ${token} }`, "}"]
+      : []),
     "generation {",
     "  model usage { promptTokens completionTokens }",
     beams && "  choices { index score }",

@@ -11,7 +11,7 @@ import { readSchema } from "./schema.js";
 import { APP, MAIN, askForCredential, credential } from "./server.js";
 import { isStorageFull } from "./store.js";
 
-const MODELS = { query: "{ models { name ready isDefault supportsChat supportsImages } }" };
+const MODELS = { query: "{ models { name kind ready isDefault supportsChat supportsImages } }" };
 const [POLL_MS, PATIENCE_MS] = [3000, 10000];
 const FULL = "This browser's storage is full, so new text is not kept. Delete a conversation.";
 
@@ -29,6 +29,7 @@ const redraw = oncePerFrame(() => {
   const model = models.find(chosen);
   const ready = Boolean(model?.ready) && !trouble;
   picker.value = model?.name;
+  picker.hidden = shown === "app"; // its file names its models
   Object.assign(find("#light"), {
     className: ready ? "ready" : "",
     ariaLabel: ready ? "Ready" : "Not ready",
@@ -73,14 +74,14 @@ async function readModels(client = MAIN.quiet) {
   const isAppAlone = error?.code === "FORBIDDEN";
   if (isAppAlone || (data && (trouble || !models.length))) readSchemas();
   if (data) {
-    ({ models } = data);
+    models = data.models.filter(({ kind }) => (kind ?? "GENERATION") === "GENERATION");
     const names = [...new Set(models.map(({ name }) => name))];
     if (String(names) !== String([...picker.options].map(({ value }) => value))) {
       picker.replaceChildren(...names.map((name) => new Option(name, name)));
     }
     if (!names.includes(settings.model)) settings.model = "";
   }
-  trouble = error?.message ?? (models.length ? "" : "No model is ready yet.");
+  trouble = error?.message ?? (models.length ? "" : "No model that writes text is served yet.");
   // Asking again with the same credential would not help.
   if (!isAppAlone && error?.code !== "UNAUTHENTICATED") {
     polling = setTimeout(() => document.hidden || readModels(), POLL_MS);

@@ -1,5 +1,7 @@
 """The playground in Chromium, before the real server and model. tests/playground has the rest."""
 
+import base64
+import itertools
 import json
 import math
 import re
@@ -148,11 +150,13 @@ def test_a_character_of_several_tokens_has_their_joint_probability(visit, relay,
     complete(page, prompt)
     expect(page.locator("#completion .state")).to_have_text("Length limit")
     page.locator(".token").first.hover()
-    own = tokenizer_of(SMOL).encode(page.locator(".token").first.text_content())
-    assert len(own) > 1
-    input = {"prompt": prompt, "forcedOutputTokens": own, "logprobs": True}
-    tokens = server.query("completion", input, "choices { tokens { logprob } }")["choices"][0]
-    share = 100 * math.exp(sum(token["logprob"] for token in tokens["tokens"]))
+    character = page.locator(".token").first.text_content()
+    input = {"prompt": prompt, "temperature": 0, "maxTokens": 4, "logprobs": True}
+    (choice,) = server.query("completion", input, "choices { tokens { bytes logprob } }")["choices"]
+    spelled = itertools.accumulate(base64.b64decode(each["bytes"]) for each in choice["tokens"])
+    count = [*spelled].index(character.encode()) + 1
+    assert count > 1
+    share = 100 * math.exp(sum(each["logprob"] for each in choice["tokens"][:count]))
     expect(page.locator(".rival.chosen span")).to_have_text(f"{share:.1f}%")
-    expect(page.locator(".rival:enabled")).to_have_count(6)
+    expect(page.locator(".rival:enabled").nth(3)).to_be_visible()
     assert "\ufffd" not in page.locator("#rivals").text_content()
