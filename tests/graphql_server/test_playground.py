@@ -150,7 +150,7 @@ def test_a_character_of_several_tokens_has_their_joint_probability(visit, relay,
     complete(page, prompt)
     expect(page.locator("#completion .state")).to_have_text("Length limit")
     page.locator(".token").first.hover()
-    character = page.locator(".token").first.text_content()
+    character = page.locator(".token").first.text_content()[0]
     input = {"prompt": prompt, "temperature": 0, "maxTokens": 4, "logprobs": True}
     (choice,) = server.query("completion", input, "choices { tokens { bytes logprob } }")["choices"]
     spelled = itertools.accumulate(base64.b64decode(each["bytes"]) for each in choice["tokens"])
