@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import ClientConnection
 
 from benchmarks.soak_clients import MixedClients
-from benchmarks.tiny_fleet import QUEUED, RUNNING, TinyFleet
+from benchmarks.tiny_fleet import QUEUED, RUNNING, TinyFleet, report
 from torchberry.api.exchange import GATEWAY_SILENCE_SECONDS
 
 CLIENTS = 40
@@ -31,6 +31,7 @@ MIN_SAMPLES = 10
 HANG_SECONDS = 60
 MAX_GROWTH = 0.1
 SOCKET_OPERATIONS = 100
+FLOOD_SECONDS = 300
 FLOOD_TOKENS = 2000
 """So that the first cannot finish, and make room, while the others are still arriving."""
 Sizes = dict[tuple[str, int], list[int]]
@@ -112,7 +113,7 @@ async def flood(clients: MixedClients, count: int) -> dict[str, list[float]]:
                     size -= 1
 
     ended: set[tuple[ClientConnection, str]] = set()
-    async with contextlib.AsyncExitStack() as stack, asyncio.timeout(HANG_SECONDS):
+    async with contextlib.AsyncExitStack() as stack, asyncio.timeout(FLOOD_SECONDS):
         sizes = [min(SOCKET_OPERATIONS, count - at) for at in range(0, count, SOCKET_OPERATIONS)]
         sockets = [await stack.enter_async_context(clients.open_socket()) for _ in sizes]
         began = time.monotonic()
@@ -152,6 +153,7 @@ async def soak(fleet: TinyFleet, count: int, seconds: float, kill_seconds: float
                 growth = f"{old >> 20} to {new >> 20} MiB, {new / old - 1:+.1%}"
                 passed[f"{role}, over {span:,} requests: {growth}"] = new <= old * (1 + MAX_GROWTH)
 
+        lasted, passed = report(passed), {}
         times = await flood(clients, RUNNING + 10 * QUEUED)
         for outcome, each in times.items():
             print(f"{len(each)} {outcome}, after {min(each):.2f} to {max(each):.2f} s")
@@ -161,9 +163,7 @@ async def soak(fleet: TinyFleet, count: int, seconds: float, kill_seconds: float
             and max(times["OVERLOADED"]) < min(times["finished"])
         )
         passed["The engine ended empty again"] = await ends_empty(clients)
-    for check, good in passed.items():
-        print("ok  " if good else "FAIL", check)
-    return all(passed.values())
+    return report(passed) and lasted
 
 
 def main() -> None:

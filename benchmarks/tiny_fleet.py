@@ -21,6 +21,12 @@ from tests.rigs.models import save_tiny_model
 save_tiny_model(sys.argv[1], max_position_embeddings=2048)"""
 
 
+def report(checks: dict[str, bool]) -> bool:
+    for check, good in checks.items():
+        print("ok  " if good else "FAIL", check)
+    return all(checks.values())
+
+
 class TinyFleet(contextlib.ExitStack):
     def __enter__(self) -> Self:
         folder = self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from benchmarks.soak_clients import KEY
-from benchmarks.tiny_fleet import TinyFleet
+from benchmarks.tiny_fleet import TinyFleet, report
 from torchberry.api import exchange
 from torchberry.gateway.backend import Backend
 
@@ -73,9 +73,7 @@ async def measure(fleet: TinyFleet) -> bool:
         f"{hits} of {turns} next turns found their prefix": hits >= 0.9 * turns,
         f"{2 * PAUSES} pauses of {PAUSE_SECONDS} s restarted {restarts:.0f} streams": not restarts,
     }
-    for check, good in passed.items():
-        print("ok  " if good else "FAIL", check)
-    return all(passed.values())
+    return report(passed)
 
 
 if __name__ == "__main__":
