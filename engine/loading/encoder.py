@@ -99,7 +99,7 @@ def load_encoder(plan: EncoderPlan, device: torch.device) -> LoadedEncoder:
     network: Network = ByLength(module, takes_types)
     description = f"transformers on {device}, batched by length"
     trial = [tokenizer.join(*[ids] * parts) for ids in tokenizer.encode_parts(list(TRIAL))]
-    for name, layers in _fast_layers(module, settings, longest):
+    for name, layers in _fast_layers(plan, module, longest):
         right = ByLength(module.base_model, takes_types)(trial)
         if _agree(EndToEnd(module.base_model, takes_types, layers)(trial), right):
             network, description = EndToEnd(module, takes_types, layers), name
@@ -139,15 +139,18 @@ def _positions(checkpoint: Checkpoint, module: Any) -> int:
 
 
 def _fast_layers(
-    module: Any, settings: EngineSettings, longest: int
+    plan: EncoderPlan, module: Any, longest: int
 ) -> Iterator[tuple[str, KernelLayers | TorchLayers]]:
     """The fastest first."""
     if not has_stack(module.config):
         return
     stack, threads = stack_of(module.base_model, longest), torch.get_num_threads()
+    # A reranker's scores can lie so close that rounding would change their order.
+    settings, reranks = plan.settings, plan.modules.kind is ModelKind.RERANKING
+    is_exact = settings.dtype == "float32" if settings.dtype else reranks
     for kernel in kernels_named(settings.kernel) if module.device.type == "cpu" else ():
         name = f"native CPU kernel, {kernel}, {threads} thread{'s' * (threads > 1)}"
-        for exact in (True,) if settings.dtype == "float32" else (False, True):
+        for exact in (True,) if is_exact else (False, True):
             layers = KernelLayers(stack, binding.Workspace(kernel, threads), exact)
             yield f"{name}, {'float32' if exact else 'bfloat16'}", layers
     yield f"torch on {module.device}", TorchLayers(stack)

@@ -59,7 +59,7 @@ def test_documents_come_in_the_cross_encoders_order(site):
     scores, order = right_scores(QUERY, TEXTS).sort(descending=True)
     ranked = site.server.query("rerank", {"query": QUERY, "documents": TEXTS}, "index score")
     assert [each["index"] for each in ranked] == order.tolist()
-    assert [each["score"] for each in ranked] == pytest.approx(scores.tolist(), abs=0.1)
+    assert [each["score"] for each in ranked] == pytest.approx(scores.tolist(), abs=1e-3)
     documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
     reply = site.post("rerank", query=QUERY, documents=documents, top_n=1, return_documents=True)
     best = {"index": 2, "relevance_score": ranked[0]["score"], "document": {"text": TEXTS[2]}}

@@ -1,7 +1,5 @@
 """`echo` and several prompts on `/v1/completions`, and `promptLogprobs`, on the real server."""
 
-import json
-
 import pytest
 import torch
 
@@ -42,8 +40,8 @@ def test_several_prompts_are_scored_as_an_evaluation_harness_asks(complete, max_
 def test_a_stream_of_several_prompts_has_what_the_whole_reply_has(complete, asked):
     body = {"prompt": [PROMPTS[0], [464, 3290]], "n": 2, "echo": True, **asked}
     whole, texts, reasons = complete(**body).json()["choices"], [""] * 4, [None] * 4
-    for line in data_lines(complete(**body, stream=True).text)[:-1]:
-        [choice] = json.loads(line)["choices"]
+    for chunk in data_lines(complete(**body, stream=True).text)[:-1]:
+        [choice] = chunk["choices"]
         texts[choice["index"]] += choice["text"]
         reasons[choice["index"]] = choice["finish_reason"]
     assert texts == [choice["text"] for choice in whole] and reasons == ["length"] * 4
