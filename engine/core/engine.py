@@ -41,10 +41,11 @@ MAX_LOOKUPS = 256
 LARGE_BYTES = 16 << 10
 """Larger requests are prepared by threads of their own, so that they hold up no small one."""
 LAST_EVENTS = Ended, Failure
-T = TypeVar("T", contravariant=True)
+T = TypeVar("T")
+Taken = TypeVar("Taken", contravariant=True)
 
 
-class Steps(Protocol[T]):
+class Steps(Protocol[Taken]):
     """What runs an engine's tasks, on its thread."""
 
     @property
@@ -53,9 +54,9 @@ class Steps(Protocol[T]):
     @property
     def steps_left(self) -> float: ...
 
-    def add(self, task: T) -> None: ...
+    def add(self, task: Taken) -> None: ...
 
-    def remove(self, task: T) -> None: ...
+    def remove(self, task: Taken) -> None: ...
 
     def step(self) -> bool: ...
 

@@ -111,7 +111,8 @@ def load_encoder(plan: EncoderPlan, device: torch.device) -> LoadedEncoder:
 
 
 def _load(plan: EncoderPlan, dtype: torch.dtype) -> Any:
-    config, loader = plan.checkpoint.config, transformers.AutoModelForSequenceClassification
+    config = plan.checkpoint.config
+    loader: Any = transformers.AutoModelForSequenceClassification
     is_embedder = plan.modules.kind is ModelKind.EMBEDDING
     if is_embedder:
         is_half = config.is_encoder_decoder or "Encoder" in "".join(config.architectures or ())
