@@ -208,7 +208,7 @@ async def test_a_key_may_come_as_anthropics_header(apis, gateway):
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/embeddings", "/responses", "/v1/v1/messages", "/v1/responses/"]
+    "path", ["/v1/moderations", "/responses", "/v1/v1/messages", "/v1/responses/"]
 )
 async def test_an_unknown_route_names_those_that_exist(path):
     async with scripted_site() as site:
