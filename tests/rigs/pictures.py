@@ -101,18 +101,22 @@ class TinyVisionModel:
     def inputs(self, turns, images):
         """From transformers' own processor, where that runs without torchvision."""
         text = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        if not self._kind.startswith("qwen"):
-            processor = (
-                transformers.PixtralProcessor(self._images, self.tokenizer, 4, 2)
-                if self._kind == "mistral3"
-                else transformers.Idefics3Processor(self._images, self.tokenizer, 4)
-            )
+        if self._kind in ("idefics3", "smolvlm"):
+            processor = transformers.Idefics3Processor(self._images, self.tokenizer, 4)
             return processor(images=images, text=text, return_tensors="pt")
-        pixels, (text, *rest) = self._images(images, return_tensors="pt"), text.split(self._token)
-        for grid, after in zip(pixels.image_grid_thw, rest, strict=True):
-            text += self._token * int(grid.prod() // 4) + after
-        words = self.tokenizer(text, return_tensors="pt")
-        return {**words, **pixels, "mm_token_type_ids": (words.input_ids == self._id).int()}
+        if self._kind == "mistral3":
+            pixels = self._images(images, patch_size=8, return_tensors="pt")
+            lines = [["[IMG]" * (w // 8)] * (h // 8) for h, w in pixels.image_sizes.tolist()]
+            spellings = ["[IMG_BREAK]".join(own) + "[IMG_END]" for own in lines]
+        else:
+            pixels = self._images(images, return_tensors="pt")
+            spellings = [self._token * int(grid.prod() // 4) for grid in pixels.image_grid_thw]
+        text, *rest = text.split(self._token)
+        text += "".join(own + after for own, after in zip(spellings, rest, strict=True))
+        inputs = {**self.tokenizer(text, return_tensors="pt"), **pixels}
+        if self._kind.startswith("qwen"):
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == self._id).int()
+        return inputs
 
 
 def right_logits(reference, inputs, output):

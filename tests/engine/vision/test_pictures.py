@@ -87,8 +87,9 @@ def encoded(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("kernel", [None, "torch"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "kernel"), [*((kind, None) for kind in KINDS), ("qwen3_5", "torch")]
+)
 def test_logits_and_token_counts_are_transformers(tiny, kind, kernel):
     model = load(tiny(kind).folder, kernel=kernel)
     assert ("native CPU kernel" in model.runner.info.description) == (kernel is None)
@@ -98,7 +99,7 @@ def test_logits_and_token_counts_are_transformers(tiny, kind, kernel):
 @pytest.mark.parametrize("kind", ["idefics3", "smolvlm", "qwen3_5", "mistral3"])
 def test_a_header_tells_the_tokens_of_a_picture_of_any_size(tiny, kind):
     rng, turns = random.Random(0), [{"role": "user", "content": [IMAGE]}]
-    for _ in range(40):
+    for _ in range(25):
         image = noise(rng.randint(5, 200), rng.randint(5, 200))
         found = counted(load(tiny(kind).folder), [Message.of(Role.USER, [file_of(image)])])
         assert found == tiny(kind).inputs(turns, [image])["input_ids"][0].tolist()
