@@ -107,6 +107,7 @@ class Mistral3(Family):
     def shape(self, width: int, height: int) -> Shape:
         from transformers.models.pixtral import image_processing_pil_pixtral as pixtral
 
+        width, height = self._enlarged(width, height)
         blank, longest = np.broadcast_to(0, (3, height, width)), self._processor.size.longest_edge
         sides = pixtral.get_resize_output_image_size(blank, longest, self._unit, "channels_first")
         return Shape(*(side // self._unit for side in sides))
@@ -115,7 +116,12 @@ class Mistral3(Family):
         return "[IMG_BREAK]".join([self.token * shape.columns] * shape.lines) + "[IMG_END]"
 
     def inputs(self, image: Image) -> Iterator[dict[str, Any]]:
+        image = image.resize(self._enlarged(*image.size))
         yield dict(self._processor([image], patch_size=self._unit, return_tensors="pt"))
+
+    def _enlarged(self, width: int, height: int) -> tuple[int, int]:
+        """transformers fails on a picture of one token."""
+        return (width, height) if max(width, height) > self._unit else (2 * self._unit,) * 2
 
 
 FAMILIES: dict[str, type[Family]] = {

@@ -105,6 +105,13 @@ def test_a_header_tells_the_tokens_of_a_picture_of_any_size(tiny, kind):
         assert found == tiny(kind).inputs(turns, [image])["input_ids"][0].tolist()
 
 
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_5", "mistral3"])
+def test_the_smallest_pictures_are_read(tiny, kind):
+    images = [noise(*size) for size in ((1, 1), (3, 3), (20, 1), (3, 20))]
+    (result,) = Rig(load(tiny(kind).folder)).run(showing(*images))
+    assert len(ids(result)) == 4
+
+
 def test_smolvlm_answers_as_in_transformers(tmp_path):
     """With one tile for a picture, since each takes seconds."""
     whole = folder_of("HuggingFaceTB/SmolVLM-256M-Instruct")
