@@ -76,9 +76,11 @@ class ContentPartInput:
     image: Base64 | None = optional("A PNG, JPEG or WebP file.")
 
     def to_part(self) -> requests.Part:
-        part: requests.Part
-        (part,) = given(self, "text", "image").values()
-        return part
+        """Coercion lets a part with both or neither through, despite `@oneOf`."""
+        parts: list[requests.Part] = [*given(self, "text", "image").values()]
+        if len(parts) != 1:
+            raise bad_input("messages", "A part takes exactly one of `text` and `image`.")
+        return parts[0]
 
 
 @strawberry.input(description="One turn of a conversation.")
