@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -41,7 +42,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
 
 def read_config(folder: Path) -> AdapterConfig:
     try:
-        stated = msgspec.json.decode((folder / CONFIG).read_text("utf-8-sig"), type=dict)
+        stated = msgspec.json.decode((folder / CONFIG).read_text("utf-8-sig"), type=dict[str, Any])
         for name, value in stated.items():
             is_known = name in HARMLESS or name in AdapterConfig.__struct_fields__
             if value not in PLAIN[name] if name in PLAIN else value and not is_known:
