@@ -82,7 +82,7 @@ def test_16_bit_weights_stay_so_and_lose_nothing(tmp_path, model_type, dtype, pa
 @pytest.mark.parametrize("subject", ["mamba", "bart"], indirect=True)
 def test_a_long_prompt_is_spread_over_steps(subject, monkeypatch):
     """It counts the tokens that pass through each layer, in the model's own code."""
-    monkeypatch.setattr("torchberry.engine.scheduling.budget.MAX_PREFILL_TOKENS", 128)
+    monkeypatch.setitem(vars(subject.model.runner.info), "max_prefill_tokens", 128)
     rig, prompt, work = Rig(subject.model), list(range(10, 250)) * 2, []
     norm = torch.nn.LayerNorm if subject.model.has_encoder else MambaRMSNorm
     forward = norm.forward
