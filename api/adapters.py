@@ -19,7 +19,7 @@ HARMLESS = {
     *("layers_to_transform", "layers_pattern"),
 }
 """Options that do not change what a trained adapter computes. Any other must be off."""
-PLAIN = {
+PLAIN: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     # The other ways to begin, such as PiSSA, change the base model's own weights too.
@@ -45,7 +45,7 @@ def read_config(folder: Path) -> AdapterConfig:
         stated = msgspec.json.decode((folder / CONFIG).read_text("utf-8-sig"), type=dict[str, Any])
         for name, value in stated.items():
             is_known = name in HARMLESS or name in AdapterConfig.__struct_fields__
-            if value not in PLAIN[name] if name in PLAIN else value and not is_known:
+            if (value not in PLAIN[name]) if name in PLAIN else (value and not is_known):
                 option = f"{name}={msgspec.json.encode(value).decode()}"
                 raise ModelLoadError(
                     f"its {CONFIG} has {option}, which is not implemented. {MERGE}"

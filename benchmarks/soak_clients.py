@@ -95,7 +95,7 @@ class MixedClients:
             await self._read(input, shown, self.other_url)
         except (OSError, WebSocketException):
             self.reconnections += 1
-            await self._read(input, whole := [], self._url)
+            await self._read(input, whole := list[int](), self._url)
             assert whole[: len(shown)] == shown
 
     async def _read(self, input: Json, ids: list[int], url: str) -> None:
