@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -18,7 +19,7 @@ HARMLESS = {
     *("layers_to_transform", "layers_pattern"),
 }
 """Options that do not change what a trained adapter computes. Any other must be off."""
-PLAIN = {
+PLAIN: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     # The other ways to begin, such as PiSSA, change the base model's own weights too.
@@ -41,10 +42,10 @@ class AdapterConfig(msgspec.Struct, frozen=True):
 
 def read_config(folder: Path) -> AdapterConfig:
     try:
-        stated = msgspec.json.decode((folder / CONFIG).read_text("utf-8-sig"), type=dict)
+        stated = msgspec.json.decode((folder / CONFIG).read_text("utf-8-sig"), type=dict[str, Any])
         for name, value in stated.items():
             is_known = name in HARMLESS or name in AdapterConfig.__struct_fields__
-            if value not in PLAIN[name] if name in PLAIN else value and not is_known:
+            if (value not in PLAIN[name]) if name in PLAIN else (value and not is_known):
                 option = f"{name}={msgspec.json.encode(value).decode()}"
                 raise ModelLoadError(
                     f"its {CONFIG} has {option}, which is not implemented. {MERGE}"
