@@ -1,15 +1,17 @@
 // What the page keeps in the browser. Tabs of one server share it, and hear of each other's changes.
 
+import { UPGRADES } from "./upgrade.js";
+
 const FORMAT = 2;
 const PREFIX = "torchberry.";
 const unsaved = new Set();
 
 export const isStorageFull = () => unsaved.size > 0;
 
-export function load(name, storage = localStorage) {
+export function load(name, storage = localStorage, wanted = FORMAT) {
   try {
     const { format, value } = JSON.parse(storage.getItem(PREFIX + name));
-    return format === FORMAT ? value : undefined;
+    return format === wanted ? value : undefined;
   } catch {
     return undefined; // nothing is stored yet
   }
@@ -28,6 +30,14 @@ export function save(name, value, storage = localStorage) {
   if (value === undefined) return storage.removeItem(PREFIX + name);
   // When storage is full, the text matters more than its probabilities.
   if (!write() && !write((field, each) => (field === "tokens" ? [] : each))) unsaved.add(name);
+}
+
+for (const [old, upgrade] of Object.entries(UPGRADES)) {
+  const kept = load(old, localStorage, 1);
+  if (!kept) continue;
+  const [name, value] = upgrade(kept);
+  save(name, value);
+  if (name !== old && !isStorageFull()) save(old, undefined);
 }
 
 export const namesFrom = (start) =>

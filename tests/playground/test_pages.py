@@ -3,6 +3,7 @@
 import functools
 import http.server
 import io
+import json
 import os
 import re
 import subprocess
@@ -305,6 +306,28 @@ def test_a_character_is_one_token_whose_rivals_are_picked_with_nothing_lost(visi
     page.get_by_label("Model").select_option("second")
     press(page, "Earlier run")
     expect(page.locator(".choice")).to_have_text(re.compile("^first .*去今$"))
+
+
+def test_what_the_first_release_kept_in_the_browser_opens(visit, puppet):
+    tokens = [
+        {"text": " é", "shown": " é", "logprob": -1, "alternatives": [{"text": "a", "logprob": -2}]}
+    ]
+    answer = {"key": "k", "text": " é", "tokens": tokens, "tokenCount": 1, "finishReason": "STOP"}
+    kept = {
+        "chat": {"turns": [{"question": "Before?", "answer": answer}]},
+        "completion": {"prompt": "Caf", "answer": answer},
+        "settings": {"temperature": 0.25, "beams": 1, "format": "regex", "formatText": "a+"},
+    }
+    page = visit("health")
+    for name, value in kept.items():
+        stored = [f"torchberry.{name}", json.dumps({"format": 1, "value": value})]
+        page.evaluate("(pair) => localStorage.setItem(...pair)", stored)
+    page = visit()
+    send(page, "After?")
+    asked = puppet.next().request
+    assert [each.content for each in asked.messages] == ["Before?", " é", "After?"]
+    assert (asked.controls.temperature, asked.controls.response_format.regex) == (0.25, "a+")
+    expect(visit("#completion").locator(".choice")).to_contain_text("é")
 
 
 def test_choices_and_beams_stand_side_by_side_with_their_scores(visit, puppet):
