@@ -1,6 +1,7 @@
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -308,7 +309,7 @@ def test_with_no_kernel_the_torch_path_serves_and_says_so(tiny_folder, monkeypat
     ],
 )
 def test_a_config_is_never_half_understood(model_type, changes, named):
-    checkpoint = Checkpoint(None, AutoConfig.for_model(model_type, **changes), {})
+    checkpoint = Checkpoint(Path(), AutoConfig.for_model(model_type, **changes), {})
     assert named in plan_loading(checkpoint, EngineSettings(), None).lacking
 
 
