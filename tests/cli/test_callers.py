@@ -176,16 +176,14 @@ def start(socket, count, length=64):
         socket.send(json.dumps({"type": "subscribe", "id": str(id), "payload": payload}))
 
 
-def test_a_newcomer_goes_before_the_queue_of_a_caller_who_is_at_its_limit(switches, ann, bob):
+def test_a_newcomer_takes_a_place_from_a_caller_who_has_them_all(switches, ann, bob):
     with holding(switches), ann.socket() as crowd, bob.socket() as newcomer:
         start(crowd, MAX_GENERATIONS)
         wait_until(lambda: ann.load() == (RUNNING, 3))
         assert code_of(lambda: ann.query("completion", seeded(1))) == "RATE_LIMITED"
         start(newcomer, 1)
-        assert "tokenId" not in newcomer.recv(60)  # which says that it is queued
+        wait_until(lambda: "tokenId" in newcomer.recv(60))
         wait_until(lambda: ann.load() == (RUNNING, 4))
-        crowd.send(json.dumps({"type": "complete", "id": "0"}))
-        assert "tokenId" in newcomer.recv(60)
     wait_until(lambda: ann.load() == (0, 0))
 
 

@@ -87,7 +87,7 @@ def test_a_hub_models_new_version_keeps_what_the_operator_set(tiny_folder, tmp_p
     (config / "1.cfg").write_text(f"model_snapshot={snapshots.as_property(registry)}\n")
 
     files = dataclasses.replace(fetch(Source(str(tiny_folder))), version="0123456789ab")
-    monkeypatch.setattr(model_store, "fetch", lambda *_: files)
+    monkeypatch.setattr(model_store, "fetch_model", lambda *_: files)
     [named], registry = model_store.stock(tmp_path, [Source("org/tiny")], EngineSettings(), None)
     defaults = {version: entry.default_version for (_, version), entry in registry.items()}
     assert (named.workers, defaults) == (3, {"0123456789ab": False, "7": True})

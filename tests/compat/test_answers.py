@@ -222,7 +222,7 @@ def test_refusals_that_need_the_model_are_respelled_too(clients):
         ("tokenize", {"prompt": "", "model": "absent"}, (404, "model", "model_not_found")),
         ("chat/completions", too_long, (400, "max_completion_tokens", "context_length_exceeded")),
         ("completions", {"prompt": "a" * BODY_BYTES}, (413, None, "bad_user_input")),
-        ("embeddings", {}, (404, None, "unknown_url")),
+        ("moderations", {}, (404, None, "unknown_url")),
     ]:
         reply = clients.post(route, **body)
         problem = reply.json()["error"]
