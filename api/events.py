@@ -54,7 +54,7 @@ class Scored(_Event, frozen=True):
     tokens: list[Token]
 
 
-class Sampled(_Event, frozen=True):
+class Sampled(_Event, frozen=True, gc=False):
     """One more token of a choice, with the text that it lets out."""
 
     index: int

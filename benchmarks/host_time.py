@@ -2,11 +2,11 @@
 
 python -m benchmarks.host_time [CHECKOUT_OF_0.1.0]
 
-Each round is a process that runs this file in a checkout, on that checkout's code.
+Each checkout has a process that runs this file on its code. They take turns at each workload.
 """
 
+import contextlib
 import importlib
-import json
 import os
 import subprocess
 import sys
@@ -17,7 +17,7 @@ from statistics import mean, median
 from typing import Any
 from unittest.mock import patch
 
-STREAMS, OUTPUT_TOKENS, ROUNDS = 256, 200, 3
+STREAMS, OUTPUT_TOKENS, ROUNDS = 256, 200, 5
 STEADY = slice(-160, -32)
 """The steps in which every stream decodes."""
 GREEDY, PENALTY = {"temperature": 0}, {"temperature": 0, "repetition_penalty": 1.1}
@@ -60,13 +60,14 @@ def null_device() -> tuple[str, str, Any]:
     return found
 
 
-def one_round(folder: Path) -> list[float]:
+def measure(folder: Path) -> None:
+    """For each workload that its standard input names, it prints the seconds of a step."""
     prefix, batcher_module, driver = null_device()
     batcher, controls, requests = (
         importlib.import_module(prefix + name)
         for name in (batcher_module, "api.controls", "api.requests")
     )
-    step, seconds, means = batcher.Batcher.step, list[float](), []
+    step, seconds = batcher.Batcher.step, list[float]()
 
     def timed_step(own: Any) -> Any:
         began = time.thread_time()
@@ -77,15 +78,15 @@ def one_round(folder: Path) -> list[float]:
     batcher.Batcher.step = timed_step
     worker = driver(folder, None, max_running=STREAMS, kv_tokens=1 << 18, threads=1)
     assert "under CUDA graphs" in worker.facts.runner
-    for length, own in WORKLOADS.values():
+    for line in sys.stdin:
+        length, own = WORKLOADS[line.strip()]
         fixed = controls.Controls(
             seed=[0], min_tokens=OUTPUT_TOKENS, max_tokens=OUTPUT_TOKENS, **own
         )
         # One prompt for all, so that they begin together.
         prompt = [index % 251 for index in range(length)]
         worker.generate([requests.Completion(tokens=prompt, controls=fixed)] * STREAMS)
-        means.append(mean(seconds[STEADY]))
-    return means
+        print(mean(seconds[STEADY]), flush=True)
 
 
 def main(*others: str) -> None:
@@ -94,26 +95,38 @@ def main(*others: str) -> None:
     from benchmarks.random_models import config_of, write_model
 
     checkouts = [Path.cwd(), *(Path(each).resolve() for each in others)]
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder), config_of("toy"), torch.device("cpu"))
-
-        def run(checkout: Path) -> Any:
-            command = [sys.executable, "-P", __file__, "--once", folder]
-            environment = os.environ | {"PYTHONPATH": str(checkout)}
-            return json.loads(subprocess.check_output(command, cwd=checkout, env=environment))
-
-        rounds = [[run(each) for each in checkouts] for _ in range(ROUNDS)]
     print("| Milliseconds | torchberry |" + " 0.1.0 | Ratio |" * len(others))
     print("|---|---|" + "---|---|" * len(others))
-    for index, name in enumerate(WORKLOADS):
-        ours, *theirs = (median(each[n][index] for each in rounds) for n in range(len(checkouts)))
-        cells = "".join(f" {1000 * other:.2f} | {ours / other:.2f} |" for other in theirs)
-        print(f"| {name} | {1000 * ours:.2f} |{cells}")
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        write_model(Path(folder), config_of("toy"), torch.device("cpu"))
+        processes = [stack.enter_context(start(each, folder)) for each in checkouts]
+        for name in WORKLOADS:
+            _warm_up, *rounds = ([ask(n, name) for n in processes] for _ in range(1 + ROUNDS))
+            ours, *theirs = map(median, zip(*rounds, strict=True))
+            cells = "".join(f" {1000 * other:.2f} | {ours / other:.2f} |" for other in theirs)
+            print(f"| {name} | {1000 * ours:.2f} |{cells}", flush=True)
+
+
+def start(checkout: Path, folder: str) -> "subprocess.Popen[str]":
+    return subprocess.Popen(
+        [sys.executable, "-P", __file__, "--measure", folder],
+        cwd=checkout,
+        env=os.environ | {"PYTHONPATH": str(checkout)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def ask(process: Any, workload: str) -> float:
+    print(workload, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--once"]:
-        print(json.dumps(one_round(Path(sys.argv[2]))), flush=True)
+    if sys.argv[1:2] == ["--measure"]:
+        measure(Path(sys.argv[2]))
         os._exit(0)  # Triton complains at an orderly exit while the engine's threads live
     else:
         main(*sys.argv[1:])

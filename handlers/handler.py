@@ -36,6 +36,7 @@ class Handler:
         self._exchange_server = ExchangeServer(self._engine)
         gc.collect()
         gc.freeze()  # a full collection of torch and transformers would pause every stream
+        gc.set_threshold(50_000)  # by default, every step of a large batch would start one
         threading.Thread(target=self._watch, name="watch", daemon=True).start()
 
     def handle(self, requests: list[dict[str, bytes]], _context: Any) -> list[bytes]:

@@ -93,8 +93,17 @@ class CacheManager:
             return
         for each in self.keepers:
             each.commit(sequence, end)
-        sequence.computed = end
-        sequence.quiet_until = min([each.quiet_until(sequence) for each in self.keepers])
+        sequence.computed = sequence.quiet_until = end
+        if end % PAGE_SIZE:
+            sequence.quiet_until = min([each.quiet_until(sequence) for each in self.keepers])
+
+    def commit_all(self, sequences: Iterable[Sequence]) -> None:
+        """All the tokens of each."""
+        for sequence in sequences:
+            if (end := len(sequence.tokens)) < sequence.quiet_until:
+                sequence.computed = end
+            else:
+                self.commit(sequence, end)
 
     def fork(self, parent: Sequence) -> Sequence:
         for each in self.keepers:

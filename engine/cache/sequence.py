@@ -50,6 +50,13 @@ class Layout:
         following = range(max(start, given) + shift, end + shift)
         return [*self.positions[start:end], *following] if start < given else following
 
+    def unusual_part(self, start: int, end: int) -> tuple[object, ...] | None:
+        """None if these tokens enter as they would in a usual layout."""
+        positions = list(self.positions_of(start, end))
+        others = self.grid_of(start, end), self.embeddings_of(start, end)
+        is_usual = positions == list(range(start, end)) and not any(others)
+        return None if is_usual else (positions, *others)
+
     def embeddings_of(self, start: int, end: int) -> dict[int, bytes]:
         return _between(self.embeddings, start, end)
 
@@ -174,7 +181,7 @@ class Sequence:
     def _hash(self, before: bytes, start: int, end: int) -> bytes:
         layout = self.layout
         owner = layout.caller if end > layout.public_length else None
-        positions = list(layout.positions_of(start, end)), layout.grid_of(start, end)
-        inputs = before, owner, self.tokens[start:end], positions, layout.embeddings_of(start, end)
+        unusual = None if layout.is_usual else layout.unusual_part(start, end)
+        inputs = before, owner, self.tokens[start:end], unusual
         # Version 2 writes equal values alike, whether or not they are the same object.
         return blake2b(marshal.dumps(inputs, 2), digest_size=16).digest()

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -70,12 +71,10 @@ class Job:
         self._peers = peers
         peers.add(self)
 
-    @property
-    def full(self) -> bool:
-        return self._outlet.full
+    full: Any = property(attrgetter("_outlet.full"))  # with no call in Python, for each step
 
     def emit(self, event: Event) -> None:
-        if isinstance(event, LAST_EVENTS):
+        if type(event) in LAST_EVENTS:
             self._peers.discard(self)
         self._outlet.emit(event)
 

@@ -150,11 +150,12 @@ class StepLoop:
             return None
 
     def _launch(self, launched: _Launched) -> None:
-        rows, row = {}, 0
+        rows, row, owners = {}, 0, launched.owners
         for sequence, segment in launched.batch.items():
             if wanted := segment.wants_logits:
                 # One that was preempted, and prefilled again, may have had this token meanwhile.
-                if segment.end - wanted + 1 == len(sequence.tokens):
+                is_next = segment.end - wanted + 1 == len(sequence.tokens)
+                if is_next and sequence in owners[sequence].sequences:
                     rows[row] = sequence
                 row += wanted
         self._launched = launched if self._sample(launched, rows) else None
@@ -172,15 +173,14 @@ class StepLoop:
 
     def _sample(self, launched: _Launched, rows: dict[int, Sequence]) -> bool:
         """Each row follows all of its sequence's tokens. False if memory ran out."""
-        requests, owners, commit = {}, launched.owners, self._scheduler.cache.commit
+        requests, owners = {}, launched.owners
+        self._scheduler.cache.commit_all(rows.values())
         for row, sequence in rows.items():
-            task = owners[sequence]
-            if sequence in task.sequences:
-                commit(sequence, len(sequence.tokens))
-                try:
-                    requests[row] = task.sample_requests(sequence)
-                except Exception as problem:
-                    task.fail(problem)
+            try:
+                requests[row] = owners[sequence].sample_requests(sequence)
+            except Exception as problem:
+                if sequence in owners[sequence].sequences:  # else it has failed at an earlier row
+                    owners[sequence].fail(problem)
         try:
             launched.rows, launched.samples = rows, self._sampler.sample(launched.logits, requests)
         except torch.OutOfMemoryError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import logging
 import os
 from pathlib import Path
@@ -122,7 +123,8 @@ def _fingerprint(checkpoint: Checkpoint, linears: list[Linear]) -> str:
     names = [CONFIG, *sorted({each.file for each in checkpoint.tensors.values()})]
     hashed = _hasher(repr((LAYOUT, [each.weights for each in linears])).encode())
     for name in names:
-        hashed.update(_hasher().update_mmap(checkpoint.folder / name).digest())
+        with (checkpoint.folder / name).open("rb") as file:
+            hashed.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[arg-type]
     return hashed.hexdigest(16)
 
 

@@ -1,5 +1,6 @@
 """One step as data: what every runner is given, and what it gives back."""
 
+import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,11 @@ class Carried(NamedTuple):
 
 def _integers() -> "array[int]":
     return array("i")
+
+
+def _packed(values: list[int]) -> "array[int]":
+    """struct converts a list twice as fast as array does."""
+    return array("i", struct.pack(f"{len(values)}i", *values))
 
 
 @dataclass(slots=True)
@@ -88,10 +94,11 @@ class StepInput:
                     places = segment.layout.grid_of(past, segment.end)
                     step.grid |= {first + row: each for row, each in places.items()}
             first += rows
-        step.tokens, step.positions = array("i", tokens), array("i", positions)
-        step.spans, step.wanted = array("i", spans), array("i", wanted)
-        step.states = array("i", [segment.state for segment in segments])
-        step.adapters = array("i", [segment.layout.adapter for segment in segments])
+        step.tokens, step.positions, step.spans, step.wanted = map(
+            _packed, (tokens, positions, spans, wanted)
+        )
+        step.states = _packed([segment.state for segment in segments])
+        step.adapters = _packed([segment.layout.adapter for segment in segments])
         return step
 
     def each_span(self) -> Iterator[Span]:

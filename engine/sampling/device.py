@@ -1,6 +1,8 @@
 """The sampler for logits that are on a device. Only ids, and what was asked for, come back."""
 
+import itertools
 import math
+import operator
 from functools import partial
 from typing import Any
 
@@ -19,7 +21,6 @@ from torchberry.engine.sampling.interface import (
     SampleRequest,
     nothing_allowed,
 )
-from torchberry.engine.sampling.params import SamplingParams
 from torchberry.engine.sampling.probs import Scores
 from torchberry.engine.sampling.token_counts import TokenCounts
 from torchberry.engine.scheduling.budget import MAX_SEQUENCES
@@ -27,6 +28,7 @@ from torchberry.engine.text.tokenizer import Tokenizer
 
 MAX_EDITED_IDS = 1 << 21
 """Of one launch."""
+_REPORTS = operator.attrgetter("controls.reports")
 
 
 class DeviceSampler:
@@ -49,8 +51,6 @@ class DeviceSampler:
         self._counts = TokenCounts(max_sequences, vocabulary, device)
         self._replays: dict[int, Work] = {}
         """By the address of their logits."""
-        self._controls: dict[int, tuple[SamplingParams, bytes]] = {}
-        """Those of the last launch, packed, by their identity."""
 
     @torch.inference_mode()
     def record(self, logits: Tensor, recorder: Recorder) -> None:
@@ -88,21 +88,19 @@ class DeviceSampler:
         self, sources: list[int], rows: list[int], requests: list[SampleRequest]
     ) -> bytearray:
         packed, rest = bytearray(len(requests).to_bytes(4, "little")), bytearray()
-        start = 1 + len(requests) * (CHOICE.size + CONTROLS.size) // 4
-        known, kept, pack = self._controls, {}, CHOICE.pack
+        start, pack = 1 + len(requests) * (CHOICE.size + CONTROLS.size) // 4, CHOICE.pack
         slots = self._counts.update(requests)
         for source, row, slot, request in zip(sources, rows, slots, requests, strict=True):
-            edits, mask = start + len(rest) // 4, -1
+            edits, mask, forced = start + len(rest) // 4, -1, request.forced
             rest += request.edits.packed
             if request.mask is not None:
                 mask = start + len(rest) // 4
                 rest += request.mask.tobytes()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
-            forced = -1 if request.forced is None else request.forced
-            key = id(controls := request.controls)
-            kept[key] = own = known.get(key) or (controls, packed_controls(controls))
+            if not request.packed_controls:
+                request.packed_controls = packed_controls(request.controls)
+            forced = -1 if forced is None else forced
             packed += pack(request.seed, request.position, source, row, forced, slot, edits, mask)
-            packed += own[1]
-        self._controls = kept
+            packed += request.packed_controls
         return packed + rest
 
 
@@ -111,9 +109,11 @@ class DeviceSamples:
 
     def __init__(self, sampler: DeviceSampler, logits: Tensor, requests: RequestsByRow) -> None:
         self._requests = requests
-        rows = [row for row, own in requests.items() for _ in own]
-        flat = [request for own in requests.values() for request in own]
-        whole = [row for row, own in requests.items() if not own or own[0].controls.logits]
+        rows, flat = [*requests], [*itertools.chain.from_iterable(requests.values())]
+        whole = []
+        if len(flat) != len(rows) or not all(requests.values()) or any(map(_REPORTS, flat)):
+            rows = [row for row, own in requests.items() for _ in own]
+            whole = [row for row, own in requests.items() if not own or own[0].controls.logits]
         self._whole = {row: place for place, row in enumerate(whole)}
         self._download = Download({"rows": _rows(logits, whole)} if whole else {}, logits.device)
 
@@ -127,7 +127,7 @@ class DeviceSamples:
 
     def wait(self) -> None:
         self._rows = self._download.wait().get("rows", np.empty(0))
-        self._tokens: dict[int, list[Token]] = {row: [] for row in self._requests}
+        self._tokens: dict[int, list[Token]] = {}
         self._failures: dict[int, Exception] = {}
         for slab in self._slabs:
             slab.wait(self._tokens, self._failures)
@@ -160,8 +160,9 @@ class _Slab:
         copies: bool,
     ) -> None:
         self._tokenizer, self._rows, self._requests = sampler.tokenizer, rows, requests
+        self._copies = copies
         scores, sources = (_rows(logits, rows), [*range(len(rows))]) if copies else (logits, rows)
-        asking = {index: each for index, each in enumerate(requests) if each.controls.reports}
+        asking = dict(itertools.compress(enumerate(requests), map(_REPORTS, requests)))
         weighed = [
             n for n, own in asking.items() if own.controls.sampled_logprobs and own.forced is None
         ]
@@ -183,7 +184,12 @@ class _Slab:
 
     def wait(self, tokens: dict[int, list[Token]], failures: dict[int, Exception]) -> None:
         results = self._download.wait()
-        for index, (row, id) in enumerate(zip(self._rows, results["ids"].tolist(), strict=True)):
+        pairs = zip(self._rows, ids := results["ids"].tolist(), strict=True)
+        if len(results) == 1 and not self._copies and min(ids) >= 0:  # as most often
+            tokens |= {row: [Token(id, b"")] for row, id in pairs}
+            return
+        for index, (row, id) in enumerate(pairs):
+            tokens.setdefault(row, [])
             if id < 0:
                 is_banned = id == device_kernel.NOTHING_ALLOWED.value
                 failures[row] = nothing_allowed() if is_banned else host_ops.not_finite()

@@ -27,6 +27,8 @@ class SampleRequest(msgspec.Struct, gc=False):
     edits: Edits = NO_EDITS
     mask: Mask | None = None
     forced: int | None = None
+    packed_controls: bytes = b""
+    """A device's sampler keeps them here, for a request that is used again."""
 
 
 RequestsByRow = Mapping[int, list[SampleRequest]]

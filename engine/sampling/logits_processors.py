@@ -5,6 +5,7 @@ they do to a row of scores is data, which the host or a device can act on.
 """
 
 import functools
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -122,6 +123,12 @@ class LogitsProcessors:
         if written == 0 and self._forced_first_token is not None:
             edits = replace(edits, only=self._forced_first_token)
         return edits
+
+    def same_until(self, written: int) -> int:
+        """Once a token is written, the edits stay as they are until there are so many."""
+        if self._bans_by_history:
+            return written
+        return self._min_tokens if written < self._min_tokens else sys.maxsize
 
     def _bans(self, history: list[int]) -> list[Ids]:
         controls, seen = self._controls, np.array(history if self._bans_ngrams else (), np.int64)

@@ -67,13 +67,17 @@ class Scheduler:
         The blocks must first be copied, in order.
         """
         self._admit(paused)
-        awake = [each for each in self.running if each not in paused]
-        chunks = self._chunks(prefill_budget, awake)
         counts = {
             each: count
-            for each in awake
-            if (count := chunks[each] if each in chunks else len(each.tokens) - each.computed)
+            for each in self.running
+            if (count := len(each.tokens) - each.computed) and each not in paused
         }
+        prefilling = [each for each, count in counts.items() if count > 1]
+        for sequence, count in self._chunks(prefill_budget, prefilling).items():
+            if count:
+                counts[sequence] = count
+            else:
+                del counts[sequence]
         self._take_turns(counts, min(max_sequences, MAX_WANTED_ROWS - self.scored_rows))
         batch: Batch = {}
         copies: list[Copy] = []
@@ -132,12 +136,11 @@ class Scheduler:
             if not line:
                 del lines[caller]
 
-    def _chunks(self, budget: int, awake: list[Sequence]) -> dict[Sequence, int]:
+    def _chunks(self, budget: int, prefilling: list[Sequence]) -> dict[Sequence, int]:
         """Callers with less to prefill go first, and short prompts. The oldest never waits twice.
 
         A prompt that is cut does not slow the step in which another caller's ends.
         """
-        prefilling = [each for each in awake if len(each.tokens) - each.computed > 1]
         totals = Counter[str]()
         for sequence in prefilling:
             self.cache.match_prefix(sequence)

@@ -20,25 +20,38 @@ class OutputProcessor:
         self.output: list[int] = []
         self.finished = False
         self._tokenizer, self._vocabulary = model.tokenizer, model.vocabulary
-        self._plan = plan
+        self._plan, self._stop_criteria, self._shown = (
+            plan,
+            plan.stop_criteria,
+            model.tokenizer.shown,
+        )
         self._text = OutputText(plan.stops)
         self._parser = ReplyParser(plan.form) if plan.form else None
         self._drops_space = plan.drops_first_space
         self._seed = plan.controls.seed_of(index)
+        self._requests: list[SampleRequest] = []
+        self._same_until = 0
         self._guide: Guide | None = None
         """It holds copies of the grammars, so a choice has one only while it is being written."""
         self._is_plain = not (plan.form or plan.rules or plan.stops or plan.controls.stop_tokens)
         """Its bytes are its text, and only its length or an end token can end it."""
 
-    def request(self, sequence: Sequence) -> SampleRequest:
-        """For its next token. It changes nothing."""
+    def requests(self, sequence: Sequence) -> list[SampleRequest]:
+        """The one for its next token. While only its position changes, it is used again."""
         plan, written = self._plan, len(self.output)
-        controls = plan.controls
+        if written < self._same_until:
+            self._requests[0].position = written
+            return self._requests
+        controls, processors = plan.controls, plan.logits_processors
         if forced := controls.forced_output_tokens:
-            return SampleRequest(controls, 0, written, sequence, forced=forced[written])
-        mask = self.mask() if plan.rules else None
-        edits = plan.logits_processors.edits(sequence, written)
-        return SampleRequest(controls, self._seed, written, sequence, edits, mask)
+            return [SampleRequest(controls, 0, written, sequence, forced=forced[written])]
+        edits = processors.edits(sequence, written)
+        self._requests = [
+            SampleRequest(controls, self._seed, written, sequence, edits, self.mask())
+        ]
+        # Its first token is sampled from the prompt's own sequence.
+        self._same_until = processors.same_until(written) if written and not plan.rules else 0
+        return self._requests
 
     def mask(self) -> Mask | None:
         """None allows every token."""
@@ -57,10 +70,10 @@ class OutputProcessor:
         return ids if max(ids, default=0) < self._vocabulary else []
 
     def write(self, token: Token, score: float | None = None) -> Sampled:
-        stop_criteria, id = self._plan.stop_criteria, token.id
+        stop_criteria, id = self._stop_criteria, token.id
         self.output.append(id)
         is_end = id in stop_criteria.eos_tokens
-        data = b"" if is_end else self._tokenizer.shown[id]
+        data = b"" if is_end else self._shown[id]
         token = Token(id, data, token.logprob, token.alternatives, token.logits)
         goes_on = not is_end and len(self.output) != stop_criteria.max_tokens
         if self._is_plain and goes_on and not self._drops_space:

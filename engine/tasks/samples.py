@@ -22,7 +22,8 @@ class SampleTask(Task):
     ) -> None:
         """Tokens that an earlier attempt delivered are replayed in silence."""
         super().__init__(model, plan, outlet)
-        choices = plan.controls.n if plan.stop_criteria.max_tokens else 0
+        self._max_tokens = plan.stop_criteria.max_tokens
+        choices = plan.controls.n if self._max_tokens else 0
         processors = [OutputProcessor(model, plan, index) for index in range(choices)]
         for processor, ids in zip(processors, delivered, strict=False):
             for id in ids:
@@ -45,19 +46,19 @@ class SampleTask(Task):
         written = [len(processor.output) for processor in list(self._processors.values())]
         if self._unbegun or self._resumed:
             return math.inf
-        return self._plan.stop_criteria.max_tokens - min(written) if written else 0
+        return self._max_tokens - min(written) if written else 0
 
     def room_after_next(self, sequence: Sequence) -> int:
         processor = self._processors.get(sequence)
-        return self._plan.stop_criteria.max_tokens - len(processor.output) - 1 if processor else 0
+        return self._max_tokens - len(processor.output) - 1 if processor else 0
 
     def forced_tokens(self, sequence: Sequence) -> list[int]:
         return self._processors[sequence].draft()
 
     def sample_requests(self, sequence: Sequence) -> list[SampleRequest]:
         if sequence is self._trunk:
-            return [processor.request(sequence) for processor in self._unbegun]
-        return [self._processors[sequence].request(sequence)]
+            return [each for processor in self._unbegun for each in processor.requests(sequence)]
+        return self._processors[sequence].requests(sequence)
 
     def _begin(self) -> None:
         self._fill_places()

@@ -68,6 +68,8 @@ class OutputText:
 
     def decode(self, data: bytes, is_last: bool = False) -> str:
         """As `add`, for a text that has no stops."""
+        if data.isascii() and not self._partial:
+            return data.decode()
         text, used = codecs.utf_8_decode(data := self._partial + data, "replace", is_last)
         self._partial = data[used:]
         return text

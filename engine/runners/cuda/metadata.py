@@ -111,12 +111,14 @@ def packed(step: StepInput, extent: Extent) -> NDArray[np.int32]:
     sections: list[Any] = [step.wanted, step.tokens, (), step.positions, step.slots()]
     sections += [step.slots(Pool.WINDOW_PAGES) if step.window_pages else sections[-1]]
     sections += [step.grid_table().ravel() if step.grid else ()]
-    sections += [np.repeat(step.adapters, rows)]
+    sections += [step.row_adapters() if any(step.adapters) else ()]
     sections += [np.array([first_rows, rows, pasts, step.states]).T.ravel()]
-    sections += [np.append(len(each), each) for each in (decode_tiles, prompt_tiles, splits)]
+    counted = decode_tiles, prompt_tiles, splits
+    sections += [np.append(len(each), each) if len(each) else () for each in counted]
     sections += [step.pages + step.window_pages]
     for start, values in zip(starts, sections, strict=True):
-        whole[start : start + len(values)] = values
+        if len(values):
+            whole[start : start + len(values)] = values
     return whole
 
 
@@ -139,7 +141,11 @@ def _in_parts(tiles: Integers, first_partial: int) -> tuple[Integers, Integers]:
     contexts = (pasts + rows).astype(np.int64)
     least = contexts.sum() // MAX_PARTS, contexts @ rows // MAX_SPLIT_ROWS
     parts = pasts // max(MIN_PART_TOKENS, max(least) + 1) + 1
-    partials = rows * parts * (is_split := parts > 1)
+    if not (is_split := parts > 1).any():
+        whole = np.zeros((len(parts), TILE_FIELDS), np.int32)
+        whole[:, :5], whole[:, 6] = tiles.T, 1
+        return whole, whole[:0, :SPLIT_FIELDS]
+    partials = rows * parts * is_split
     firsts = first_partial + partials.cumsum() - partials
     cut, part = _repeated(np.array([*tiles, parts, parts, firsts]), parts)
     cut[5] = part
