@@ -7,7 +7,7 @@ from array import array
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -50,7 +50,7 @@ class Layout:
         following = range(max(start, given) + shift, end + shift)
         return [*self.positions[start:end], *following] if start < given else following
 
-    def unusual_part(self, start: int, end: int) -> tuple[object, ...] | None:
+    def unusual_part(self, start: int, end: int) -> tuple[Any, ...] | None:
         """None if these tokens enter as they would in a usual layout."""
         positions = list(self.positions_of(start, end))
         others = self.grid_of(start, end), self.embeddings_of(start, end)

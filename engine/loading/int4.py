@@ -124,7 +124,7 @@ def _fingerprint(checkpoint: Checkpoint, linears: list[Linear]) -> str:
     hashed = _hasher(repr((LAYOUT, [each.weights for each in linears])).encode())
     for name in names:
         with (checkpoint.folder / name).open("rb") as file:
-            hashed.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[arg-type]
+            hashed.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[type-var]
     return hashed.hexdigest(16)
 
 
