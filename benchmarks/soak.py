@@ -52,7 +52,8 @@ async def send(
             if not number % SAMPLE_REQUESTS:
                 for role, process in fleet.processes().items():
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        sizes.setdefault((role, process.pid), []).append(process.memory_info().rss)
+                        if size := process.memory_info().rss:  # one just killed has none
+                            sizes.setdefault((role, process.pid), []).append(size)
             kind, request = clients.pick()
             try:
                 await asyncio.wait_for(request(), HANG_SECONDS)

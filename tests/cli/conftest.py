@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from tests.rigs.faults import faulty_archive, sixteen_operations, undisturbed
+from tests.rigs.hub import running_hub
 from tests.rigs.models import folder_of, save_tiny_model
 from tests.rigs.server import alive, run, serve
 from torchberry.cli.ports import free_ports
@@ -69,3 +70,9 @@ def sixteen(model_folder):
 @pytest.fixture(scope="session")
 def right(faulty, sixteen):
     return undisturbed(faulty, sixteen)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with running_hub(tmp_path / "home") as running:
+        yield running

@@ -1,5 +1,7 @@
 """Adapters through the command and the real TorchServe."""
 
+import zipfile
+
 import httpx
 import pytest
 import torch
@@ -75,3 +77,16 @@ def test_what_is_wrong_with_an_adapter_or_its_flag_is_named(tmp_path, tiny_folde
     file.write_text(file.read_text().replace(str(tiny_folder), "/moved/away/since"))
     with pytest.raises(ModelLoadError, match=r"base model is /moved/away/since.*--adapter"):
         fetch_model(Source(str(tmp_path)), EngineSettings(), None)
+
+
+def test_an_adapter_on_the_hub_brings_its_base_model_from_there(hub, tmp_path, tiny_folder):
+    save_adapter(own := tmp_path / "lora", reference_of(tiny_folder))
+    file = own / "adapter_config.json"
+    file.write_text(file.read_text().replace(str(tiny_folder), "a/base"))
+    hub.publish("a/base", tiny_folder)
+    hub.publish("a/lora", own)
+    made = run("archive", "a/lora", "--out", tmp_path, **hub.environment)
+    assert made.returncode == 0, made.stderr
+    with zipfile.ZipFile(tmp_path / "lora.mar") as archive:
+        assert archive.read("config.json") == (tiny_folder / "config.json").read_bytes()
+        assert archive.read("adapter_config.json") == file.read_bytes()

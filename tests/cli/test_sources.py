@@ -6,18 +6,11 @@ import zipfile
 import pytest
 
 from tests.rigs.faults import seeded
-from tests.rigs.hub import running_hub
 from tests.rigs.models import save_tiny_model, variant
 from tests.rigs.server import run, serve
 from torchberry.cli.ports import free_ports
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with running_hub(tmp_path / "home") as running:
-        yield running
 
 
 def fetched_weights(hub):
