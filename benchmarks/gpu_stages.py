@@ -32,7 +32,6 @@ from torchberry.engine.loading.gpu_check import Level, Trial, faults, verdict_of
 from torchberry.engine.models import program_of  # noqa: E402
 from torchberry.engine.network.checkpoint import Checkpoint  # noqa: E402
 from torchberry.engine.network.recording import ExpertsOp  # noqa: E402
-from torchberry.engine.runners.cuda.matrices import takes_fp8  # noqa: E402
 from torchberry.engine.runners.cuda.runner import CudaRunner  # noqa: E402
 
 GREEDY: dict[str, Any] = {"temperature": 0}
@@ -142,7 +141,7 @@ def bytes_for_a_token(checkpoint: Checkpoint, fp8: bool, context: float) -> floa
     mixtures = [op.experts for op in program.ops if isinstance(op, ExpertsOp)]
     unread = {linear for each in mixtures for mlp in each.mlps[each.chosen :] for linear in mlp}
     read = {*program.linears} - unread - program.tables | {program.head}
-    weights = (n.outputs * n.inputs * (1 if fp8 and takes_fp8(program, n) else 2) for n in read)
+    weights = (n.outputs * n.inputs * (1 if fp8 and program.may_be_rounded(n) else 2) for n in read)
     return sum(weights) + context * sum(4 * n.kv_heads * n.head_dim for n in program.attentions)
 
 

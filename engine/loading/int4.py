@@ -20,7 +20,7 @@ from torchberry.engine.loading import calibration
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.weights import Linear
-from torchberry.engine.runners.cpu import INT4_BITS, takes_int4
+from torchberry.engine.runners.cpu import INT4_BITS
 
 LAYOUT = 1
 """Of a kept file, and of the panels in it. A file of another layout is not found."""
@@ -40,7 +40,7 @@ def int4_matrices(
     program: Program, checkpoint: Checkpoint, workspace: Workspace
 ) -> dict[Linear, CMatrix]:
     """They lie end to end in one block, each as its input scales and then its panels."""
-    linears = [each for each in program.linears if takes_int4(program, each)]
+    linears = [each for each in program.linears if program.may_be_rounded(each)]
     sizes = [size for each in linears for size in _sizes(each)]
     block = torch.from_numpy(aligned_bytes(sum(sizes)))
     parts = block.split(sizes)

@@ -40,12 +40,6 @@ def lacks(program: Program) -> str | None:
     return program.activation_outside(ACTIVATIONS)
 
 
-def takes_int4(program: Program, linear: Linear) -> bool:
-    """The others are small, or feel rounding the most."""
-    is_spared = linear in program.tables or linear in program.routers or linear is program.head
-    return not is_spared and linear.outputs > 32
-
-
 def weight_bytes(
     program: Program, checkpoint: Checkpoint, kernel: str, dtype: torch.dtype, quantize: str | None
 ) -> int:
@@ -54,7 +48,7 @@ def weight_bytes(
     plain = 1 if quantize else coded_bits / 8 if coded else dtype.itemsize
     size: float = cpu_codes.weight_bytes(program, checkpoint, plain)
     if quantize == "int4":
-        narrow = (each for each in program.linears if takes_int4(program, each))
+        narrow = (each for each in program.linears if program.may_be_rounded(each))
         size -= sum(each.outputs * each.inputs for each in narrow) * (1 - INT4_BITS / 8)
     return int(size)
 
@@ -136,7 +130,7 @@ class CpuRunner:
         else:
             # A router is small, and rounding its scores would choose other experts.
             format = WeightFormat.FLOAT32 if linear in program.routers else self._format
-            if self._quantize == "int4" and takes_int4(program, linear):
+            if self._quantize == "int4" and program.may_be_rounded(linear):
                 format = WeightFormat.INT4
             packed = pack(self.workspace, linear.read(checkpoint).to(self._dtype), format, gated)
         if (bias := linear.read_bias(checkpoint)) is not None:

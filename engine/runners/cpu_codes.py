@@ -27,8 +27,7 @@ def weight_bytes(program: Program, checkpoint: Checkpoint, plain: float) -> int:
 
 
 def _keeps_codes(program: Program, checkpoint: Checkpoint, linear: Linear) -> bool:
-    """The kernel cannot look rows up in codes."""
-    if linear in program.tables or linear in program.routers:
+    if not program.may_be_coded(linear):
         return False
     form = linear.coded_form(checkpoint)
     return form is not None and takes_run(form.tile.inputs, linear.inputs)

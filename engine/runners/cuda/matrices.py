@@ -59,24 +59,14 @@ def load(
     return replace(empty, values=values)
 
 
-def may_be_coded(program: Program, linear: Linear) -> bool:
-    """Rows cannot be looked up in codes, and routers are kept in float32."""
-    return linear not in program.tables and linear not in program.routers
-
-
-def takes_fp8(program: Program, linear: Linear) -> bool:
-    """The others are small, or feel rounding the most."""
-    return may_be_coded(program, linear) and linear is not program.head and linear.outputs > 32
-
-
 def weight_bytes(program: Program, checkpoint: Checkpoint, dtype: torch.dtype, fp8: bool) -> int:
     """From headers alone."""
     total: float = program.parameters * dtype.itemsize
     for linear in program.linears:
         form, size = linear.coded_form(checkpoint), linear.outputs * linear.inputs
-        if fp8 and takes_fp8(program, linear):
+        if fp8 and program.may_be_rounded(linear):
             total -= size * (dtype.itemsize - 1)
-        elif form and may_be_coded(program, linear) and _takes_run(form.tile.inputs, linear.inputs):
+        elif form and program.may_be_coded(linear) and _takes_run(form.tile.inputs, linear.inputs):
             total -= size * (dtype.itemsize - form.bytes_per_weight)
     return int(total)
 

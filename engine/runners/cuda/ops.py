@@ -227,7 +227,7 @@ class CudaOps:
         for done, stack in enumerate(stacks, 1):
             first = stack[0]
             dtype = torch.float32 if first in program.routers else self._dtype
-            form = matrices.may_be_coded(program, first), fp8 and matrices.takes_fp8(program, first)
+            form = program.may_be_coded(first), fp8 and program.may_be_rounded(first)
             yield first, matrices.load(stack, checkpoint, self._device, dtype, *form)
             report_progress(done, len(stacks))
 
