@@ -87,9 +87,12 @@ class ReplyParser:
         return piece
 
     def finish(self, piece: Piece) -> None:
-        """Lets out what was held back as the possible beginning of a marker."""
+        """Lets out what was held back as the possible beginning of a marker.
+
+        Part of a closer is dropped, so that a thought that is continued can write all of it.
+        """
         if self.phase is Phase.THINKING:
-            piece.reasoning += self._decoder.decode(self._take(len(self.pending)), True).rstrip()
+            piece.reasoning += self._decoder.decode(b"", True)
         elif self.phase is Phase.CALLS and self._form.forced:
             piece.text += self._form.plain(self._calls.rest())
         else:

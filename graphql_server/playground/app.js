@@ -13,22 +13,29 @@ const KEPT_RUNS = 20;
 /** A type that holds itself is selected to this depth. */
 const MAX_NESTING = 2;
 
-/** A union's types may give one name two types, so their fields get aliases: Type__field. */
-function selectionOf(schema, type, path, prefix = "") {
+/** GraphQL refuses one name for two types, so such fields of a union get aliases: Type__field. */
+function clashesAmong(types) {
+  const fields = types.flatMap(({ fields }) => fields);
+  const clashes = (a) => fields.some((b) => a.name === b.name && spelled(a.type) !== spelled(b.type));
+  return fields.filter(clashes);
+}
+
+function selectionOf(schema, type, path, aliased = []) {
   if (path.filter((name) => name === type.name).length >= MAX_NESTING) return null;
-  const inner = (held, prefix) => selectionOf(schema, held, [...path, type.name], prefix);
-  const parts = type.possibleTypes
-    ? type.possibleTypes.map(({ name }) => {
-        const selection = inner(schema.types.get(name), `${name}__`);
-        return selection && `... on ${name} ${selection}`;
-      })
-    : type.fields.map((field) => {
-        const of = schema.typeOf(field);
-        const name = prefix ? `${prefix}${field.name}: ${field.name}` : field.name;
-        if (!of.fields && !of.possibleTypes) return name;
-        const selection = inner(of);
-        return selection && `${name} ${selection}`;
-      });
+  const inner = (held, aliased) => selectionOf(schema, held, [...path, type.name], aliased);
+  const variants = type.possibleTypes?.map(({ name }) => schema.types.get(name));
+  const fragment = (variant) => {
+    const selection = inner(variant, clashesAmong(variants));
+    return selection && `... on ${variant.name} ${selection}`;
+  };
+  const member = (field) => {
+    const of = schema.typeOf(field);
+    const name = (aliased.includes(field) ? `${type.name}__${field.name}: ` : "") + field.name;
+    if (!of.fields && !of.possibleTypes) return name;
+    const selection = inner(of);
+    return selection && `${name} ${selection}`;
+  };
+  const parts = variants ? ["__typename", ...variants.map(fragment)] : type.fields.map(member);
   const lines = parts.filter(Boolean).join("\n");
   return lines && `{\n${lines.replace(/^/gm, "  ")}\n}`;
 }
@@ -47,11 +54,18 @@ function shown(value) {
   if (typeof value !== "object") return element("span", {}, String(value));
   if (Array.isArray(value))
     return element("ol", {}, ...value.map((each) => element("li", {}, shown(each))));
-  const rows = Object.entries(value).flatMap(([name, each]) => [
+  const { __typename: type, ...fields } = value;
+  const rows = Object.entries(fields).flatMap(([name, each]) => [
     element("dt", {}, name.replace(/^\w+?__/, "")),
     element("dd", {}, shown(each)),
   ]);
-  return element("dl", {}, ...rows);
+  const title = type ? element("strong", {}, type.replace(/^\w*?Partial/, "")) : "";
+  return element("div", {}, title, element("dl", {}, ...rows));
+}
+
+function valueOf({ text, value, finishReason }) {
+  if (value !== undefined) return shown(value);
+  return finishReason === "STOP" && !text ? element("span.caption", {}, "The answer is empty.") : "";
 }
 
 function fieldForm(schema, field, redraw) {
@@ -119,7 +133,7 @@ function fieldForm(schema, field, redraw) {
     if (choice === drawn) return;
     drawn = choice;
     markdown.show(choice.text);
-    value.replaceChildren(choice.value === undefined ? "" : shown(choice.value));
+    value.replaceChildren(valueOf(choice));
   }
   return { node, draw, operation, follower, name: field.name };
 }

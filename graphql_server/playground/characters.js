@@ -2,12 +2,12 @@
 
 const bytesOf = ({ bytes }) => Array.from(atob(bytes), (character) => character.charCodeAt(0));
 
-/** `text` is null while the bytes end inside a character. */
+/** `text` is null while the bytes end inside a character. `whole` has the characters before it. */
 function joined(tokens) {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  const text = decoder.decode(Uint8Array.from(tokens.flatMap(bytesOf)), { stream: true });
+  const whole = decoder.decode(Uint8Array.from(tokens.flatMap(bytesOf)), { stream: true });
   const logprob = tokens.reduce((sum, token) => sum + token.logprob, 0);
-  return { tokens, logprob, text: decoder.decode() ? null : text };
+  return { tokens, logprob, whole, text: decoder.decode() ? null : whole };
 }
 
 /** Adds to `pieces` the shortest runs of tokens that end where a character does. */
@@ -21,6 +21,17 @@ export function extendPieces(pieces, tokens) {
   }
   return pieces;
 }
+
+/** With a last piece for any tokens that end inside a character. */
+export function withRest(pieces, tokens) {
+  const start = pieces.at(-1)?.end ?? 0;
+  if (start === tokens.length) return pieces;
+  const rest = joined(tokens.slice(start));
+  return [...pieces, { ...rest, text: rest.whole, start }];
+}
+
+/** An answer that is cut inside a character ends in a replacement character. */
+export const withoutStump = (text) => text.replace(/\ufffd$/, "");
 
 /** What could have stood in a piece's place, likeliest first: a branch at each of its tokens. */
 export function rivalsOf({ tokens }) {

@@ -110,6 +110,13 @@ export function chatView(section, redraw) {
     stop: () => open.follower.stop(),
     field: composer.field,
 
+    remarkOn({ name, supportsChat, supportsImages }) {
+      if (supportsChat === false) return `${name} has no chat template. Try Completion.`;
+      if (supportsImages === false && (open.showsPictures || picker.pictures.length)) {
+        return `${name} takes no pictures. Choose another model, or chat without them.`;
+      }
+    },
+
     /** What Send would ask, or with nothing typed, what Regenerate would. */
     operation() {
       const { turns, last } = open;

@@ -135,6 +135,7 @@ export function completionView(section, redraw) {
       setText(state, latest ? stateOf(latest) : "");
       section.classList.toggle("live", isLive(latest));
       composer.draw(isLive(latest));
+      setText(find(".sheet > .caption", section), answer?.model ?? "");
       const count = answer?.choices.length ?? 1;
       while (cards.length > count) cards.pop().node.remove();
       while (cards.length < count) cards.push(choiceCard(find(".choices", section), branch));
@@ -162,9 +163,10 @@ function choiceCard(list, branch) {
     const { beams, responseFormat } = answer?.variables.input ?? {};
     const several = answer?.choices.length > 1;
     const score = choice.score ?? logprobOf(choice.tokens);
-    const scored = choice.tokens.length && `${beams ? "score" : "logprob"} ${score.toFixed(2)}`;
+    const scored = choice.tokens.length && `${beams ? "score" : "logprob"} ${score.toFixed(3)}`;
     setText(title, several ? `${beams ? "Beam" : "Choice"} ${index + 1}` : "");
-    setText(facts, [answer?.model, scored].filter(Boolean).join(" · "));
+    setText(facts, scored || "");
+    head.hidden = !head.textContent;
     // A format holds for a whole answer, so one cannot be taken up from its middle.
     text.onBranch = responseFormat ? null : (written) => branch(answer, written);
     text.likeliestAfter = (tokens) => likeliestAfter(answer, tokens);

@@ -1,18 +1,20 @@
 // A kept conversation: its turns, their earlier versions, and the messages that they make.
 //
 // A turn has a `question` and `pictures`, or the `results` of tool calls, and an `answer`.
-// `before` is what was written before the answer was continued. `versions` are the turns that have
-// stood from there on, with null for the present ones.
+// `before` is what was written before the answer was continued, with its `count` of tokens.
+// `versions` are the turns that have stood from there on, with null for the present ones.
 
 import { Follower } from "./answer.js";
+import { withoutStump } from "./characters.js";
 import { chat, isLive } from "./client/index.js";
 import { chosenInput, settings } from "./controls.js";
 import { load, save } from "./store.js";
 
 export function replyOf({ answer, before = { text: "", reasoning: "" } }) {
   const [choice] = answer.choices;
-  const [text, reasoning] = [before.text + choice.text, before.reasoning + choice.reasoning];
-  return { ...choice, text, reasoning };
+  const whole = (part) => withoutStump(before[part] + choice[part]);
+  const count = (before.count ?? 0) + (answer.usage?.completionTokens ?? 0);
+  return { ...choice, text: whole("text"), reasoning: whole("reasoning"), count };
 }
 
 function asking({ question, pictures = [], results }) {
@@ -63,6 +65,10 @@ export class Conversation {
 
   get live() {
     return isLive(this.last?.answer);
+  }
+
+  get showsPictures() {
+    return this.turns.slice(this.forgotten).some(({ pictures }) => pictures?.length);
   }
 
   load() {

@@ -55,6 +55,7 @@ function several(make, label, most, first) {
     append().querySelector("select, textarea, input")?.focus();
     changed();
   });
+  add.className = "chip";
   const node = element("fieldset.argument", {}, element("legend", {}, label), add);
   const changed = () => node.dispatchEvent(new Event("input", { bubbles: true }));
 

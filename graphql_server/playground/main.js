@@ -27,6 +27,7 @@ let polls = 0;
 const redraw = oncePerFrame(() => {
   const chosen = ({ name, isDefault }) => (settings.model ? name === settings.model : isDefault);
   const model = models.find(chosen);
+  const view = views[shown];
   const ready = Boolean(model?.ready) && !trouble;
   picker.value = model?.name;
   picker.hidden = shown === "app"; // its file names its models
@@ -38,14 +39,11 @@ const redraw = oncePerFrame(() => {
     trouble,
     isStorageFull() && FULL,
     model?.ready === false && `${model.name} is not ready yet.`,
-    shown === "chat" &&
-      model?.supportsChat === false &&
-      `${model.name} has no chat template. Try Completion.`,
+    model && view.remarkOn?.(model),
   ];
   setText(notice, remarks.find(Boolean) ?? "");
   notice.hidden = !notice.textContent;
   find("[aria-controls=app]").hidden = !APP.schema && shown !== "app";
-  const view = views[shown];
   view.draw(model);
   showSchema(showRequest(view.operation(), view.endpoint ?? MAIN).schema);
 });

@@ -4,7 +4,8 @@ import { UPGRADES } from "./upgrade.js";
 
 const FORMAT = 2;
 const PREFIX = "torchberry.";
-const unsaved = new Set();
+/** What did not fit, by its name. It is tried again when something is removed. */
+const unsaved = new Map();
 
 export const isStorageFull = () => unsaved.size > 0;
 
@@ -27,9 +28,14 @@ export function save(name, value, storage = localStorage) {
     }
   };
   unsaved.delete(name);
-  if (value === undefined) return storage.removeItem(PREFIX + name);
+  if (value === undefined) {
+    storage.removeItem(PREFIX + name);
+    return [...unsaved.values()].forEach((again) => again());
+  }
   // When storage is full, the text matters more than its probabilities.
-  if (!write() && !write((field, each) => (field === "tokens" ? [] : each))) unsaved.add(name);
+  if (!write() && !write((field, each) => (field === "tokens" ? [] : each))) {
+    unsaved.set(name, () => save(name, value, storage));
+  }
 }
 
 for (const [old, upgrade] of Object.entries(UPGRADES)) {

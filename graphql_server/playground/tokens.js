@@ -1,6 +1,6 @@
 // An answer's text, as tokens coloured by probability, with their alternatives in a popover.
 
-import { extendPieces, finished, rivalsOf } from "./characters.js";
+import { extendPieces, finished, rivalsOf, withRest, withoutStump } from "./characters.js";
 import { element, find, setText } from "./dom.js";
 
 const MAX_RIVALS = 5;
@@ -62,6 +62,7 @@ export class TokenText {
   /** Gives the likeliest tokens that follow the tokens it gets. */
   likeliestAfter = null;
   #tokens = [];
+  #whole = [];
   #pieces = [];
   #text = null;
 
@@ -75,11 +76,12 @@ export class TokenText {
     this.node.onkeydown = (event) => this.#onKey(event);
   }
 
-  show({ text, tokens }) {
+  show({ text: written, tokens }) {
+    const text = withoutStump(written);
     if (tokens === this.#tokens && text === this.#text) return;
-    if (tokens[0] !== this.#tokens[0] || tokens.length < this.#tokens.length) this.#pieces = [];
+    if (tokens[0] !== this.#tokens[0] || tokens.length < this.#tokens.length) this.#whole = [];
     [this.#tokens, this.#text] = [tokens, text];
-    const pieces = extendPieces(this.#pieces, tokens);
+    const pieces = (this.#pieces = withRest(extendPieces(this.#whole, tokens), tokens));
     // It stays focusable while a new answer is awaited, or a pick by keyboard would lose the focus.
     if (pieces.length) this.node.tabIndex = 0;
     else return setText(this.node, text);

@@ -9,8 +9,7 @@ import { thumbnail } from "./pictures.js";
 import { drafts, keepDraft } from "./store.js";
 import { TokenText } from "./tokens.js";
 
-function summary({ model, usage, tokensPerSecond }) {
-  const count = usage?.completionTokens;
+function summary({ model, tokensPerSecond }, { count }) {
   const tokens = count && `${count} token${count === 1 ? "" : "s"}`;
   const speed = tokensPerSecond && `${tokensPerSecond.toFixed(1)} tokens/s`;
   return [model, tokens, speed].filter(Boolean).join(" · ");
@@ -23,6 +22,7 @@ export function turnDrawer(conversation, index, ask) {
 
   const pictures = element("div.pictures");
   const question = element("p.question");
+  const given = element("div.results");
   const steps = stepper("version", (at) => conversation.showVersion(index, at));
   const edit = button("Edit", () => {
     setEdit(now().question);
@@ -68,8 +68,8 @@ export function turnDrawer(conversation, index, ask) {
   const figures = element("span.caption");
   const copying = button("Copy", () => copy(replyOf(now()).text, copying));
   const carryOn = button("Continue", () => {
-    const { text, reasoning } = replyOf(now());
-    ask({ ...now(), before: { text, reasoning } });
+    const { text, reasoning, count } = replyOf(now());
+    ask({ ...now(), before: { text, reasoning, count } });
   });
   const again = button("Regenerate", () => ask({ ...now(), before: undefined }));
   const forget = button("Forget the older half and go on", () => {
@@ -80,7 +80,7 @@ export function turnDrawer(conversation, index, ask) {
   const actions = element("span", {}, copying, carryOn, again);
   const footer = element("footer.row", {}, state, figures, actions);
   const reply = element("div.reply", {}, reasoning, body, calls, error, forget, footer);
-  const asked = element("div.asked", {}, pictures, question, editor, tools);
+  const asked = element("div.asked", {}, pictures, question, given, editor, tools);
   const node = element("article", {}, asked, reply);
   let drawn = [];
 
@@ -105,15 +105,16 @@ export function turnDrawer(conversation, index, ask) {
     if (turn.pictures !== drawn[0]?.pictures) {
       pictures.replaceChildren(...(turn.pictures ?? []).map(thumbnail));
     }
+    if (turn.results !== drawn[0]?.results) {
+      const block = ({ name, text }) => codeBlock(`Result of ${name}`, text);
+      given.replaceChildren(...(turn.results ?? []).map(block));
+    }
     drawn = facts;
     const { answer, versions = [null], results } = turn;
     const written = replyOf(turn);
     const { responseFormat } = answer.variables.input;
     node.classList.toggle("forgotten", index < forgotten);
-    setText(
-      question,
-      results?.map(({ name, text }) => `${name}: ${text}`).join("\n") ?? turn.question,
-    );
+    setText(question, turn.question ?? "");
     drawEditor();
     tools.inert = resend.disabled = live;
     edit.hidden = Boolean(results);
@@ -134,8 +135,9 @@ export function turnDrawer(conversation, index, ask) {
     const canForget = isLast && isTooLong(answer) && conversation.halfway !== undefined;
     const advice = isTooLong(answer) && !canForget ? " Edit it to be shorter." : "";
     setText(error, errorOf(answer, canForget ? "This conversation" : "This message") + advice);
-    setText(state, stateOf(answer));
-    setText(figures, summary(answer));
+    const hasCalled = !isLast && written.finishReason === "TOOL_CALLS";
+    setText(state, hasCalled ? "Done" : stateOf(answer));
+    setText(figures, summary(answer, written));
     const isCut = !["STOP", "TOOL_CALLS"].includes(written.finishReason);
     const canGoOn = (written.text || written.reasoning) && !written.toolCalls.length;
     forget.hidden = !canForget;

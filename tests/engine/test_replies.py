@@ -50,7 +50,7 @@ REPLIES = [
     ("may think", "<thin air", None, "<thin air", []),
     ("may think", "<think>\n\n</think>\n\nNo", None, "No", []),
     ("thinks", f"A <tool_call>?</think>\n{HERMES_CALLS}", "A <tool_call>?", "", BOTH),
-    ("thinks", "Cut short </thi", "Cut short </thi", "", []),
+    ("thinks", "Cut short </this", "Cut short </this", "", []),
     ("has thought", "<think>a</think>", None, "<think>a</think>", []),
 ]
 
@@ -189,6 +189,12 @@ def test_a_call_cut_short_ends_with_length_and_leaks_no_markup(model_of):
         (choice,) = rig.run(chat(max_tokens=length, **fields))[0].choices
         assert (choice.finish_reason, choice.text) == (FinishReason.LENGTH, "")
         assert all(calls_of(whole.choices[0])[0][1].startswith(a) for _, a in calls_of(choice))
+
+
+def test_a_thought_that_is_cut_in_its_closer_leaves_all_of_that_to_its_sequel(tmp_path_factory):
+    model, pretrained = chat_model(tmp_path_factory.getbasetemp(), "thinks", False)
+    for tokens in splittings(pretrained, "Cut short\n</thi"):
+        assert walker(model, chat(forced_output_tokens=tokens))(tokens).reasoning == "Cut short"
 
 
 def test_a_stop_ends_the_answer_and_not_the_reasoning(model_of):

@@ -1,0 +1,261 @@
+"""The playground's chat."""
+
+import io
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.rigs.pages import (
+    CODE,
+    KEY,
+    MARKDOWN,
+    MARKUP,
+    converse,
+    copied,
+    give_key,
+    has_ended,
+    press,
+)
+from tests.rigs.pictures import file_of, in_base64, noise
+from tests.rigs.server import wait_until
+from tests.rigs.web import (
+    send,
+    set_controls,
+)
+from torchberry.api.errors import ErrorCode, error
+from torchberry.api.events import CallPart
+
+
+def test_markdown_streams_through_a_reload_and_stops(visit, puppet):
+    page = visit()
+    send(page, MARKUP)
+    asked = puppet.next()
+    asked.write(MARKDOWN[:150])
+    expect(page.locator(".output h3")).to_have_text("Halving")
+    page.reload()
+    asked.write(MARKDOWN[150:], f"\n\n{MARKUP} [x](javascript:alert(1)) ![y](http://a.invalid/y)")
+    expect(page.locator(".output > p").last).to_contain_text(f"{MARKUP} [x](javascript:alert(1))")
+    shown = {
+        "strong em": "easy",
+        "p code": "n * 2",
+        "a[href='https://example.com/a_(b)']": "a guide",
+        "ol > li ul li": "Inner",
+        "tbody td:last-child": "2",
+        "blockquote p:not(:has(*))": "2 * 3 * 4 in snake_case_name",
+    }
+    for selector, text in shown.items():
+        expect(page.locator(f".output {selector}")).to_have_text(text)
+    assert page.locator(".output pre").text_content() == CODE
+    expect(page.locator(".question")).to_have_text(MARKUP)
+    assert page.locator("main script, .turns img").count() == 0
+    press(page, "Stop")
+    has_ended(page, "Stopped")
+    assert (len(puppet.asked), asked.generation.status.name) == (1, "CANCELLED")
+
+
+def test_a_starter_has_no_limit_and_a_cut_answer_is_continued_and_its_code_copied(visit, puppet):
+    page = visit()
+    page.get_by_text("Write a Python function").click()
+    asked = puppet.next()
+    assert asked.request.controls.max_tokens is None
+    asked.finish(f"```py\n{CODE[:9]}\ufffd", end="LENGTH")
+    press(page, "Continue")
+    asked = puppet.next()
+    assert asked.request.continue_final_message and asked.texts[1] == f"```py\n{CODE[:9]}"
+    asked.finish(f"{CODE[9:]}\n```")
+    has_ended(page)
+    assert copied(page, "Copy code") == CODE
+    expect(page.locator(".reply footer")).to_contain_text("2 tokens")
+
+
+def test_a_tab_with_no_key_or_another_harms_no_other_and_recovers(visit, puppet):
+    puppet.callers = {f"Bearer {KEY}": "one", "Bearer other": "other"}
+    page = visit()
+    give_key(page, f" Bearer {KEY} ")
+    send(page, "Hi")
+    asked = puppet.next()
+    asked.write("One ", "two ")
+    expect(page.locator("#chat .output")).to_have_text("One two")
+    other, third = visit(), visit()
+    give_key(third, "other")
+    has_ended(third, "Failed")
+    expect(other.get_by_role("dialog")).to_be_visible()
+    wait_until(lambda: other.keyboard.press("Escape") or other.get_by_text("Failed").count())
+    asked.write("three")
+    page.reload()
+    expect(page.locator("#chat .output")).to_have_text("One two three")
+    has_ended(page, "Writing")
+    press(other, "Key")
+    give_key(other)
+    has_ended(other, "Writing")
+    expect(other.locator("#notice")).to_be_hidden()
+    asked.finish(".")
+    for tab in (page, other, third):
+        expect(tab.locator("#chat .output")).to_have_text("One two three.")
+        has_ended(tab)
+    assert KEY not in page.evaluate("JSON.stringify(localStorage)") + page.content()
+
+
+def test_conversations_edits_and_replaced_answers_are_kept(visit, puppet):
+    page = visit()
+    converse(page, puppet, "One?", "First")
+    page.get_by_label("Message", exact=True).fill("Two?")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    puppet.next().finish("Second")
+    outputs = page.locator("#chat .output")
+    expect(outputs).to_have_text(["First", "Second"])
+
+    puppet.refusal = error(ErrorCode.OVERLOADED, "The queue is full.")
+    press(page, "Regenerate")
+    expect(page.get_by_text("The queue is full.")).to_be_visible()
+    press(page, "Earlier version")
+    expect(outputs).to_have_text(["First", "Second"])
+
+    puppet.refusal = None
+    page.get_by_role("button", name="Edit").first.click()
+    page.get_by_label("Edited message").first.fill("Uno?")
+    page.reload()
+    press(page, "Resend")
+    asked = puppet.next()
+    asked.finish("Primero")
+    assert asked.texts == ["Uno?"]
+    expect(outputs).to_have_text(["Primero"])
+    press(page, "Earlier version")
+
+    press(page, "New chat")
+    converse(page, puppet, "Other?", "Other")
+    press(page, "Delete")
+    press(page, "Undo")
+    page.reload()
+    expect(outputs).to_have_text(["Other"])
+    page.get_by_label("Kept conversations").select_option(label="One?")
+    expect(outputs).to_have_text(["First", "Second"])
+
+
+def test_a_full_context_is_said_plainly_and_has_a_way_on(visit, puppet):
+    page = visit()
+    set_controls(page, Max_tokens=256)
+    converse(page, puppet, "a" * 400, "b" * 400)
+    assert converse(page, puppet, "c", "d" * 150).request.controls.max_tokens is None
+    send(page, "e" * 100)
+    expect(page.locator("#chat .error").last).to_contain_text("This conversation leaves no room")
+    press(page, "Forget the older half and go on")
+    assert puppet.next().texts == ["c", "d" * 150, "e" * 100]
+    expect(page.locator(".forgotten .question")).to_have_text("a" * 400)
+
+
+def test_reasoning_tool_calls_and_pictures_go_both_ways(visit, puppet):
+    page, file = visit(), io.BytesIO()
+    Image.new("RGB", (2560, 640), "red").save(file, "PNG")
+    page.get_by_label("Model").select_option("second")
+    expect(page.get_by_role("button", name="Add a picture")).to_be_visible()
+    set_controls(page, Tools='{"type": "function", "function": {"name": "weather"}}')
+    files = [("red.png", file.getvalue()), ("notes.png", b"text")]
+    page.locator("[type=file]").set_input_files(
+        [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files]
+    )
+    expect(page.get_by_text("notes.png is no picture")).to_be_visible()
+    send(page, "Where?")
+    asked = puppet.next()
+    (sent,) = (Image.open(io.BytesIO(each.data)) for each in asked.request.messages[0].pictures)
+    assert sent.size == (1280, 320) and sent.getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=4)
+    asked.write("", reasoning="It is Oslo.")
+    expect(page.get_by_text("It is Oslo.")).to_be_visible()
+    asked.write("", calls=[CallPart(0, "weather", '{"city":')])
+    asked.finish("", calls=[CallPart(0, None, '"Oslo"}')], end="TOOL_CALLS")
+    page.get_by_label("Result of weather").fill("Rain")
+    expect(page.locator(".calls pre")).to_have_text('{"city":"Oslo"}')
+    press(page, "Send results")
+    _, called, result = puppet.next().request.messages
+    assert (called.reasoning, result.content) == ("It is Oslo.", "Rain")
+    assert result.tool_call_id == asked.generation.choices[0].call_ids[0]
+    assert page.locator(".asked img").evaluate("picture => picture.naturalWidth") == 1280
+    expect(page.locator(".results pre")).to_have_text("Rain")
+    expect(page.locator("#chat .state").first).to_have_text("Done")
+    page.get_by_label("Model").select_option("first")
+    expect(page.locator("#notice")).to_contain_text("first takes no pictures")
+
+
+GIVE = """(field, [type, picture, text]) => {
+  const data = new DataTransfer();
+  const bytes = Uint8Array.from(atob(picture), (each) => each.charCodeAt(0));
+  data.items.add(new File([bytes], "a.png", { type: "image/png" }));
+  if (text) data.setData("text/plain", text);
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  return field.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
+}"""
+
+
+def test_a_picture_is_pasted_or_dropped_and_outlasts_a_reload(visit, puppet):
+    page = visit()
+
+    def is_left_to_the_browser(how, width, text=""):
+        picture = in_base64(file_of(noise(width, 8)))
+        return page.get_by_label("Message", exact=True).evaluate(GIVE, [how, picture, text])
+
+    expect(page.get_by_label("Model")).to_have_value("first")
+    assert not is_left_to_the_browser("paste", 9)
+    expect(page.get_by_text("This model takes no pictures.")).to_be_visible()
+    page.get_by_label("Model").select_option("second")
+    expect(page.get_by_role("button", name="Add a picture")).to_be_visible()
+    assert is_left_to_the_browser("paste", 9, "Cells of a spreadsheet")
+    for count, how in enumerate(["paste", "drop", "paste"], 1):
+        assert not is_left_to_the_browser(how, 10 * count)
+        expect(page.locator(".composer img")).to_have_count(count)
+    page.reload()
+    press(page, "Remove picture 1")
+    press(page, "Send")
+    sent = puppet.next().request.messages[0].pictures
+    assert [Image.open(io.BytesIO(each.data)).width for each in sent] == [20, 30]
+
+
+FILL = """() => {
+  for (let size = 2 ** 23, held = ""; size >= 1; size /= 2) {
+    try {
+      localStorage.setItem("ballast", held + "x".repeat(size));
+      held += "x".repeat(size);
+    } catch {}
+  }
+}"""
+
+
+def test_full_storage_is_said_and_costs_nothing_that_was_kept(visit, puppet):
+    page = visit()
+    converse(page, puppet, "Kept?", "Yes" * 100)
+    press(page, "New chat")
+    page.evaluate(FILL)
+    converse(page, puppet, "And this?", "No room")
+    expect(page.locator("#notice")).to_contain_text("storage is full")
+    other = visit()
+    expect(other.locator("#chat .output")).to_have_text("Yes" * 100)
+    other.close()
+    page.get_by_label("Kept conversations").select_option(label="Kept?")
+    press(page, "Delete")
+    expect(page.locator("#notice")).to_be_hidden()
+    expect(visit().locator("#chat .output")).to_have_text("No room")
+
+
+def test_a_double_click_acts_once_and_a_lost_server_shows(visit, puppet, relay):
+    page = visit()
+    for question in ("One", "Two"):
+        page.get_by_label("Message", exact=True).fill(question)
+        page.get_by_role("button", name="Send").dblclick()
+        asked = puppet.next()
+        asked.write("Some")
+        has_ended(page, "Writing")
+        if question == "One":
+            page.get_by_label("Message", exact=True).fill("Not yet")
+            page.get_by_role("button", name="Stop").dblclick(delay=150)
+            has_ended(page, "Stopped")
+    assert asked.texts == ["One", "Some", "Two"]
+    relay.cut()
+    expect(page.locator("#light")).to_have_accessible_name("Not ready")
+    press(page, "Stop")
+    has_ended(page, "Stopped")
+    relay.connected = True
+    expect(page.locator("#light")).to_have_accessible_name("Ready")
+    wait_until(lambda: page.title() and asked.generation.status.name == "CANCELLED", seconds=20)
+    relay.cut()  # with nothing being written
+    expect(page.locator("#notice")).to_have_text("The server cannot be reached.")
