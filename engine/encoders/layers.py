@@ -1,38 +1,14 @@
-"""The layers of a BERT or its kin, over texts that lie end to end, in the CPU kernel or torch."""
+"""The layers of a BERT or its kin: found in transformers' model, and run in torch."""
 
-import ctypes
-import itertools
-from array import array
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from torchberry.engine.kernel import binding
-from torchberry.engine.kernel.binding import CEncoder, CEncoderLayer, CLayerNorm, WeightFormat
-from torchberry.engine.kernel.packing import in_panels, pack
+from torchberry.engine.encoders.stack import Layer, Stack
 
 FAMILIES = ("bert", "camembert", "electra", "mpnet", "roberta", "xlm-roberta")
-
-
-@dataclass(frozen=True)
-class Layer:
-    qkv: tuple[nn.Linear, ...]
-    out: nn.Linear
-    attention_norm: nn.LayerNorm
-    up: nn.Linear
-    down: nn.Linear
-    output_norm: nn.LayerNorm
-
-
-@dataclass(frozen=True)
-class Stack:
-    layers: list[Layer]
-    heads: int
-    distance_biases: Tensor | None
-    """Of attention's scores, as [head, key's index less query's]. The middle is distance 0."""
 
 
 def has_stack(config: Any) -> bool:
@@ -84,44 +60,3 @@ class TorchLayers:
             )
             x = layer.output_norm(x + layer.down(functional.gelu(layer.up(x))))
         return x
-
-
-class KernelLayers:
-    """Unless `exact`, its weights are rounded to bfloat16, whose products are twice as fast."""
-
-    def __init__(self, stack: Stack, workspace: binding.Workspace, exact: bool) -> None:
-        self._workspace, self._exact = workspace, exact
-        self._kept: list[Tensor] = []
-        layers = (CEncoderLayer * len(stack.layers))(*map(self._layer, stack.layers))
-        width = stack.layers[0].out.out_features
-        self._struct = CEncoder(layers, None, len(layers), width, stack.heads)
-        if (biases := stack.distance_biases) is not None:
-            self._struct.distance_biases = self._address(biases)
-            self._struct.reach = biases.shape[1] // 2
-
-    def __call__(self, x: Tensor, lengths: list[int]) -> Tensor:
-        x, starts = x.contiguous(), array("i", itertools.accumulate(lengths, initial=0))
-        addresses = x.data_ptr(), starts.buffer_info()[0]
-        self._workspace.encode(ctypes.byref(self._struct), *addresses, len(lengths))
-        return x
-
-    def _layer(self, layer: Layer) -> CEncoderLayer:
-        matrices = self._matrix(*layer.qkv), *map(self._matrix, (layer.out, layer.up, layer.down))
-        norms = (
-            CLayerNorm(self._address(each.weight), self._address(each.bias), each.eps)
-            for each in (layer.attention_norm, layer.output_norm)
-        )
-        return CEncoderLayer(*matrices, *norms)
-
-    def _matrix(self, *parts: nn.Linear) -> binding.CMatrix:
-        weight = torch.cat([part.weight for part in parts])
-        if self._exact:
-            matrix = pack(self._workspace, weight, WeightFormat.FLOAT32)
-        else:
-            matrix = pack(self._workspace, weight.bfloat16(), WeightFormat.CODED_BFLOAT16)
-        matrix.bias = self._address(in_panels(torch.cat([part.bias for part in parts]), False))
-        return matrix
-
-    def _address(self, tensor: Tensor) -> int:
-        self._kept.append(tensor.detach().clone())
-        return self._kept[-1].data_ptr()

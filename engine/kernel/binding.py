@@ -109,7 +109,7 @@ class CExperts(Structure):
 
 
 class Activation(enum.IntEnum):
-    NONE, IDENTITY, SILU, GELU, SIGMOID, CLAMPED_SWIGLU = range(6)
+    NONE, IDENTITY, SILU, GELU, SIGMOID, CLAMPED_SWIGLU, EXACT_GELU = range(7)
 
 
 class OpKind(enum.IntEnum):
@@ -157,8 +157,10 @@ class CEncoderLayer(Structure):
 
 class CEncoder(Structure):
     _fields_ = (
-        *(("layers", POINTER(CEncoderLayer)), ("distance_biases", c_void_p)),
-        *_fields(c_int32, "layer_count width heads reach"),
+        ("layers", POINTER(CEncoderLayer)),
+        *_fields(c_void_p, "distance_biases rotations"),
+        *_fields(c_int32, "layer_count width heads reach norms_first caches_floats"),
+        *_fields(c_int32, "activation gate"),
     )
 
 

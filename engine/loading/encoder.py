@@ -17,9 +17,10 @@ from torchberry.api.model_files import ORIGINAL, Tensors
 from torchberry.api.requests import ModelKind
 from torchberry.engine.devices.cuda import use_gpu
 from torchberry.engine.devices.memory import spare_memory
-from torchberry.engine.encoders.layers import KernelLayers, TorchLayers, has_stack, stack_of
+from torchberry.engine.encoders.layers import TorchLayers, has_stack, stack_of
 from torchberry.engine.encoders.modules import Modules, read_modules
 from torchberry.engine.encoders.networks import ByLength, EndToEnd, Network, Text
+from torchberry.engine.encoders.stack import KernelLayers
 from torchberry.engine.encoders.tokenizer import EncoderTokenizer
 from torchberry.engine.kernel import binding
 from torchberry.engine.loading.plan import UNSTATED_POSITIONS, kernels_named

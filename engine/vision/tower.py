@@ -13,10 +13,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torchberry.api import model_files
 from torchberry.api.errors import ModelLoadError
 from torchberry.engine.devices.memory import spare_memory
+from torchberry.engine.kernel.binding import Workspace
 from torchberry.engine.network.checkpoint import Checkpoint
 from torchberry.engine.network.ops import Unsupported
 from torchberry.engine.network.weight_files import DTYPES, WeightFiles
 from torchberry.engine.runners.transformers.weights import keep_as_stored
+from torchberry.engine.vision.blocks import use_kernel_blocks
 
 Pulse = Callable[[], None]
 """Long work calls it often, to show that it is not stuck. It raises if the work is not wanted."""
@@ -33,7 +35,7 @@ class Tower:
         kernel: str | None,
         threads: int,
     ) -> None:
-        """On a CPU its weights stay as stored, and `kernel` multiplies them."""
+        """On a CPU its weights stay as stored, and `kernel` runs its blocks."""
         self._model, self._device = _without_weights(checkpoint.config, parts), device
         weights = _read(checkpoint, {n: p.shape for n, p in self._model.state_dict().items()})
         self.weight_bytes = sum(each.nbytes for each in weights.values())
@@ -43,8 +45,11 @@ class Tower:
             kept = (each.dtype if each.ndim > 1 else torch.float32) if on_cpu else dtype
             weights[name] = each.to(device, kept, copy=True)
         self._model.load_state_dict(weights, assign=True)
+        del weights  # so that each block's are freed as the kernel takes them
         if on_cpu:
-            keep_as_stored(self._model, kernel, threads)
+            if workspace := Workspace(kernel, threads) if kernel else None:
+                use_kernel_blocks(self._model, workspace)
+            keep_as_stored(self._model, workspace)
         else:
             self._model.to(device)
         # On the steps' own stream, each step would wait for all that the tower had launched.

@@ -13,7 +13,7 @@ from tests.rigs.families import GROWING, QWEN35, QWEN35_EXPERTS
 from tests.rigs.models import byte_tokenizer, randomize
 
 TEXT = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
-VISION = TEXT | {"num_hidden_layers": 1, "patch_size": 4}
+VISION = TEXT | {"num_hidden_layers": 2, "patch_size": 4}
 TEXT |= {"vocab_size": 300, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16}
 TEXT |= {"pad_token_id": 0, "max_position_embeddings": 1024}
 TILES = [f"<row_{line}_col_{column}>" for line in "123" for column in "123"]
@@ -60,7 +60,7 @@ def _qwen(text):
     areas = {"shortest_edge": 256, "longest_edge": 2048}
     processor = transformers.Qwen2VLImageProcessorPil(size=areas, patch_size=4)
     tokens = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    vision = VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    vision = VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
     config = {"vision_config": vision, "text_config": TEXT | text}
     return processor, tokens, "<|vision_start|><|image_pad|><|vision_end|>", config
 
@@ -68,7 +68,7 @@ def _qwen(text):
 def _mistral():
     processor = transformers.PixtralImageProcessorPil(size={"longest_edge": 48}, patch_size=4)
     text = TEXT | {"model_type": "ministral3", "rope_parameters": GROWING | {"factor": 32.0}}
-    config = {"vision_config": VISION | {"image_size": 48}, "text_config": text}
+    config = {"vision_config": VISION | {"image_size": 48, "hidden_act": "silu"}, "text_config": text}
     return processor, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]", config
 
 

@@ -7,6 +7,10 @@ INLINE Lanes activated(Activation activation, Lanes x) {
   switch (activation) {
     case Activation::SILU: return times_sigmoid(x, x);
     case Activation::GELU: return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
+    case Activation::EXACT_GELU: {  // to within 3e-5
+      const Lanes square = clamp(x * x, 50);
+      return times_sigmoid(x, x * (1.59501577f + square * (0.0740112920f - 0.000703033577f * square)));
+    }
     case Activation::SIGMOID: return times_sigmoid(splat(1), x);
     default: return x;
   }

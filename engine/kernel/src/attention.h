@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with grouped queries and sliding windows.
+// Attention over the paged cache, with grouped queries and sliding windows.
 //
 // A query meets its sequence in blocks of 64 tokens, counted from the first token, and keeps a running
 // softmax. Queries that have the same pages in a block, of one sequence or of several with a common
@@ -6,6 +6,15 @@
 // result depends neither on its neighbours nor on how a prompt was cut into chunks.
 
 constexpr int TILE_VECTORS = SUMS / TILE_QUERIES;
+
+// `rotation` holds a cosine for each pair, then as many sines.
+inline void rotate(float* head, const float* rotation, int pairs) {
+  for (int d = 0; d < pairs; ++d) {
+    const float a = head[d], b = head[d + pairs], cosine = rotation[d], sine = rotation[d + pairs];
+    head[d] = a * cosine - b * sine;
+    head[d + pairs] = b * cosine + a * sine;
+  }
+}
 
 // Past a sequence's end the last page repeats.
 using Block = std::array<Page*, BLOCK_PAGES>;
@@ -141,11 +150,13 @@ struct PagedAttention {
   const QueryGroups& groups;
   const Place* places;
   Rows qkv, attended;
+  const float* distance_biases = nullptr;  // as an Encoder's
+  int reach = 0;
 
   int tasks() const { return groups.count() * layer.kv_heads; }
 
   INLINE Query query_of(int row) const {
-    const int end = places[row].index + 1, window = layer.window;
+    const int end = places[row].end, window = layer.window;
     return {Lanes{}, -INFINITY, places[row].pages, window ? std::max(0, end - window) : 0, end, 0};
   }
 
@@ -208,6 +219,11 @@ struct PagedAttention {
             for (int r = 0; r < R; ++r)
               for (float* at = scores[r]; at < scores[r] + tokens; at += LANES)
                 store(at, hyperbolic_tangent(load(at) * shares_of_cap[first + r]));
+          for (int r = 0; distance_biases && r < R; ++r) {
+            const auto [row, head] = members[first + r];
+            const float* biases = distance_biases + (first_head + head) * (2 * reach + 1) + reach + start - places[row].index;
+            for (int t = 0; t < tokens; ++t) scores[r][t] += biases[t] * (LOG2_E / queries[first + r].scale);
+          }
           const bool whole = std::all_of(queries + first, queries + first + R, [&](const Query& q) { return q.sees_all(start); });
           (whole ? weigh<R, false, KvFormat> : weigh<R, true, KvFormat>)(queries + first, block, start, scores, weights, results);
           int d = 0;

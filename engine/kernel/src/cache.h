@@ -57,10 +57,10 @@ struct alignas(64) Page {
   INLINE uint32_t* words() { return reinterpret_cast<uint32_t*>(this + 1); }
 };
 
-// Where a row of the batch sits in its sequence.
+// Where a row of the batch sits in its sequence, and the end of the tokens that it sees.
 struct Place {
   const int32_t* pages;
-  int index;
+  int index, end;
 };
 
 // The keys and values of one head of one layer.
@@ -71,11 +71,12 @@ class HeadCache {
   static constexpr int DEPTH = KvFormat::DEPTH;
 
   HeadCache(const Program& program, const Attention& layer, int kv_head) : head_dim_(layer.head_dim) {
-    const size_t size = sizeof(Page) + 2 * PAGE * width_of(head_dim_) * sizeof(Number);
     const Blocks& pages = program.pools[layer.window ? WINDOW_PAGES : PAGES];
-    first_ = pages.first + layer.cache_offset + size * kv_head;
+    first_ = pages.first + layer.cache_offset + bytes(head_dim_) * kv_head;
     stride_ = pages.bytes;
   }
+
+  static INLINE size_t bytes(int head_dim) { return sizeof(Page) + 2 * PAGE * width_of(head_dim) * sizeof(Number); }
 
   INLINE Page* page(int number) const { return reinterpret_cast<Page*>(first_ + number * stride_); }
 

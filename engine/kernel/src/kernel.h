@@ -125,7 +125,7 @@ struct Experts {
 };
 
 // CLAMPED_SWIGLU changes what it gates too.
-enum class Activation : int32_t { NONE, IDENTITY, SILU, GELU, SIGMOID, CLAMPED_SWIGLU };
+enum class Activation : int32_t { NONE, IDENTITY, SILU, GELU, SIGMOID, CLAMPED_SWIGLU, EXACT_GELU };
 
 // They are those of `Ops`. ADD is `linear` with `add_to`. After KEEP_WANTED, buffers hold the wanted rows alone.
 enum class OpKind : int32_t {
@@ -180,7 +180,7 @@ struct StepInput {
 };
 
 struct LayerNorm {
-  const float *weight, *bias;
+  const float *weight, *bias;  // with no bias it is an RMS norm
   float epsilon;
 };
 
@@ -192,7 +192,9 @@ struct EncoderLayer {
 struct Encoder {
   const EncoderLayer* layers;
   const float* distance_biases;  // [head][a key's index less its query's, from -reach to reach], or null
-  int32_t layer_count, width, heads, reach;
+  const float* rotations;        // for each row, a cosine for each pair of a head and then as many sines; or null
+  int32_t layer_count, width, heads, reach, norms_first, caches_floats;
+  Activation activation, gate;  // of `up`'s products: one of them is NONE
 };
 
 struct Probs {

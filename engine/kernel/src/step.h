@@ -28,15 +28,6 @@ inline void scale(float* x, int count, float factor) {
   for (int i = 0; i < count; ++i) x[i] *= factor;
 }
 
-// `rotation` holds a cosine for each pair, then as many sines.
-inline void rotate(float* head, const float* rotation, int pairs) {
-  for (int d = 0; d < pairs; ++d) {
-    const float a = head[d], b = head[d + pairs], cosine = rotation[d], sine = rotation[d + pairs];
-    head[d] = a * cosine - b * sine;
-    head[d + pairs] = b * cosine + a * sine;
-  }
-}
-
 template <class KvFormat>
 class Step {
  public:
@@ -98,8 +89,8 @@ class Step {
       rotations_.push_back(rotation_of(program_.rotaries[r], space_.buffers[program_.buffer_count + r]));
     for (const Span* span = input_.spans; span < input_.spans + input_.span_count; ++span)
       for (int i = 0; i < span->rows; ++i) {
-        places_[PAGES].push_back({input_.pages + span->first_page, span->past + i});
-        places_[WINDOW_PAGES].push_back({input_.window_pages + span->first_page, span->past + i});
+        places_[PAGES].push_back({input_.pages + span->first_page, span->past + i, span->past + i + 1});
+        places_[WINDOW_PAGES].push_back({input_.window_pages + span->first_page, span->past + i, span->past + i + 1});
       }
   }
 

@@ -13,6 +13,7 @@ from torchberry.api.errors import ModelLoadError
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import CacheSpec
 from torchberry.engine.devices.transfers import replace_rows
+from torchberry.engine.kernel.binding import Workspace
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.runners.interface import RunnerInfo
 from torchberry.engine.runners.step import StepInput
@@ -35,7 +36,8 @@ class TransformersModel:
         else:
             self.module = _load(checkpoint, dtype=dtype).to(device)
         self._weight_bytes = sum(parameter.nbytes for parameter in self.module.parameters())
-        self._stored = keep_as_stored(self.module, kernel) if widens(device) else []
+        workspace = Workspace(kernel, torch.get_num_threads()) if kernel else None
+        self._stored = keep_as_stored(self.module, workspace) if widens(device) else []
         self._kernel = kernel
         self._arguments = inspect.signature(self.module.forward).parameters
         self._prefix = "decoder_" if self.has_encoder else ""

@@ -130,8 +130,7 @@ def matrices_in(dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
-def keep_as_stored(model: Any, kernel: str | None, threads: int = 0) -> list[StoredWeight]:
-    workspace = binding.Workspace(kernel, threads or torch.get_num_threads()) if kernel else None
+def keep_as_stored(model: Any, workspace: binding.Workspace | None) -> list[StoredWeight]:
     for each in (*model.buffers(), *(p for p in model.parameters() if p.ndim < 2)):
         each.data = each.data.clone()  # the least of them would keep its whole file mapped
     places = [

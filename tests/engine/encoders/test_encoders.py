@@ -17,8 +17,8 @@ from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ErrorCode, ModelLoadError, RequestError
 from torchberry.api.requests import Embed, Rerank
 from torchberry.engine.core.encoder_engine import EncoderBatcher
-from torchberry.engine.encoders.layers import KernelLayers
 from torchberry.engine.encoders.modules import encoder_kind
+from torchberry.engine.encoders.stack import KernelLayers
 from torchberry.engine.encoders.tokenizer import EncoderTokenizer
 from torchberry.engine.inputs.texts import read_texts
 from torchberry.engine.loading.encoder import load_encoder, plan_encoder

@@ -1,5 +1,6 @@
 """Chats with pictures, against transformers."""
 
+import copy
 import functools
 import queue
 import random
@@ -16,6 +17,7 @@ from transformers import (
 )
 
 from tests.rigs.engine import Rig, completion, ids, load
+from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import folder_of, variant
 from tests.rigs.pictures import KINDS, TinyVisionModel, drawing, file_of, noise, right_logits
 from torchberry.api.archive import EngineSettings
@@ -26,7 +28,9 @@ from torchberry.api.requests import Chat, CountTokens, Message, Role
 from torchberry.api.tools import ToolCall
 from torchberry.engine.core.engine import Engine
 from torchberry.engine.inputs.lookups import look_up
+from torchberry.engine.network.checkpoint import open_checkpoint
 from torchberry.engine.vision import encodings
+from torchberry.engine.vision.tower import Tower
 
 WIDE, TALL = noise(61, 23), noise(30, 47, seed=1)
 IMAGE = {"type": "image"}
@@ -80,8 +84,6 @@ def assert_matches_transformers(tiny, model):
 @pytest.fixture
 def encoded(monkeypatch):
     """Has an entry for each picture that goes through a tower."""
-    from torchberry.engine.vision.tower import Tower
-
     seen, encode = [], Tower.encode
     monkeypatch.setattr(Tower, "encode", lambda *own: seen.append(1) or encode(*own))
     return seen
@@ -94,6 +96,28 @@ def test_logits_and_token_counts_are_transformers(tiny, kind, kernel):
     model = load(tiny(kind).folder, kernel=kernel)
     assert ("native CPU kernel" in model.runner.info.description) == (kernel is None)
     assert_matches_transformers(tiny(kind), model)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kernel_runs_a_towers_blocks_in_16_bits(tiny, tmp_path, kind, dtype, kernel):
+    reference = copy.deepcopy(tiny(kind).reference)
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.to(dtype)
+    for each in (reference, tiny(kind).tokenizer):
+        each.save_pretrained(tmp_path)
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.float()
+    family = load(tiny(kind).folder).picture_reader.family
+    inputs = [*family.inputs(noise(47, 45))]
+    with kernel_named(kernel) as name:
+        tower = Tower(open_checkpoint(tmp_path), family.PARTS, torch.device("cpu"), dtype, name, 2)
+    found = torch.frombuffer(bytearray(b"".join(tower.encode(inputs))), dtype=torch.float32)
+    outputs = (reference.model.get_image_features(**each).pooler_output[0] for each in inputs)
+    right = torch.cat([*outputs]).flatten()
+    assert (found - right).norm() < (0.02 if "BF16" in kernel else 0.002) * right.norm()
+    assert not any(type(each).__name__.endswith("Attention") for each in tower._model.modules())
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "smolvlm", "qwen3_5", "mistral3"])
