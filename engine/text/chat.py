@@ -84,6 +84,7 @@ class ChatTemplate:
         )
         self.gap = self._gap()
         """Between reasoning and the answer."""
+        self._shows_last_thought = "TRIAL_THOUGHT" in self._try([QUESTION, THOUGHT])
         self._stripped = self.thinking if self._strips_thinking() else None
         self._efforts = {effort: self._effort_variables(effort) for effort in ReasoningEffort}
         self.end_of_turn = self._end_of_turn()
@@ -104,10 +105,7 @@ class ChatTemplate:
         options = self._variables(request)
         tools = tools if self._takes_tools else []
         if request.continue_final_message:
-            in_thought = self.thinking and turns[-1].get("reasoning") and not turns[-1]["content"]
-            options["continue_final_message"] = "reasoning_content" if in_thought else True
-            text = self._render_somehow(turns, tools, options)
-            phase = Phase.THINKING if in_thought else Phase.TEXT
+            text, phase = self._continued(turns, tools, options)
         else:
             text = self._render_somehow(turns, tools, options | {"add_generation_prompt": True})
             phase = self._phase_after(text.rstrip())
@@ -116,6 +114,22 @@ class ChatTemplate:
             if self.thinking and phase is Phase.THINKING and never_thinks:  # it has no switch
                 text, phase = text + self.thinking.closer + self.gap, Phase.OPENING
         return ChatPrompt(self._controls.encode(finish(text)), phase)
+
+    def _continued(self, turns: list[Turn], tools: list[Turn], options: Turn) -> tuple[str, Phase]:
+        thinking, thought, answer = self.thinking, turns[-1].get("reasoning"), turns[-1]["content"]
+        phase = Phase.THINKING if thinking and thought and not answer else Phase.TEXT
+        if not (thinking and thought) or self._shows_last_thought:
+            part = "reasoning_content" if phase is Phase.THINKING else True
+            options = options | {"continue_final_message": part}
+            return self._render_somehow(turns, tools, options), phase
+        # The template would drop the thought, so it is written here as the model writes it.
+        text = self._render_somehow(turns[:-1], tools, options | {"add_generation_prompt": True})
+        for marker in (thinking.closer, thinking.opener):
+            if text.rstrip().endswith(marker):
+                text = text.rstrip().removesuffix(marker)
+        line = self.gap[:1]
+        rest = f"{line}{thinking.closer}{self.gap}{answer}" if answer else ""
+        return f"{text}{thinking.opener}{line}{thought}{rest}", phase
 
     def _phase_after(self, prompt: str) -> Phase:
         if not self.thinking:

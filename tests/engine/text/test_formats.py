@@ -360,3 +360,21 @@ def test_a_final_thought_is_continued_as_reasoning_and_its_tokens_are_counted(re
         "Yes.",
         len(thought),
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "end"),
+    [
+        ("deepseekv3_v5", "", "<｜Assistant｜><think>If </think>"),
+        ("deepseekv3_v5", "So", "<｜Assistant｜><think>If </think></think>So"),
+        ("may think", "", "assistant\n<think>\nIf </think>"),
+        ("thinks", "So", "assistant\n<think>\nIf </think>\n</think>\n\nSo"),
+        ("has thought", "", "assistant\n<think>\nIf </think>"),
+    ],
+)
+def test_a_thought_that_its_template_drops_is_continued_all_the_same(real, name, answer, end):
+    model, pretrained = real(name)
+    messages = [HI, Message(Role.ASSISTANT, answer, reasoning="If </think>")]
+    ids = ids_of(model, messages, continue_final_message=True)
+    assert pretrained.decode(ids).endswith(end)
+    assert ids.count(pretrained.convert_tokens_to_ids("</think>")) == bool(answer)
