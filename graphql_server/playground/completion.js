@@ -164,9 +164,9 @@ function choiceCard(list, branch) {
     const several = answer?.choices.length > 1;
     const score = choice.score ?? logprobOf(choice.tokens);
     const scored = choice.tokens.length && `${beams ? "score" : "logprob"} ${score.toFixed(3)}`;
-    setText(title, several ? `${beams ? "Beam" : "Choice"} ${index + 1}` : "");
+    setText(title, `${beams ? "Beam" : "Choice"} ${index + 1}`);
     setText(facts, scored || "");
-    head.hidden = !head.textContent;
+    head.hidden = !several;
     // A format holds for a whole answer, so one cannot be taken up from its middle.
     text.onBranch = responseFormat ? null : (written) => branch(answer, written);
     text.likeliestAfter = (tokens) => likeliestAfter(answer, tokens);

@@ -128,7 +128,7 @@ export function turnDrawer(conversation, index, ask) {
     const spelled = !written.reasoning && !written.toolCalls.length && !turn.before;
     const tokens = spelled ? written.tokens : [];
     const shown = tokens.length || responseFormat ? coloured : markdown;
-    shown.show(shown === markdown ? written.text : { text: written.text, tokens });
+    shown.show(shown === markdown ? written.text.trimStart() : { text: written.text, tokens });
     if (body.firstChild !== shown.node) body.replaceChildren(shown.node);
     drawCalls(written.toolCalls, isLast && !live && written.finishReason === "TOOL_CALLS");
 

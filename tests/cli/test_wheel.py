@@ -54,3 +54,4 @@ def test_it_serves_from_a_folder_that_has_packages_of_its_parts_names(
         assert served_tokens(server, "chat") == right_tokens(STORED / "chat.mar", tmp_path / "m")
         assert len(served_tokens(server, "tiny")) == 8
         assert "<title>torchberry" in server.get("/").text
+        assert "export" in server.get("/playground/client/index.js").text
