@@ -10,12 +10,12 @@ from tests.engine.runners.test_quantized import plain_copy, stored
 from tests.rigs.adapters import save_adapter
 from tests.rigs.engine import Rig, completion, ids
 from tests.rigs.families import MODELS
+from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import reference_of, save_tiny_model
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ErrorCode, ModelLoadError
 from torchberry.api.requests import Chat, Message, Role
 from torchberry.engine.inputs.prompts import read_prompt
-from torchberry.engine.kernel import binding
 from torchberry.engine.loading.gpu_check import Verdict
 from torchberry.engine.loading.model import load_model
 
@@ -67,8 +67,9 @@ def adapted(tmp_path, name="llama", dtype=torch.float32, **changes):
 )
 def test_each_request_of_a_batch_gets_the_logits_of_its_own_adapter(tmp_path, name):
     folder, references = adapted(tmp_path, name)
-    for kernel in (*binding.instruction_sets(), "torch"):
-        assert max(errors(load(folder, OPTIONS, kernel=kernel), references)) < 1e-3
+    for kernel in (*KERNELS, "torch"):
+        with kernel_named(kernel) as own:
+            assert max(errors(load(folder, OPTIONS, kernel=own), references)) < 1e-3, kernel
     assert min(errors(load(folder, []), {"": references["few"]})) > 0.05
 
 

@@ -1,38 +1,53 @@
-"""The kernels that this machine can test: its own, and AMX's with its registers in software."""
+"""The kernels that this machine can test: its own, and on x86 the others in software."""
 
 import contextlib
 import functools
+import hashlib
 import subprocess
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from filelock import FileLock
+
 from torchberry.engine.kernel import binding
 
-AMX, SOFTWARE_AMX = "AMX BF16", "AMX BF16 in software"
+RIGS, SOURCE = Path(__file__).parent, Path(binding.__file__).with_name("src")
+FLAGS = "-std=c++17 -O1 -march=native -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing"
+MACROS = {
+    "AVX-512": [],
+    "AVX-512 BF16": ["-DKERNEL_BF16"],
+    "AMX BF16": ["-DKERNEL_BF16", "-DKERNEL_AMX"],
+}
+IN_SOFTWARE = " in software"
 KERNELS = binding.instruction_sets()
-if "AVX-512 BF16" in KERNELS and AMX not in KERNELS:
-    KERNELS.append(SOFTWARE_AMX)
+if "AVX2" in KERNELS:
+    KERNELS += [name + IN_SOFTWARE for name in MACROS if name not in KERNELS]
 
 
 @contextlib.contextmanager
 def kernel_named(kernel):
     """Gives the name by which a workspace can be opened on it meanwhile."""
-    if kernel == SOFTWARE_AMX:
-        with mock.patch.object(binding, "library", _with_software_amx):
-            yield AMX
+    if kernel and kernel.endswith(IN_SOFTWARE):
+        name = kernel.removesuffix(IN_SOFTWARE)
+        with mock.patch.object(binding, "library", functools.partial(_in_software, name)):
+            yield name
     else:
         yield kernel
 
 
 @functools.cache
-def _with_software_amx():
-    flags = "-std=c++17 -O2 -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing -w"
-    source, headers = (
-        Path(__file__).with_name("software_amx.cpp"),
-        Path(binding.__file__).with_name("src"),
-    )
-    with tempfile.TemporaryDirectory() as work:
-        file = f"{work}/kernel.so"
-        subprocess.run(["c++", *flags.split(), "-I", headers, source, "-o", file], check=True)
-        return binding.open_library(file)
+def _in_software(name):
+    sources = sorted([*SOURCE.iterdir(), *RIGS.glob("software_*")])
+    digest = hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
+    folder = RIGS.parents[1] / "build" / "kernels" / digest[:16]
+
+    def build(each):
+        macros = [*MACROS[each], f'-DKERNEL_NAME="{each}"']
+        files = ["-I", SOURCE, "-I", RIGS, RIGS / "software_kernel.cpp", "-o", folder / each]
+        if each + IN_SOFTWARE in KERNELS and not (folder / each).exists():
+            subprocess.run(["c++", *FLAGS.split(), "-w", *macros, *files], check=True)
+
+    with FileLock(folder / "lock"), ThreadPoolExecutor() as pool:
+        list(pool.map(build, MACROS))
+    return binding.open_library(str(folder / name))

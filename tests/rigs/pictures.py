@@ -68,7 +68,10 @@ def _qwen(text):
 def _mistral():
     processor = transformers.PixtralImageProcessorPil(size={"longest_edge": 48}, patch_size=4)
     text = TEXT | {"model_type": "ministral3", "rope_parameters": GROWING | {"factor": 32.0}}
-    config = {"vision_config": VISION | {"image_size": 48, "hidden_act": "silu"}, "text_config": text}
+    config = {
+        "vision_config": VISION | {"image_size": 48, "hidden_act": "silu"},
+        "text_config": text,
+    }
     return processor, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]", config
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.rigs.kernels import KERNELS, kernel_named
 from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.kernel import binding
 from torchberry.engine.loading.small_program import RandomCheckpoint
@@ -65,11 +66,11 @@ def assert_gives_torchs_logits(runner, program):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("kernel", binding.instruction_sets())
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_the_kernel_walks_any_program_as_torch_runs_its_network(kernel, seed):
     torch.manual_seed(seed)
     program = Program(RandomNetwork(seed))
-    assert_gives_torchs_logits(
-        CpuRunner(program, CHECKPOINT, binding.Workspace(kernel, 2)), program
-    )
+    with kernel_named(kernel) as name:
+        workspace = binding.Workspace(name, 2)
+    assert_gives_torchs_logits(CpuRunner(program, CHECKPOINT, workspace), program)
     assert len(program.buffers) <= 5  # of 10 values

@@ -1,4 +1,4 @@
-// The AMX kernel over a stand-in for amx_instructions.h, which computes what those instructions do.
+// A stand-in for amx_instructions.h, which computes what those instructions do.
 #define AMX_INSTRUCTIONS
 
 #include <cstdint>
@@ -62,8 +62,3 @@ void dot_bytes() {
 }
 
 }  // namespace amx
-
-#include "step_amx.cpp"
-#include "exports.cpp"
-
-const InstructionSet PORTABLE{"absent"}, AVX2{"absent"}, AVX512{"absent"}, AVX512_BF16{"absent"}, ZEN5{"absent"};
