@@ -49,6 +49,7 @@ def main(
     ] = None,
     rounds: int = 5,
 ) -> None:
+    """A MODEL that was published quantized meets the peers' 4-bit weights."""
     workloads = {name: (WORKLOADS | LONG_WORKLOADS)[name] for name in workload or WORKLOADS}
     context = max(each.prompt_tokens + 2 * each.output_tokens for each in workloads.values())
     slots = max(each.clients for each in workloads.values())
@@ -60,8 +61,10 @@ def main(
     )
     bare = BareEngine(model, own)
     description = bare.model.runner.info.description
+    checkpoint = open_checkpoint(bare.folder)
+    bits = "int4" if checkpoint.quantization else quantize
     # llama.cpp is fastest with bfloat16 where the processor multiplies it. OpenVINO reads none.
-    kinds = ("BF16",) if not quantize and "BF16" in description else LLAMA_CPP_KINDS[quantize]
+    kinds = ("BF16",) if not bits and "BF16" in description else LLAMA_CPP_KINDS[bits]
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(start_torchberry(model, *flags))
         starts: list[tuple[str, Path, Path | None]]
@@ -74,8 +77,8 @@ def main(
             for name, file, its_draft in starts
         ]
         peers: list[TextContender] = [*llamas]
-        if open_checkpoint(bare.folder).config.model_type in OPENVINO_READS:
-            for kind in OPENVINO_KINDS[quantize]:
+        if checkpoint.config.model_type in OPENVINO_READS:
+            for kind in OPENVINO_KINDS[bits]:
                 peers.append(OpenVino(f"OpenVINO {kind}", model, gguf_of(bare.folder, kind)))
         print(f"\n{model}, {description}\n")
         asyncio.run(_compare(model, ours, bare, peers, workloads, rounds))

@@ -22,9 +22,8 @@ class WeightFormat(enum.IntEnum):
     """The same weights, or all but, in less memory. Activations may be rounded to 16 bits."""
     INT8 = 4
     INT4 = 5
-    CODES_4 = 6
+    UINT4, UINT8, E2M1, E4M3 = range(6, 10)
     """As a quantized checkpoint was published."""
-    CODES_8 = 7
 
 
 class CStoredMatrix(Structure):
@@ -34,8 +33,8 @@ class CStoredMatrix(Structure):
 class CCodebook(Structure):
     _fields_ = (
         _fields(c_void_p, "scales zeros")
-        + _fields(c_int32, "scale_format run shift mask bits")
-        + _fields(c_float, "zero factor")
+        + _fields(c_int32, "scale_format run runs")
+        + _fields(c_float, "zero")
     )
 
 

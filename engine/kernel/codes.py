@@ -1,7 +1,6 @@
 """Packs the codes of a quantized checkpoint into the panels of src/codes.h."""
 
 import ctypes
-from typing import NamedTuple
 
 import torch
 from torch.nn import functional
@@ -9,26 +8,10 @@ from torch.nn import functional
 from torchberry.engine.kernel.binding import CCodebook, CMatrix, WeightFormat
 from torchberry.engine.kernel.packing import FORMATS, GROUP, PANEL, in_panels, padded
 
-MIN_RUN = 4
+MIN_RUN = 16
 """Inputs that share a scale must be a multiple of so many, unless they are a whole row."""
-
-
-class _AsHalf(NamedTuple):
-    """How a code at the top of 16 bits becomes a float16, and what that stands for."""
-
-    shift: int
-    mask: int
-    bits: int = 0
-    zero: float = 0
-    factor: float = 1
-
-
-KINDS = {
-    "uint4": _AsHalf(12, 0x000F, 0x6400, zero=1024),
-    "uint8": _AsHalf(8, 0x00FF, 0x6400, zero=1024),
-    "e2m1": _AsHalf(3, 0x8E00, factor=2**14),
-    "e4m3": _AsHalf(1, 0xBF80, factor=2**8),
-}
+E2M1_ZERO = 12
+"""Among the LEVELS of src/codes.h."""
 
 
 def takes_run(run: int, inputs: int) -> bool:
@@ -44,25 +27,32 @@ def pack_codes(
     gated: bool,
 ) -> CMatrix:
     """Its arguments are the fields of `network.codes.Codes`."""
-    how, inputs, is_narrow = KINDS[kind], codes.shape[1], kind in ("uint4", "e2m1")
-    codes = functional.pad(codes.contiguous(), (0, -inputs % GROUP))
-    if is_narrow:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    format, inputs = WeightFormat[kind.upper()], codes.shape[1]
+    if format is WeightFormat.E2M1:  # to their places in order of value
+        codes, zeros = codes ^ 8 ^ (codes >> 3) * 7, E2M1_ZERO
 
     def by_panel(values: torch.Tensor) -> torch.Tensor:
         return in_panels(values, gated).mT.contiguous()
 
-    panels, kept = by_panel(codes.contiguous().view(torch.int16)), [by_panel(scales)]
-    book = CCodebook(kept[0].data_ptr(), None, FORMATS[scales.dtype], run, *how)
-    if run >= inputs:
-        book.run = padded(inputs, GROUP)
+    panels = by_panel(_in_words(functional.pad(codes.contiguous(), (0, -inputs % GROUP)), format))
+    kept, run = [by_panel(scales)], padded(inputs, GROUP) if run >= inputs else run
+    book = CCodebook(kept[0].data_ptr(), None, FORMATS[scales.dtype], run, scales.shape[1])
     if isinstance(zeros, int):
-        book.zero += zeros
+        book.zero = zeros
     else:
-        kept.append(by_panel((zeros.float() + how.zero).half()))
+        kept.append(by_panel(zeros.half()))
         book.zeros = kept[-1].data_ptr()
-    format = WeightFormat.CODES_4 if is_narrow else WeightFormat.CODES_8
     matrix = CMatrix(format=format, outputs=len(panels) * PANEL, inputs=inputs, scale=1)
     matrix.point(panels=panels)
     matrix.codebook, matrix._codebook = ctypes.addressof(book), (book, kept)
     return matrix
+
+
+def _in_words(codes: torch.Tensor, format: WeightFormat) -> torch.Tensor:
+    if format is WeightFormat.E4M3:
+        return codes.view(torch.int16)
+    quads = codes.view(len(codes), -1, 2, 2)
+    if format is not WeightFormat.UINT8:
+        quads = (quads[:, :, 0] | quads[:, :, 1] << 4).view(len(codes), -1, 2, 2)
+    words = torch.stack([quads[..., row, column] for column in (0, 1) for row in (0, 1)], -1)
+    return words.flatten(1).view(torch.int32)

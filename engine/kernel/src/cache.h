@@ -24,9 +24,7 @@ struct FixedPoint {
   // The floor keeps subnormal numbers, which are slow, out of the products of scales.
   static INLINE float scale_for(float bound) { return std::max(bound, 1e-12f) * (1.f / INT16_MAX); }
 
-  static INLINE void put(Lanes x, float scale, Number* to) {
-    store(to, __builtin_convertvector((Words)multiply_add(x, splat(1 / scale), splat(ROUNDER)), Shorts));
-  }
+  static INLINE void put(Lanes x, float scale, Number* to) { store_shorts(to, x, 1 / scale); }
 
   static INLINE Sums dot(Words a, Words b, Sums sums) { return dot_shorts(a, b, sums); }
 };

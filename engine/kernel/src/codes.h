@@ -1,69 +1,101 @@
-// Weights that were published quantized, with their own codes, scales and zeros. Activations stay float32.
-//
-// Every kind of code becomes a float16 by the same steps: it is moved to the top of 16 bits, shifted down with its
-// sign, masked, and given some bits. An integer then stands as 1024 + n, and a small float as itself times a power
-// of two. Its weight is (that - zero) * factor * scale. kernel/codes.py packs the panels.
+// Weights that were published quantized, with their own codes, scales and zeros. kernel/codes.py packs the panels.
 
-template <int BITS>
-struct Codes {
-  static constexpr int HEADER_BYTES = 0, TURN_GROUPS = 2, DEPTH = 16 / BITS;
-  using Input = Plain<float>::Input;
-  struct Group { uint16_t words[GROUP / DEPTH][PANEL]; };  // the first input is in the lowest bits
+// What they share. Inputs have a scale in runs, which are multiples of MIN_RUN.
+struct ScaledByRun {
+  static constexpr int HEADER_BYTES = 0, SCALE_BYTES = 0, MIN_RUN = 16;
+
+  template <class Turn>
+  static INLINE int stretch(const Turn& turn) {
+    const int run = turn.matrix->codebook->run;
+    return std::min(GROUP, run & -run);
+  }
+
+  // Where a codebook has the scales and zeros of some outputs, for an input of a group.
+  template <class Turn>
+  static INLINE size_t place(const Turn& turn, int g, int input, int column) {
+    const Codebook& book = *turn.matrix->codebook;
+    const int run = std::min(((turn.first + g) * GROUP + input) / book.run, book.runs - 1);
+    return (size_t(turn.column / PANEL) * book.runs + run) * PANEL + column;
+  }
+
+  static INLINE Lanes scales_at(const Codebook& book, size_t place) {
+    if (book.scale_format == FLOAT16) return widen(reinterpret_cast<const Half*>(book.scales) + place);
+    if (book.scale_format == BFLOAT16) return widen(reinterpret_cast<const BFloat*>(book.scales) + place);
+    return widen(reinterpret_cast<const float*>(book.scales) + place);
+  }
+};
+
+// A code stands for a whole number that is not negative, which is multiplied by activations in 16 bits. The zero's
+// share is taken off each sum.
+template <WeightFormat KIND>
+struct WholeCodes : ScaledByRun {
+  static constexpr int TURN_GROUPS = 4, PARTS = 4, BITS = KIND == UINT8 ? 8 : 4;
+  // Twice the values of E2M1, in order, plus 12.
+  static constexpr uint8_t LEVELS[16] = {0, 4, 6, 8, 9, 10, 11, 12, 12, 13, 14, 15, 16, 18, 20, 24};
+
+  struct Input {
+    int16_t values[GROUP];
+    float scale, sums[GROUP / MIN_RUN + 1];  // of the values before each multiple of MIN_RUN
+  };
+  // A word has even inputs in its low half, and odd ones in its high half.
+  struct Group { uint32_t words[GROUP * BITS / 32][PANEL]; };
+  using Reader = PlainReader<Group>;
+
+  static INLINE void prepare(const float* x, Input& input) {
+    input.scale = round_to_shorts(x, input.values), input.sums[0] = 0;
+    for (int k = 0; k < GROUP; k += MIN_RUN)
+      input.sums[k / MIN_RUN + 1] = input.sums[k / MIN_RUN] + std::accumulate(input.values + k, input.values + k + MIN_RUN, 0);
+  }
+
+  static INLINE Words weights(const Group& group, int eight, int part, int column) {
+    typedef uint16_t Halves __attribute__((vector_size(4 * LANES)));
+    constexpr int PAIRS = 16 / BITS;
+    const Halves shifted = load<Halves>(group.words[eight * (PARTS / PAIRS) + part / PAIRS] + column) >> part % PAIRS * BITS;
+    const Words codes = (Words)((part + 1) % PAIRS ? shifted & uint16_t((1 << BITS) - 1) : shifted);
+    return KIND == E2M1 ? look_up(repeat_table(LEVELS), codes) : codes;
+  }
+
+  static INLINE ShortSums start(const Input&) { return ShortSums{}; }
+  static INLINE ShortSums add(Words inputs, Words weights, ShortSums sums) { return dot_shorts(inputs, weights, sums); }
+
+  static INLINE auto scaler(const Turn<WholeCodes>& turn, int g, int from, int to, int column) {
+    const Codebook& book = *turn.matrix->codebook;
+    const size_t at = place(turn, g, from, column);
+    const Lanes scales = scales_at(book, at) * (KIND == E2M1 ? 0.5f : 1.f);
+    const Lanes zeros = book.zeros ? from_halves(load<Shorts>(book.zeros + at)) : splat(book.zero);
+    return [=](ShortSums sums, const Input& x) __attribute__((always_inline)) {
+      return multiply_add(zeros, splat(x.sums[from / MIN_RUN] - x.sums[to / MIN_RUN]), __builtin_convertvector(sums, Lanes)) * scales;
+    };
+  }
+};
+
+template <WeightFormat KIND>
+class Tiles<WholeCodes<KIND>> : public DecodingTiles<WholeCodes<KIND>> {};
+
+// E4M3 spans too many powers of two for 16-bit integers, so it is multiplied in float32.
+struct Fp8 : ScaledByRun {
+  static constexpr int TURN_GROUPS = 2, PARTS = 8;
+  // A code's bits, moved into a float16's places, are the same number but for 2^8 of exponent bias.
+  struct Input : Plain<float>::Input { static constexpr float scale = 256; };
+  struct Group { uint16_t pairs[GROUP / 2][PANEL]; };  // the first input is in the low byte
   using Reader = PlainReader<Group>;
 
   static INLINE void prepare(const float* x, Input& input) { Plain<float>::prepare(x, input); }
+
+  static INLINE Words weights(const Group& group, int eight, int part, int column) {
+    typedef int16_t Signed __attribute__((vector_size(2 * LANES)));
+    const Signed top = (Signed)(load<Shorts>(group.pairs[4 * eight + part / 2] + column) << (part % 2 ? 0 : 8));
+    return (Words)from_halves((Shorts)(top >> 1) & 0xbf80);
+  }
+
+  static INLINE Lanes start(const Input&) { return Lanes{}; }
+  static INLINE Lanes add(Words inputs, Words weights, Lanes sums) { return multiply_add((Lanes)inputs, (Lanes)weights, sums); }
+
+  static INLINE auto scaler(const Turn<Fp8>& turn, int g, int from, int, int column) {
+    const Lanes scales = scales_at(*turn.matrix->codebook, place(turn, g, from, column));
+    return [=](Lanes sums, const Input&) __attribute__((always_inline)) { return sums * scales; };
+  }
 };
 
-// The first tile widens a turn's weights, and all multiply them as floats.
-template <int BITS>
-class Tiles<Codes<BITS>> : public Tiles<Plain<float>> {
- public:
-  using F = Codes<BITS>;
-
-  INLINE void add(int height, bool leads, const Turn<F>& turn, Ahead, Sums* sums) {
-    for (int g = 0; leads && g < turn.count; ++g) decode(turn, g, widened_[g]);
-    Plain<float>::Reader reader{reinterpret_cast<const char*>(widened_) - turn.first * sizeof *widened_};
-    const Turn<Plain<float>> floats{turn.x, turn.rows, reader, turn.first, turn.count};
-    Tiles<Plain<float>>::add(height, false, floats, {reinterpret_cast<const char*>(widened_), 0}, sums);
-  }
-
- private:
-  static INLINE Lanes scales_at(const Codebook& book, size_t at) {
-    if (book.scale_format == FLOAT32) return widen(reinterpret_cast<const float*>(book.scales) + at);
-    if (book.scale_format == FLOAT16) return widen(reinterpret_cast<const Half*>(book.scales) + at);
-    return widen(reinterpret_cast<const BFloat*>(book.scales) + at);
-  }
-
-  __attribute__((noinline)) static void decode(const Turn<F>& turn, int g, Plain<float>::Group& out) {
-    typedef int16_t Signed __attribute__((vector_size(4 * LANES)));
-    typedef uint16_t Unsigned __attribute__((vector_size(4 * LANES)));
-    const Codebook book = *turn.matrix->codebook;
-    const typename F::Group& group = turn.weights(g);
-    const int runs = (turn.matrix->inputs + book.run - 1) / book.run, stretch = std::gcd(book.run, GROUP);
-    for (size_t line = 0; line < sizeof group; line += 64) __builtin_prefetch(reinterpret_cast<const char*>(&group) + LEAD + line, 0, 2);
-    for (int start = 0; start < GROUP; start += stretch)
-      UNROLL for (int column = 0; column < PANEL; column += 2 * LANES) {
-        const int run = std::min(((turn.first + g) * GROUP + start) / book.run, runs - 1);
-        Lanes scales[2], offsets[2];
-        UNROLL for (int c = 0; c < 2; ++c) {
-          const size_t at = (size_t(turn.column / PANEL) * runs + run) * PANEL + column + c * LANES;
-          scales[c] = scales_at(book, at) * book.factor;
-          offsets[c] = -(book.zeros ? from_halves(load<Shorts>(book.zeros + at)) : splat(book.zero)) * scales[c];
-        }
-        for (int k = start; k < start + stretch; k += F::DEPTH) {
-          const Unsigned words = load<Unsigned>(group.words[k / F::DEPTH] + column);
-          UNROLL for (int i = 0; i < F::DEPTH; ++i) {
-            const Signed top = (Signed)(words << (16 - BITS * (i + 1)));
-            const Signed halves = (top >> book.shift & int16_t(book.mask)) | int16_t(book.bits);
-            UNROLL for (int c = 0; c < 2; ++c)
-              store(out.weights[k + i][column + c * LANES], multiply_add(from_halves(half_of(halves, c)), scales[c], offsets[c]));
-          }
-        }
-      }
-  }
-
-  template <class Wide>
-  static INLINE Shorts half_of(const Wide& both, int half) { return load<Shorts>(reinterpret_cast<const Shorts*>(&both) + half); }
-
-  alignas(64) Plain<float>::Group widened_[F::TURN_GROUPS];
-};
+template <>
+class Tiles<Fp8> : public DecodingTiles<Fp8> {};

@@ -4,7 +4,7 @@
 // 16 levels that suit one best, and each group of each output has a scale. A panel's bytes are the same for every
 // instruction set, so they can be kept in a file.
 
-struct Nibbles {
+struct Nibbles : ScaledByGroup<Nibbles> {
   static constexpr int HEADER_BYTES = 0, TURN_GROUPS = 4, VECTORS = GROUP / LANES;
   static constexpr int ZERO = 32;  // is added to each level
   static constexpr uint8_t LEVELS[16] = {0, 8, 13, 17, 21, 24, 27, 30, 33, 36, 39, 43, 46, 51, 56, 64};
@@ -86,4 +86,4 @@ struct Nibbles {
 };
 
 template <>
-class Tiles<Nibbles> : public IntegerTiles<Nibbles> {};
+class Tiles<Nibbles> : public DecodingTiles<Nibbles> {};

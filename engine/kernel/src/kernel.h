@@ -33,7 +33,7 @@ constexpr int PANEL = 32;  // outputs of a matrix that are stored together
 constexpr int GROUP = 64;  // inputs of a panel that are stored together
 
 // How a matrix is kept: see formats.h, int4.h and codes.h. Only the first three are ever a checkpoint's.
-enum WeightFormat : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8, INT4, CODES_4, CODES_8 };
+enum WeightFormat : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8, INT4, UINT4, UINT8, E2M1, E4M3 };
 
 // A matrix as a checkpoint has it.
 struct StoredMatrix {
@@ -47,9 +47,8 @@ struct StoredMatrix {
 struct Codebook {
   const char* scales;     // [panel][run][output of the panel]
   const uint16_t* zeros;  // the same, in float16, or null where all are `zero`
-  int32_t scale_format, run;  // so many inputs share a scale
-  int32_t shift, mask, bits;
-  float zero, factor;
+  int32_t scale_format, run, runs;  // `run` inputs share a scale
+  float zero;
 };
 
 struct Matrix {

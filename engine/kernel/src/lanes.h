@@ -235,6 +235,10 @@ INLINE void narrow(Lanes x, float* to) { store(to, x); }
 constexpr float LOG2_E = 1.44269504f;
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in a float's low bits
 
+INLINE void store_shorts(int16_t* to, Lanes x, float factor) {
+  store(to, __builtin_convertvector((Words)multiply_add(x, splat(factor), splat(ROUNDER)), Shorts));
+}
+
 // 2^x for |x| <= 126, as 2^n * 2^r with |r| <= 1/2, where seven terms of the series reach float precision.
 // For -127 it is 0.
 INLINE Lanes power_of_two(Lanes x) {

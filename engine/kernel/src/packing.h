@@ -1,7 +1,9 @@
 // Turns a checkpoint's matrix into panels, and reads a row of one back.
 
 template <class F>
-constexpr bool IS_CODES = std::is_same_v<F, Codes<4>> || std::is_same_v<F, Codes<8>>;
+constexpr bool IS_CODES = std::is_same_v<F, Fp8>;
+template <WeightFormat KIND>
+constexpr bool IS_CODES<WholeCodes<KIND>> = true;
 
 template <class Job>
 INLINE void with_format(int format, const Job& job) {
@@ -12,8 +14,10 @@ INLINE void with_format(int format, const Job& job) {
     case CODED_BFLOAT16: return job(Coded());
     case INT8: return job(Bytes());
     case INT4: return job(Nibbles());
-    case CODES_4: return job(Codes<4>());
-    case CODES_8: return job(Codes<8>());
+    case UINT4: return job(WholeCodes<UINT4>());
+    case UINT8: return job(WholeCodes<UINT8>());
+    case E2M1: return job(WholeCodes<E2M1>());
+    case E4M3: return job(Fp8());
   }
 }
 

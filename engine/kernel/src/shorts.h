@@ -4,11 +4,11 @@
 // Each group of each output has a scale. So a weight is exact unless it is under a 32nd of its group's largest,
 // and then off by 2^-13 of that at most. Activations are rounded to 2^-16 of their group's length.
 
-struct Coded {
+struct Coded : ScaledByGroup<Coded> {
   static constexpr int HEADER_BYTES = 0, TURN_GROUPS = 4, PARTS = 4;
   static constexpr int8_t FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
-  // Bounds on a weight, and on the lengths of a group's integers. No sum of their products can then leave 32 bits.
-  static constexpr float MAX_WEIGHT = 255 * 64, WEIGHT_LENGTH = 0xff00, INPUT_LENGTH = INT16_MAX;
+  // Bounds on a weight, and on the length of a group's integers. No sum of products can then leave 32 bits.
+  static constexpr float MAX_WEIGHT = 255 * 64, WEIGHT_LENGTH = 0xff00;
 
   struct Input {
     int16_t values[GROUP];
@@ -21,13 +21,7 @@ struct Coded {
   };
   using Reader = PlainReader<Group>;
 
-  static INLINE void prepare(const float* x, Input& input) {
-    input.scale = std::max(std::sqrt(dot(x, x, GROUP)), 1e-15f) / INPUT_LENGTH;
-    UNROLL for (int k = 0; k < GROUP; k += 2 * LANES) {
-      const auto rounded = [&](int at) { return _mm256_cvtps_epi32(load(x + at) * (1 / input.scale)); };
-      store(input.values + k, _mm256_permute4x64_epi64(_mm256_packs_epi32(rounded(k), rounded(k + LANES)), 0xd8));
-    }
-  }
+  static INLINE void prepare(const float* x, Input& input) { input.scale = round_to_shorts(x, input.values); }
 
   static void pack(Rows rows, int groups, char* panel, Arena&) {
     for (int column = 0; column < PANEL; ++column)
@@ -78,4 +72,4 @@ struct Coded {
 };
 
 template <>
-class Tiles<Coded> : public IntegerTiles<Coded> {};
+class Tiles<Coded> : public DecodingTiles<Coded> {};

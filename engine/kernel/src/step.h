@@ -3,7 +3,7 @@
 #include "lanes.h"
 #include "formats.h"
 #include "tiles.h"
-#include "integer_tiles.h"
+#include "decoding_tiles.h"
 #include "int4.h"
 #ifdef KERNEL_AVX2
 #include "shorts.h"

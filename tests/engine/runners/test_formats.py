@@ -41,7 +41,8 @@ def test_int4_sums_do_not_overflow_when_weights_and_inputs_are_alike(path):
 @pytest.mark.parametrize("path", KERNELS)
 @pytest.mark.parametrize("kind", LEVELS)
 @pytest.mark.parametrize(
-    ("run", "dtype"), [(16, torch.float16), (128, torch.bfloat16), (333, torch.float32)]
+    ("run", "dtype"),
+    [(16, torch.float16), (96, torch.float16), (128, torch.bfloat16), (333, torch.float32)],
 )
 def test_codes_stand_for_their_own_values(path, kind, run, dtype):
     torch.manual_seed(0)
@@ -57,3 +58,8 @@ def test_codes_stand_for_their_own_values(path, kind, run, dtype):
     for rows in (slice(None), slice(332, None)):
         found = multiply(workspace, matrix, torch.eye(333)[rows])[:, :70]
         torch.testing.assert_close(found, right.T[rows], rtol=1e-6, atol=2e-4)
+    x = torch.cat([torch.randn(30, 333), torch.ones(1, 333)])
+    whole = multiply(workspace, matrix, x)
+    assert (whole[:, :70] - x @ right.T).norm() < 2e-4 * (x @ right.T).norm()
+    for rows in range(1, 14):
+        assert torch.equal(multiply(workspace, matrix, x[-rows:]), whole[-rows:]), rows

@@ -78,7 +78,9 @@ def assert_logits_match(folder, plain):
     for path, runner in runners.items():
         runner.allocate(Capacity.of_each(96))
         for (_, end), logits in logits_in_chunks(runner, [PROMPT], 0).items():
-            torch.testing.assert_close(logits, right[end - 1], atol=2e-4, rtol=0, msg=path)
+            # The kernel multiplies whole codes by activations in 16 bits.
+            tolerance = 2e-4 if path == "torch" else 3e-3
+            torch.testing.assert_close(logits, right[end - 1], atol=tolerance, rtol=0, msg=path)
 
 
 def widened(folder):

@@ -1,0 +1,90 @@
+// Tiles for formats whose weights are decoded in registers, and scaled only once they are summed.
+//
+// A format gives the `weights` of eight inputs in PARTS vectors, and sums that `start` and `add`. After each `stretch` of a
+// group's inputs, its `scaler` turns them into floats. The first tile has few rows, decodes as it goes, and leaves a turn's
+// weights decoded for the others.
+
+// For a format whose Group has `scales`, one for each output, and whose sums `end` as Integers.
+template <class F>
+struct ScaledByGroup {
+  static constexpr int SCALE_BYTES = PANEL * sizeof(BFloat);
+
+  template <class Turn>
+  static INLINE int stretch(const Turn&) { return GROUP; }
+
+  template <class Turn>
+  static INLINE auto scaler(const Turn& turn, int g, int, int, int column) {
+    const Lanes scales = widen(turn.weights(g).scales + column);
+    return [=](Integers sums, const auto&) __attribute__((always_inline)) { return __builtin_convertvector(F::end(sums), Lanes) * scales; };
+  }
+};
+
+// Rounds a group of activations to 2^-16 of its length, which becomes INT16_MAX. Returns their scale.
+INLINE float round_to_shorts(const float* x, int16_t* values) {
+  const float scale = std::max(std::sqrt(dot(x, x, GROUP)), 1e-15f) / INT16_MAX;
+  UNROLL for (int k = 0; k < GROUP; k += LANES) store_shorts(values + k, load(x + k), 1 / scale);
+  return scale;
+}
+
+template <class F>
+class DecodingTiles {
+ public:
+  static constexpr int ROWS = SUMS / 2, FEW_ROWS = 4, EIGHTS = GROUP / 8;
+
+  static INLINE int count(int rows) { return 1 + (std::max(rows - FEW_ROWS, 0) + ROWS - 1) / ROWS; }
+
+  static INLINE int height(int rows, int tiles, bool leads) { return std::min(rows / tiles, leads ? FEW_ROWS : ROWS); }
+
+  INLINE void add(int height, bool leads, const Turn<F>& turn, Ahead ahead, Sums* sums) {
+    if (!leads) return with_rows<ROWS>(height, [&](auto R) { multiply<R, Role::FOLLOWS>(turn, ahead, sums); });
+    const bool alone = height == turn.panel_rows;
+    with_rows<FEW_ROWS>(height, [&](auto R) { alone ? multiply<R, Role::ALONE>(turn, ahead, sums) : multiply<R, Role::LEADS>(turn, ahead, sums); });
+  }
+
+ private:
+  enum class Role { ALONE, LEADS, FOLLOWS };
+
+  template <int R, Role ROLE>
+  __attribute__((noinline)) void multiply(const Turn<F>& given, Ahead ahead, Sums* sums) {
+    const Turn<F> turn = given;  // a copy, which no store can touch
+    constexpr int C = R == 1 ? ACROSS : 2, PASSES = ACROSS / C;
+    if (turn.first == 0) std::fill_n(sums[0], R * PANEL, 0.f);
+    const int stretch = F::stretch(turn);
+    for (int g = 0; g < turn.count; ++g) {
+      const typename F::Input* x = turn.inputs(g);
+      const typename F::Group& group = turn.weights(g);
+      ahead.fetch<F::SCALE_BYTES>();
+      for (int from = 0; from < GROUP; from += stretch)
+        _Pragma("GCC unroll 1") for (int first = 0; first < ACROSS; first += C) {
+          decltype(F::start(*x)) whole[R][C];
+          UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) whole[r][c] = F::start(x[r]);
+          const char* values = reinterpret_cast<const char*>(x->values + from);
+          _Pragma("GCC unroll 1") for (int eight = from / 8; eight < (from + stretch) / 8; ++eight, advance(values, 4 * F::PARTS)) {
+            ahead.fetch<(sizeof group - F::SCALE_BYTES) / EIGHTS / PASSES>();
+            UNROLL for (int part = 0; part < F::PARTS; ++part) {
+              Words weights[C];
+              UNROLL for (int c = 0; c < C; ++c) {
+                Words& kept = decoded_[g][eight][part][first + c];
+                weights[c] = ROLE == Role::FOLLOWS ? kept : F::weights(group, eight, part, (first + c) * LANES);
+                if (ROLE == Role::LEADS) kept = weights[c];
+              }
+              UNROLL for (int r = 0; r < R; ++r) {
+                const Words inputs = splat_word(values + r * sizeof *x + 4 * part);
+                UNROLL for (int c = 0; c < C; ++c) whole[r][c] = F::add(inputs, weights[c], whole[r][c]);
+              }
+              if (ROLE == Role::FOLLOWS) asm("" ::: "memory");  // loading ahead would spill the sums
+            }
+          }
+          UNROLL for (int c = 0; c < C; ++c) {
+            const auto scaled = F::scaler(turn, g, from, from + stretch, (first + c) * LANES);
+            UNROLL for (int r = 0; r < R; ++r) {
+              float* sum = sums[r] + (first + c) * LANES;
+              store(sum, multiply_add(scaled(whole[r][c], x[r]), splat(x[r].scale), load(sum)));
+            }
+          }
+        }
+    }
+  }
+
+  Words decoded_[F::TURN_GROUPS][EIGHTS][F::PARTS][ACROSS];
+};
