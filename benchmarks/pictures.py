@@ -1,4 +1,4 @@
-"""A picture's first turn against a later one, and what its encoding does to another stream."""
+"""A picture's first token against transformers', and what its encoding does to another stream."""
 
 import asyncio
 import base64
@@ -8,11 +8,15 @@ from itertools import pairwise
 from typing import Any
 
 import httpx
+import torch
+import transformers
 import typer
 from PIL import Image, ImageDraw
 
 from benchmarks.ours import Torchberry, start_torchberry
+from torchberry.cli.models.sources import Source, fetch
 
+QUESTION = "What is this?"
 CHAT = "query ($input: ChatInput!) { chat(input: $input) { usage { promptTokens } } }"
 IDLE_SECONDS = 3
 
@@ -20,14 +24,48 @@ IDLE_SECONDS = 3
 def main(
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct", width: int = 4032, height: int = 3024
 ) -> None:
-    photo, file = Image.new("RGB", (width, height), "white"), io.BytesIO()
-    ImageDraw.Draw(photo).circle((width / 2, height / 2), min(width, height) / 3, "red")
-    photo.save(file, "JPEG")
+    """MODEL is a SmolVLM, since the other families' processors need torchvision."""
+    first, second = (_photo(width, height, colour) for colour in ("red", "blue"))
     with start_torchberry(model) as server:
-        asyncio.run(_measure(server, base64.b64encode(file.getvalue()).decode()))
+        theirs, began = _in_transformers(model, first), time.perf_counter()
+        asyncio.run(_first_token(server, _asking(first)))
+        ours = time.perf_counter() - began
+        print(f"Alone: {ours:.1f} s, and {theirs:.1f} s in transformers: {theirs / ours:.2f}x\n")
+        asyncio.run(_measure(server, _asking(second)))
 
 
-async def _measure(server: Torchberry, picture: str) -> None:
+def _photo(width: int, height: int, colour: str) -> bytes:
+    photo, file = Image.new("RGB", (width, height), "white"), io.BytesIO()
+    ImageDraw.Draw(photo).circle((width / 2, height / 2), min(width, height) / 3, colour)
+    photo.save(file, "JPEG")
+    return file.getvalue()
+
+
+def _asking(photo: bytes) -> list[Any]:
+    parts = [{"image": base64.b64encode(photo).decode()}, {"text": QUESTION}]
+    return [{"role": "USER", "parts": parts}]
+
+
+def _in_transformers(model: str, photo: bytes) -> float:
+    """The seconds to its first token, in float32."""
+    folder = fetch(Source(model)).folder
+    network: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    images = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+    processor: Any = transformers.Idefics3Processor(images, tokenizer, network.model.image_seq_len)
+    turns: Any = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+    ]
+    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    began = time.perf_counter()
+    inputs = processor(images=[Image.open(io.BytesIO(photo))], text=text, return_tensors="pt")
+    network.generate(**inputs, max_new_tokens=1)
+    return time.perf_counter() - began
+
+
+async def _measure(server: Torchberry, turns: list[Any]) -> None:
     arrivals: list[tuple[float, int]] = []
 
     async def read() -> None:
@@ -47,7 +85,6 @@ async def _measure(server: Torchberry, picture: str) -> None:
     reading = asyncio.create_task(read())
     await asyncio.sleep(1)
     rows = {"Nothing": await beside(asyncio.sleep(IDLE_SECONDS))}
-    turns = [{"role": "USER", "parts": [{"image": picture}, {"text": "What is this?"}]}]
     rows["A new picture"] = await beside(_first_token(server, turns))
     turns += [{"role": "ASSISTANT", "content": "A circle."}, {"role": "USER", "content": "Colour?"}]
     rows["Its next turn"] = await beside(_first_token(server, turns))

@@ -44,15 +44,19 @@ class _MeasuringOps(TorchOps):
     def logits(
         self, weight: Linear, x: Tensor, *, norm: Norm, softcap: float | None = None
     ) -> Tensor:
+        self._measure(weight, self._normed(x, norm))
         return x
 
     def _matrix(self, linear: Linear) -> Matrix:
         return Matrix(linear.read(self._checkpoint), linear.read_bias(self._checkpoint))
 
-    def _product(self, weight: Linear, x: Tensor) -> Tensor:
+    def _measure(self, weight: Linear, x: Tensor) -> None:
         lengths = x.norm(dim=1, keepdim=True).clamp(min=1e-20)
         squares = (x * (MAX_ROW * lengths.median() / lengths).clamp(max=1)).square()
         self._seen(weight, (squares.sum(0) + PRIOR_ROWS * squares.mean()).sqrt())
+
+    def _product(self, weight: Linear, x: Tensor) -> Tensor:
+        self._measure(weight, x)
         values, bias = self._matrix(weight)
         product = x @ values.float().T
         return (product if bias is None else product + bias) * weight.scale

@@ -20,10 +20,12 @@ from torchberry.engine.loading import calibration
 from torchberry.engine.network.checkpoint import Checkpoint, report_progress
 from torchberry.engine.network.program import Program
 from torchberry.engine.network.weights import Linear
-from torchberry.engine.runners.cpu import INT4_BITS
+from torchberry.engine.runners.cpu import INT4_BITS, int4_linears
 
 LAYOUT = 1
 """Of a kept file, and of the panels in it. A file of another layout is not found."""
+PART_OUTPUTS = 8192
+"""So many rows are rounded at once, so that no output matrix is ever whole in float32."""
 MAX_SPREAD = 100
 """Of an input's importance, above or below the median."""
 NOT_KEPT = "The int4 weights are not kept, so the next start is slow too: %s"
@@ -40,7 +42,7 @@ def int4_matrices(
     program: Program, checkpoint: Checkpoint, workspace: Workspace
 ) -> dict[Linear, CMatrix]:
     """They lie end to end in one block, each as its input scales and then its panels."""
-    linears = [each for each in program.linears if program.may_be_rounded(each)]
+    linears = int4_linears(program)
     sizes = [size for each in linears for size in _sizes(each)]
     block = torch.from_numpy(aligned_bytes(sum(sizes)))
     parts = block.split(sizes)
@@ -90,10 +92,14 @@ def _quantize(
         if linear not in left:
             return
         left.remove(linear)
-        weight, (scales, panels) = linear.read(checkpoint).float(), rooms[linear]
-        factors = _column_factors(weight, input_sizes)
+        gated, (scales, panels) = bool(program.linears[linear]), rooms[linear]
+        parts = linear.read(checkpoint).split(linear.outputs if gated else PART_OUTPUTS)
+        lengths = torch.stack([part.float().norm(dim=0) for part in parts]).norm(dim=0)
+        factors = _column_factors(lengths, input_sizes)
         scales.view(torch.float32).zero_()[: len(factors)] = 1 / factors
-        pack(workspace, weight * factors, WeightFormat.INT4, bool(program.linears[linear]), panels)
+        part_bytes = len(panels) // padded(linear.outputs, PANEL) * padded(len(parts[0]), PANEL)
+        for part, room in zip(parts, panels.split(part_bytes), strict=True):
+            pack(workspace, part.float() * factors, WeightFormat.INT4, gated, room)
         report_progress(len(rooms) - len(left), len(rooms))
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
@@ -104,13 +110,13 @@ def _quantize(
         round_matrix(unchosen, torch.ones(unchosen.inputs))
 
 
-def _column_factors(weight: Tensor, input_sizes: Tensor) -> Tensor:
+def _column_factors(column_lengths: Tensor, input_sizes: Tensor) -> Tensor:
     """Weights are multiplied by these and inputs divided, which leaves their products the same.
 
     A group's error grows with the length of its weights times that of its inputs, which is least
     when both have one shape. Random signs keep a uniform group from rotating into a spike.
     """
-    sizes = (input_sizes, weight.norm(dim=0))
+    sizes = (input_sizes, column_lengths)
     inputs, weights = (
         (each / each.median()).nan_to_num(1).clamp(1 / MAX_SPREAD, MAX_SPREAD) for each in sizes
     )

@@ -27,6 +27,8 @@ FLOATS, FIXED_POINT = (KvFormat(size, multiple=16, scale_bytes=4) for size in (4
 """As kernel/src/cache.h lays them out."""
 UNCODED_KERNELS = ("portable", "NEON dotprod")
 INT4_BITS = 4.25
+SCREENED_LOGITS = 32768
+"""With so many, int4 keeps a second output matrix, for kernel/src/screening.h."""
 STATE_STRIP = 32
 """As kernel/src/recurrent.h lays a state out."""
 WARM_BYTES = 256 << 20
@@ -40,6 +42,11 @@ def lacks(program: Program) -> str | None:
     return program.activation_outside(ACTIVATIONS)
 
 
+def int4_linears(program: Program) -> list[Linear]:
+    screens = [program.head] if program.head.outputs >= SCREENED_LOGITS else []
+    return [*filter(program.may_be_rounded, program.linears), *screens]
+
+
 def weight_bytes(
     program: Program, checkpoint: Checkpoint, kernel: str, dtype: torch.dtype, quantize: str | None
 ) -> int:
@@ -48,8 +55,8 @@ def weight_bytes(
     plain = 1 if quantize else coded_bits / 8 if coded else dtype.itemsize
     size: float = cpu_codes.weight_bytes(program, checkpoint, plain)
     if quantize == "int4":
-        narrow = (each for each in program.linears if program.may_be_rounded(each))
-        size -= sum(each.outputs * each.inputs for each in narrow) * (1 - INT4_BITS / 8)
+        for each in int4_linears(program):
+            size += each.outputs * each.inputs * (INT4_BITS / 8 - (each is not program.head))
     return int(size)
 
 
@@ -64,8 +71,9 @@ class CpuRunner:
         packed: dict[Linear, CMatrix] | None = None,
         loras: Loras | None = None,
     ) -> None:
-        """`packed` has any matrices that are in their panels already."""
-        self.workspace, self._quantize, self._packed = workspace, quantize, packed or {}
+        """`packed` has any matrices that are in their panels already. The head's is its screen."""
+        self.workspace, self._quantize, self._packed = workspace, quantize, dict(packed or {})
+        screen = self._packed.pop(program.head, None)
         kernel, threads = workspace.instruction_set, workspace.threads
         self._dtype = dtype or checkpoint.dtype
         self._format = WeightFormat.INT8 if quantize else FASTEST_FORMATS[self._dtype]
@@ -86,7 +94,9 @@ class CpuRunner:
             checkpoint, self.info.device, partial(self._pack, program, checkpoint)
         )
         lora_dtype = torch.float32 if self._format == WeightFormat.FLOAT32 else torch.float16
-        self._program = CpuProgram(program, weights, self.info.cache, loras or {}, lora_dtype)
+        self._program = CpuProgram(
+            program, weights, self.info.cache, loras or {}, lora_dtype, screen
+        )
 
     def allocate(self, capacity: Capacity) -> None:
         sizes, self._pools = self.info.cache.block_bytes, []

@@ -7,6 +7,7 @@ from tests.engine.runners.test_native import random_prompts, with_every_expert
 from tests.engine.test_every_family import ONE_OF_EACH
 from tests.rigs.engine import load, logits_of
 from tests.rigs.families import MODELS
+from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import save_tiny_model
 from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.loading import calibration, int4
@@ -89,3 +90,18 @@ def test_it_serves_though_nothing_can_be_kept(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "config.json"))
     assert torch.equal(logits(tmp_path), usual)
     assert "not kept" in caplog.text
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_large_vocabulary_is_screened_and_its_likeliest_tokens_keep_8_bits(tmp_path, kernel):
+    """Its layers add next to nothing, so all of the error is the output matrix's."""
+    sizes = {"vocab_size": 33000, "residual_multiplier": 1e-6, "logits_scaling": 3.0}
+    reference = save_tiny_model(tmp_path, "granite", **sizes)
+    with kernel_named(kernel) as name, torch.no_grad():
+        runner = load.__wrapped__(tmp_path, quantize="int4", kernel=name).runner
+        right = reference(torch.tensor([PROMPT[:9]])).logits[0]
+    found = logits_of(runner, [Segment(PROMPT, 0, 9, [0], 9)])
+    errors = (found - right) / right.std()
+    assert 0.05 < errors.std() < 0.11
+    assert errors.gather(1, right.topk(8).indices).std() < 0.02
+    assert torch.equal(logits_of(runner, [Segment(PROMPT, 0, 9, [0], 1)])[0], found[-1])
