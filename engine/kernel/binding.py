@@ -24,6 +24,8 @@ class WeightFormat(enum.IntEnum):
     INT4 = 5
     UINT4, UINT8, E2M1, E4M3 = range(6, 10)
     """As a quantized checkpoint was published."""
+    UINT4_BY_BYTES, E2M1_BY_BYTES = 10, 11
+    """The same panels, for activations in 8 bits."""
 
 
 class CStoredMatrix(Structure):

@@ -10,6 +10,11 @@ from torchberry.engine.kernel.packing import FORMATS, GROUP, PANEL, in_panels, p
 
 MIN_RUN = 16
 """Inputs that share a scale must be a multiple of so many, unless they are a whole row."""
+BYTES_RUN = 32
+BY_BYTES = {
+    WeightFormat.UINT4: WeightFormat.UINT4_BY_BYTES,
+    WeightFormat.E2M1: WeightFormat.E2M1_BY_BYTES,
+}
 E2M1_ZERO = 12
 """Among the LEVELS of src/codes.h."""
 
@@ -25,8 +30,12 @@ def pack_codes(
     scales: torch.Tensor,
     zeros: torch.Tensor | int,
     gated: bool,
+    by_bytes: bool = False,
 ) -> CMatrix:
-    """Its arguments are the fields of `network.codes.Codes`."""
+    """The first are the fields of `network.codes.Codes`.
+
+    With `by_bytes`, activations are rounded to 8 bits where that is faster.
+    """
     format, inputs = WeightFormat[kind.upper()], codes.shape[1]
     if format is WeightFormat.E2M1:  # to their places in order of value
         codes, zeros = codes ^ 8 ^ (codes >> 3) * 7, E2M1_ZERO
@@ -42,6 +51,8 @@ def pack_codes(
     else:
         kept.append(by_panel(zeros.half()))
         book.zeros = kept[-1].data_ptr()
+    if by_bytes and run % BYTES_RUN == 0:
+        format = BY_BYTES.get(format, format)
     matrix = CMatrix(format=format, outputs=len(panels) * PANEL, inputs=inputs, scale=1)
     matrix.point(panels=panels)
     matrix.codebook, matrix._codebook = ctypes.addressof(book), (book, kept)

@@ -42,7 +42,9 @@ def int4_matrices(
     program: Program, checkpoint: Checkpoint, workspace: Workspace
 ) -> dict[Linear, CMatrix]:
     """They lie end to end in one block, each as its input scales and then its panels."""
-    linears = int4_linears(program)
+    linears = int4_linears(program, checkpoint)
+    if not linears:
+        return {}
     sizes = [size for each in linears for size in _sizes(each)]
     block = torch.from_numpy(aligned_bytes(sum(sizes)))
     parts = block.split(sizes)
@@ -86,12 +88,15 @@ def _quantize(
     workspace: Workspace,
     rooms: dict[Linear, tuple[Tensor, Tensor]],
 ) -> None:
-    left = set(rooms)
+    left = set(program.linears)
 
     def round_matrix(linear: Linear, input_sizes: Tensor) -> None:
         if linear not in left:
             return
         left.remove(linear)
+        report_progress(len(program.linears) - len(left), len(program.linears))
+        if linear not in rooms:
+            return
         gated, (scales, panels) = bool(program.linears[linear]), rooms[linear]
         parts = linear.read(checkpoint).split(linear.outputs if gated else PART_OUTPUTS)
         lengths = torch.stack([part.float().norm(dim=0) for part in parts]).norm(dim=0)
@@ -100,7 +105,6 @@ def _quantize(
         part_bytes = len(panels) // padded(linear.outputs, PANEL) * padded(len(parts[0]), PANEL)
         for part, room in zip(parts, panels.split(part_bytes), strict=True):
             pack(workspace, part.float() * factors, WeightFormat.INT4, gated, room)
-        report_progress(len(rooms) - len(left), len(rooms))
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
     calibration.measure_inputs(

@@ -52,7 +52,7 @@ def _faults(
     if quantize == "int4":
         yield _fault_in_int4(kernel)
     if plan.checkpoint.quantization:
-        yield from (_fault_in_codes(kernel, kind) for kind in get_args(Kind))
+        yield from (_fault_in_codes(kernel, kind, bool(quantize)) for kind in get_args(Kind))
     yield _fault_in_sampling(kernel)
 
 
@@ -75,16 +75,16 @@ def _fault_in_int4(kernel: str) -> str | None:
     return difference(found, x @ weight.T, QUANTIZED_TOLERANCE)
 
 
-def _fault_in_codes(kernel: str, kind: Kind) -> str | None:
+def _fault_in_codes(kernel: str, kind: Kind, by_bytes: bool) -> str | None:
     generator = torch.Generator().manual_seed(0)
     # Nines apart, the bytes miss the two that are NaN in E4M3.
     levels = torch.arange(16) if kind in ("uint4", "e2m1") else torch.arange(0, 250, 9)
     chosen = levels[torch.randint(len(levels), (64, 320), generator=generator)].byte()
     scales, x = (torch.rand(size, generator=generator) - 0.5 for size in ((64, 10), (20, 320)))
-    matrix = pack_codes(kind, chosen, 32, scales, 0, gated=False)
+    matrix = pack_codes(kind, chosen, 32, scales, 0, False, by_bytes)
     found = multiply(binding.Workspace(kernel, 2), matrix, x)
     right = x @ Codes(kind, chosen, 32, scales).values().T
-    return difference(found, right, TOLERANCES[torch.float32])
+    return difference(found, right, TOLERANCES[torch.bfloat16 if by_bytes else torch.float32])
 
 
 def _fault_in_sampling(kernel: str) -> str | None:

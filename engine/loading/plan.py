@@ -107,7 +107,7 @@ class LoadPlan:
         held = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         form = self.settings.quantize or dtype_name(self.dtype)
         if self.checkpoint.quantization and self.path in FAST_PATHS:
-            form = "published"
+            form = "published" + f", with the rest in {form}" * bool(self.settings.quantize)
         return f"{self.checkpoint.summary}, which take {held} as {form}"
 
 
@@ -134,9 +134,7 @@ def plan_loading(
         checkpoint, settings, device, kernels, on_gpu and gpu_kernel(settings) != NO_KERNEL
     )
     advice = "Free some, or serve a smaller model"
-    if plan.path is ServingPath.KERNEL and not (
-        settings.quantize == "int4" or checkpoint.quantization
-    ):
+    if plan.path is ServingPath.KERNEL and settings.quantize != "int4":
         int8, int4 = (
             replace(plan, settings=structs.replace(settings, quantize=name)).weight_bytes / 1e9
             for name in ("int8", "int4")
@@ -202,7 +200,7 @@ def _check_precision(plan: LoadPlan) -> None:
             f"its weights are quantized ({published.name}), which is for the native runner, and"
             f" that lacks {plan.lacking}. {ORIGINAL}"
         )
-    if published and quantize:
+    if published and plan.in_fp8:
         raise ModelLoadError(f"it is quantized already ({published.name}). Leave out --quantize")
     if quantize and plan.settings.dtype:
         raise ModelLoadError("--quantize and --dtype both say how to keep weights. Give one")

@@ -42,9 +42,10 @@ def lacks(program: Program) -> str | None:
     return program.activation_outside(ACTIVATIONS)
 
 
-def int4_linears(program: Program) -> list[Linear]:
+def int4_linears(program: Program, checkpoint: Checkpoint) -> list[Linear]:
     screens = [program.head] if program.head.outputs >= SCREENED_LOGITS else []
-    return [*filter(program.may_be_rounded, program.linears), *screens]
+    linears = [*filter(program.may_be_rounded, program.linears), *screens]
+    return [each for each in linears if not each.is_quantized(checkpoint)]
 
 
 def weight_bytes(
@@ -55,7 +56,7 @@ def weight_bytes(
     plain = 1 if quantize else coded_bits / 8 if coded else dtype.itemsize
     size: float = cpu_codes.weight_bytes(program, checkpoint, plain)
     if quantize == "int4":
-        for each in int4_linears(program):
+        for each in int4_linears(program, checkpoint):
             size += each.outputs * each.inputs * (INT4_BITS / 8 - (each is not program.head))
     return int(size)
 
@@ -130,9 +131,8 @@ class CpuRunner:
         if linear in self._packed:
             packed = self._packed[linear]
         elif codes := cpu_codes.codes_for(program, checkpoint, linear):
-            packed = pack_codes(
-                codes.kind, codes.codes, codes.run, codes.scales, codes.zeros, gated
-            )
+            fields = codes.kind, codes.codes, codes.run, codes.scales, codes.zeros
+            packed = pack_codes(*fields, gated, by_bytes=bool(self._quantize))
             if codes.order is not None:
                 packed.point(input_order=codes.order.int().contiguous())
         elif linear.is_quantized(checkpoint):

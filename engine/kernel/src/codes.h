@@ -55,16 +55,23 @@ struct WholeCodes : ScaledByRun {
     return KIND == E2M1 ? look_up(repeat_table(LEVELS), codes) : codes;
   }
 
-  static INLINE ShortSums start(const Input&) { return ShortSums{}; }
+  static INLINE ShortSums start(const Input&, int) { return ShortSums{}; }
   static INLINE ShortSums add(Words inputs, Words weights, ShortSums sums) { return dot_shorts(inputs, weights, sums); }
 
-  static INLINE auto scaler(const Turn<WholeCodes>& turn, int g, int from, int to, int column) {
+  struct Entries { Lanes scales, zeros; };
+
+  template <class Turn>
+  static INLINE Entries entries(const Turn& turn, int g, int input, int column) {
     const Codebook& book = *turn.matrix->codebook;
-    const size_t at = place(turn, g, from, column);
-    const Lanes scales = scales_at(book, at) * (KIND == E2M1 ? 0.5f : 1.f);
-    const Lanes zeros = book.zeros ? from_halves(load<Shorts>(book.zeros + at)) : splat(book.zero);
-    return [=](ShortSums sums, const Input& x) __attribute__((always_inline)) {
-      return multiply_add(zeros, splat(x.sums[from / MIN_RUN] - x.sums[to / MIN_RUN]), __builtin_convertvector(sums, Lanes)) * scales;
+    const size_t at = place(turn, g, input, column);
+    return {scales_at(book, at) * (KIND == E2M1 ? 0.5f : 1.f), book.zeros ? from_halves(load<Shorts>(book.zeros + at)) : splat(book.zero)};
+  }
+
+  static INLINE auto scaler(const Turn<WholeCodes>& turn, int g, int from, int to, int column) {
+    const Entries own = entries(turn, g, from, column);
+    return [=](ShortSums sums, const Input& x, Lanes total) __attribute__((always_inline)) {
+      const Lanes exact = multiply_add(own.zeros, splat(x.sums[from / MIN_RUN] - x.sums[to / MIN_RUN]), __builtin_convertvector(sums, Lanes));
+      return multiply_add(exact * own.scales, splat(x.scale), total);
     };
   }
 };
@@ -72,28 +79,81 @@ struct WholeCodes : ScaledByRun {
 template <WeightFormat KIND>
 class Tiles<WholeCodes<KIND>> : public DecodingTiles<WholeCodes<KIND>> {};
 
+// The same 4-bit codes by activations in 8 bits, which have a scale for each RUN. The codes' own runs are multiples of that.
+// Taken from the MIDDLE of their levels, no sum of products can leave 16 bits.
+template <WeightFormat KIND>
+struct CodesByBytes : WholeCodes<KIND> {
+  using Whole = WholeCodes<KIND>;
+  static constexpr int PARTS = 2, RUN = 32, MIDDLE = KIND == E2M1 ? 12 : 8;
+  static constexpr int ORDER[8] = {0, 4, 1, 5, 2, 6, 3, 7};  // of the inputs in a word's low nibbles, and then its high ones
+
+  struct Input {
+    int8_t values[GROUP];
+    struct { float scale, sum; int32_t offset; } runs[GROUP / RUN];
+  };
+
+  static INLINE void prepare(const float* x, Input& input) {
+    float ordered[GROUP];
+    for (int first = 0; first < GROUP; first += RUN) {
+      Lanes most = splat(1e-30f);
+      UNROLL for (int k = first; k < first + RUN; k += LANES) most = larger(most, larger(load(x + k), -load(x + k)));
+      const float inverse = 1 / largest(most);
+      input.runs[first / RUN].scale = largest(most) / 127;
+      for (int k = first; k < first + RUN; k += 8) UNROLL for (int i = 0; i < 8; ++i) ordered[k + i] = x[k + ORDER[i]] * inverse;
+    }
+    Bytes::round(ordered, 1, 0, input.values);
+    for (int first = 0; first < GROUP; first += RUN) {
+      int pairs[2] = {};
+      UNROLL for (int k = first; k < first + RUN; k += 4) UNROLL for (int i = 0; i < 4; ++i) pairs[i / 2] += input.values[k + i];
+      input.runs[first / RUN].sum = pairs[0] + pairs[1];
+      input.runs[first / RUN].offset = small_offset(-MIDDLE * pairs[0], -MIDDLE * pairs[1]);
+    }
+  }
+
+  static INLINE Words weights(const typename Whole::Group& group, int eight, int part, int column) {
+    const Words codes = load<Words>(group.words[eight] + column) >> 4 * part & 0x0f0f0f0f;
+    return KIND == E2M1 ? look_up(repeat_table(Whole::LEVELS), codes) : codes;
+  }
+
+  static INLINE int stretch(const Turn<CodesByBytes>&) { return RUN; }
+  static INLINE Integers start(const Input& x, int from) { return x.runs[from / RUN].offset + Integers{}; }
+  static INLINE Integers add(Words inputs, Words weights, Integers sums) { return dot_small(inputs, weights, sums); }
+
+  static INLINE auto scaler(const Turn<CodesByBytes>& turn, int g, int from, int, int column) {
+    const auto own = Whole::entries(turn, g, from, column);
+    const Lanes shifts = float(MIDDLE) - own.zeros;
+    return [=](Integers sums, const Input& x, Lanes total) __attribute__((always_inline)) {
+      const Lanes exact = multiply_add(shifts, splat(x.runs[from / RUN].sum), __builtin_convertvector(small_total(sums), Lanes));
+      return multiply_add(exact * own.scales, splat(x.runs[from / RUN].scale), total);
+    };
+  }
+};
+
+template <WeightFormat KIND>
+class Tiles<CodesByBytes<KIND>> : public DecodingTiles<CodesByBytes<KIND>> {};
+
 // E4M3 spans too many powers of two for 16-bit integers, so it is multiplied in float32.
 struct Fp8 : ScaledByRun {
   static constexpr int TURN_GROUPS = 2, PARTS = 8;
-  // A code's bits, moved into a float16's places, are the same number but for 2^8 of exponent bias.
-  struct Input : Plain<float>::Input { static constexpr float scale = 256; };
+  using Input = Plain<float>::Input;
   struct Group { uint16_t pairs[GROUP / 2][PANEL]; };  // the first input is in the low byte
   using Reader = PlainReader<Group>;
 
   static INLINE void prepare(const float* x, Input& input) { Plain<float>::prepare(x, input); }
 
+  // A code's bits, moved into a float16's places, are the same number but for 2^8 of exponent bias.
   static INLINE Words weights(const Group& group, int eight, int part, int column) {
     typedef int16_t Signed __attribute__((vector_size(2 * LANES)));
     const Signed top = (Signed)(load<Shorts>(group.pairs[4 * eight + part / 2] + column) << (part % 2 ? 0 : 8));
     return (Words)from_halves((Shorts)(top >> 1) & 0xbf80);
   }
 
-  static INLINE Lanes start(const Input&) { return Lanes{}; }
+  static INLINE Lanes start(const Input&, int) { return Lanes{}; }
   static INLINE Lanes add(Words inputs, Words weights, Lanes sums) { return multiply_add((Lanes)inputs, (Lanes)weights, sums); }
 
   static INLINE auto scaler(const Turn<Fp8>& turn, int g, int from, int, int column) {
-    const Lanes scales = scales_at(*turn.matrix->codebook, place(turn, g, from, column));
-    return [=](Lanes sums, const Input&) __attribute__((always_inline)) { return sums * scales; };
+    const Lanes scales = scales_at(*turn.matrix->codebook, place(turn, g, from, column)) * 256.f;
+    return [=](Lanes sums, const Input&, Lanes total) __attribute__((always_inline)) { return multiply_add(sums, scales, total); };
   }
 };
 

@@ -1,7 +1,7 @@
 // Tiles for formats whose weights are decoded in registers, and scaled only once they are summed.
 //
 // A format gives the `weights` of eight inputs in PARTS vectors, and sums that `start` and `add`. After each `stretch` of a
-// group's inputs, its `scaler` turns them into floats. The first tile has few rows, decodes as it goes, and leaves a turn's
+// group's inputs, its `scaler` adds them to floats. The first tile has few rows, decodes as it goes, and leaves a turn's
 // weights decoded for the others.
 
 // For a format whose Group has `scales`, one for each output, and whose sums `end` as Integers.
@@ -15,7 +15,9 @@ struct ScaledByGroup {
   template <class Turn>
   static INLINE auto scaler(const Turn& turn, int g, int, int, int column) {
     const Lanes scales = widen(turn.weights(g).scales + column);
-    return [=](Integers sums, const auto&) __attribute__((always_inline)) { return __builtin_convertvector(F::end(sums), Lanes) * scales; };
+    return [=](Integers sums, const auto& x, Lanes total) __attribute__((always_inline)) {
+      return multiply_add(__builtin_convertvector(F::end(sums), Lanes) * scales, splat(x.scale), total);
+    };
   }
 };
 
@@ -56,8 +58,8 @@ class DecodingTiles {
       ahead.fetch<F::SCALE_BYTES>();
       for (int from = 0; from < GROUP; from += stretch)
         _Pragma("GCC unroll 1") for (int first = 0; first < ACROSS; first += C) {
-          decltype(F::start(*x)) whole[R][C];
-          UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) whole[r][c] = F::start(x[r]);
+          decltype(F::start(*x, 0)) whole[R][C];
+          UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) whole[r][c] = F::start(x[r], from);
           const char* values = reinterpret_cast<const char*>(x->values + from);
           _Pragma("GCC unroll 1") for (int eight = from / 8; eight < (from + stretch) / 8; ++eight, advance(values, 4 * F::PARTS)) {
             ahead.fetch<(sizeof group - F::SCALE_BYTES) / EIGHTS / PASSES>();
@@ -76,10 +78,10 @@ class DecodingTiles {
             }
           }
           UNROLL for (int c = 0; c < C; ++c) {
-            const auto scaled = F::scaler(turn, g, from, from + stretch, (first + c) * LANES);
+            const auto add_scaled = F::scaler(turn, g, from, from + stretch, (first + c) * LANES);
             UNROLL for (int r = 0; r < R; ++r) {
               float* sum = sums[r] + (first + c) * LANES;
-              store(sum, multiply_add(scaled(whole[r][c], x[r]), splat(x[r].scale), load(sum)));
+              store(sum, add_scaled(whole[r][c], x[r], load(sum)));
             }
           }
         }

@@ -80,7 +80,7 @@ struct Nibbles : ScaledByGroup<Nibbles> {
     return look_up(repeat_table(LEVELS), load<Words>(group.codes[eight][column]) >> 4 * part & 0x0f0f0f0f);
   }
 
-  static INLINE Integers start(const Input& x) { return x.offset + Integers{}; }
+  static INLINE Integers start(const Input& x, int) { return x.offset + Integers{}; }
   static INLINE Integers add(Words inputs, Words weights, Integers sums) { return dot_small(inputs, weights, sums); }
   static INLINE Integers end(Integers sums) { return small_total(sums); }
 };

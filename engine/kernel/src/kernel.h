@@ -33,7 +33,9 @@ constexpr int PANEL = 32;  // outputs of a matrix that are stored together
 constexpr int GROUP = 64;  // inputs of a panel that are stored together
 
 // How a matrix is kept: see formats.h, int4.h and codes.h. Only the first three are ever a checkpoint's.
-enum WeightFormat : int32_t { FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8, INT4, UINT4, UINT8, E2M1, E4M3 };
+enum WeightFormat : int32_t {
+  FLOAT32, FLOAT16, BFLOAT16, CODED_BFLOAT16, INT8, INT4, UINT4, UINT8, E2M1, E4M3, UINT4_BY_BYTES, E2M1_BY_BYTES
+};
 
 // A matrix as a checkpoint has it.
 struct StoredMatrix {

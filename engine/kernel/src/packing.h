@@ -1,9 +1,7 @@
 // Turns a checkpoint's matrix into panels, and reads a row of one back.
 
 template <class F>
-constexpr bool IS_CODES = std::is_same_v<F, Fp8>;
-template <WeightFormat KIND>
-constexpr bool IS_CODES<WholeCodes<KIND>> = true;
+constexpr bool IS_CODES = std::is_base_of_v<ScaledByRun, F>;
 
 template <class Job>
 INLINE void with_format(int format, const Job& job) {
@@ -18,6 +16,8 @@ INLINE void with_format(int format, const Job& job) {
     case UINT8: return job(WholeCodes<UINT8>());
     case E2M1: return job(WholeCodes<E2M1>());
     case E4M3: return job(Fp8());
+    case UINT4_BY_BYTES: return job(CodesByBytes<UINT4>());
+    case E2M1_BY_BYTES: return job(CodesByBytes<E2M1>());
   }
 }
 

@@ -57,7 +57,7 @@ struct Coded : ScaledByGroup<Coded> {
     return multiply_bytes(load<Words>(from.sizes[part / 2][column]), factors & 0x00ff00ffu << 8 * (part % 2));
   }
 
-  static INLINE Integers start(const Input&) { return Integers{}; }
+  static INLINE Integers start(const Input&, int) { return Integers{}; }
   static INLINE Integers add(Words inputs, Words weights, Integers sums) { return dot_shorts(inputs, weights, sums); }
   static INLINE Integers end(Integers sums) { return sums; }
 

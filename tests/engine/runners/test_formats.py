@@ -63,3 +63,24 @@ def test_codes_stand_for_their_own_values(path, kind, run, dtype):
     assert (whole[:, :70] - x @ right.T).norm() < 2e-4 * (x @ right.T).norm()
     for rows in range(1, 14):
         assert torch.equal(multiply(workspace, matrix, x[-rows:]), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize(("kind", "run"), [("uint4", 32), ("uint4", 333), ("e2m1", 32)])
+def test_codes_by_bytes_lose_only_the_rounding_of_each_32_activations(path, kind, run):
+    """The first outputs and rows are all at one extreme, where a sum would overflow."""
+    torch.manual_seed(0)
+    codes, x, runs = torch.randint(16, (70, 333)), torch.randn(30, 352), torch.arange(333) // run
+    codes[:3], x[:2], x[:, 333:] = torch.tensor([[0], [7], [15]]), torch.tensor([[1], [-1]]), 0
+    scales = torch.rand(70, runs[-1] + 1) + 0.1
+    zeros = torch.randint(16, scales.shape) * (kind == "uint4")
+    units = x.view(30, -1, 32).abs().amax(2).repeat_interleave(32, 1) / 127
+    rounded = ((x / units).round() * units)[:, :333]
+    right = rounded @ ((LEVELS[kind][codes] - zeros[:, runs]) * scales[:, runs]).T
+    with kernel_named(path) as name:
+        workspace = binding.Workspace(name, 2)
+    matrix = pack_codes(kind, codes.byte(), run, scales, zeros, gated=False, by_bytes=True)
+    whole = multiply(workspace, matrix, x[:, :333])
+    torch.testing.assert_close(whole[:, :70], right, rtol=1e-5, atol=2e-3)
+    for rows in range(1, 14):
+        assert torch.equal(multiply(workspace, matrix, x[:rows, :333]), whole[:rows]), rows

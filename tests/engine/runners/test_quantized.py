@@ -13,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.engine.runners.test_native import logits_in_chunks
-from tests.rigs.engine import Rig, ids, load
+from tests.rigs.engine import Rig, ids, load, logits_of
 from tests.rigs.families import MODELS
 from tests.rigs.kernels import KERNELS, kernel_named
 from tests.rigs.models import byte_tokenizer, reference_of, variant
@@ -21,9 +21,11 @@ from tests.rigs.quantized import STORED, digest, tiny_model
 from torchberry.api.archive import EngineSettings
 from torchberry.api.errors import ModelLoadError
 from torchberry.api.model_files import StoredTensor, stored_tensors, weight_files
+from torchberry.engine.cache.sequence import Segment
 from torchberry.engine.cache.spec import Capacity
 from torchberry.engine.devices.rank import Rank
 from torchberry.engine.kernel import binding
+from torchberry.engine.loading import calibration
 from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
@@ -192,6 +194,22 @@ def test_the_engine_serves_it_and_names_its_format_and_size(tmp_path):
     assert model.summary.endswith(f"parameters in AWQ int4, which take {held} as published")
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("name", NAMES)
+def test_quantize_keeps_its_codes_and_rounds_the_rest(tmp_path, monkeypatch, name, quantize):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(calibration, "TEXT", "\n" * 20)
+    folder = stored(name, tmp_path)
+    rounded, published = load(folder, quantize=quantize), load(folder)
+    with torch.no_grad():
+        right = reference_of(plain_copy(folder))(torch.tensor([PROMPT])).logits[0]
+    found = logits_of(rounded.runner, [Segment(PROMPT, 0, 37, [0, 1, 2], 37)])
+    has_plain_layers = name == "ct-mixed" and quantize == "int4"
+    assert (found - right).norm() < (0.3 if has_plain_layers else 0.05) * right.norm()
+    assert rounded.runner.info.weight_bytes < published.runner.info.weight_bytes
+    assert rounded.summary.endswith(f"as published, with the rest in {quantize}")
+
+
 def test_gptqs_biases_of_zeros_are_spare_and_others_are_not(tmp_path):
     folder = stored("gptq-act-order", tmp_path, lambda _: {f"{UP}.bias": torch.zeros(96)})
     assert plan_loading(open_checkpoint(folder), EngineSettings(), CPU).program
@@ -245,7 +263,7 @@ def groups(**weights):
         ("awq", {"tensors": {f"{UP}.qzeros": None}}, "lack .*up_proj.qzeros"),
         ("awq", {"tensors": {f"{UP}.scales": ("F16", (3, 96))}}, "scales is .3, 96"),
         ("awq", {"tensors": {f"{UP}.weight": ("F16", (96, 64))}}, "both quantized and not"),
-        ("awq", {"quantize": "int8"}, "quantized already .AWQ int4"),
+        ("awq", {"quantize": "fp8"}, "quantized already .AWQ int4"),
         ("awq", {"config": {"hidden_act": "gelu"}}, "AWQ int4.*lacks the gelu activation"),
         ("awq", {"config": {"model_type": "starcoder2"}}, "AWQ int4.*the starcoder2 architecture"),
         ("awq", {"config": {"intermediate_size": 128}}, "but config.json says"),
