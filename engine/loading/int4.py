@@ -13,7 +13,7 @@ from blake3 import blake3
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from torchberry.api.model_files import CONFIG
+from torchberry.api.model_files import CONFIG, weight_files
 from torchberry.engine.kernel.binding import CMatrix, WeightFormat, Workspace
 from torchberry.engine.kernel.packing import GROUP, PANEL, aligned_bytes, pack, padded
 from torchberry.engine.loading import calibration
@@ -130,10 +130,9 @@ def _column_factors(column_lengths: Tensor, input_sizes: Tensor) -> Tensor:
 
 def _fingerprint(checkpoint: Checkpoint, linears: list[Linear]) -> str:
     """Of all the bytes: an archive is unpacked anew each time, and a folder may be saved over."""
-    names = [CONFIG, *sorted({each.file for each in checkpoint.tensors.values()})]
     hashed = _hasher(repr((LAYOUT, [each.weights for each in linears])).encode())
-    for name in names:
-        with (checkpoint.folder / name).open("rb") as file:
+    for path in (checkpoint.folder / CONFIG, *sorted(weight_files(checkpoint.folder))):
+        with path.open("rb") as file:
             hashed.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[type-var]
     return hashed.hexdigest(16)
 

@@ -29,6 +29,7 @@ from torchberry.engine.loading import calibration
 from torchberry.engine.loading.plan import plan_loading
 from torchberry.engine.models import program_of
 from torchberry.engine.network.checkpoint import open_checkpoint
+from torchberry.engine.runners import cpu
 from torchberry.engine.runners.cpu import CpuRunner
 from torchberry.engine.runners.cpu_codes import codes_for
 from torchberry.engine.runners.plain_torch import TorchRunner
@@ -197,15 +198,22 @@ def test_the_engine_serves_it_and_names_its_format_and_size(tmp_path):
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("name", NAMES)
 def test_quantize_keeps_its_codes_and_rounds_the_rest(tmp_path, monkeypatch, name, quantize):
+    """Where its output matrix is plain, the vocabulary is made large enough to be screened."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(calibration, "TEXT", "\n" * 20)
+    monkeypatch.setattr(cpu, "SCREENED_LOGITS", 2100)
     folder = stored(name, tmp_path)
+    if "lm_head.weight" in (tensors := tensors_in(folder)) and name != "ct-mixed":
+        for each in ("lm_head.weight", "model.embed_tokens.weight"):
+            tensors[each] = tensors[each].repeat(60, 1)
+        save_file(tensors, folder / "model.safetensors")
+        config = json.loads((folder / "config.json").read_text()) | {"vocab_size": 2400}
+        (folder / "config.json").write_text(json.dumps(config))
     rounded, published = load(folder, quantize=quantize), load(folder)
     with torch.no_grad():
         right = reference_of(plain_copy(folder))(torch.tensor([PROMPT])).logits[0]
     found = logits_of(rounded.runner, [Segment(PROMPT, 0, 37, [0, 1, 2], 37)])
-    has_plain_layers = name == "ct-mixed" and quantize == "int4"
-    assert (found - right).norm() < (0.3 if has_plain_layers else 0.05) * right.norm()
+    assert (found - right).norm() < 0.06 * right.norm()
     assert rounded.runner.info.weight_bytes < published.runner.info.weight_bytes
     assert rounded.summary.endswith(f"as published, with the rest in {quantize}")
 
