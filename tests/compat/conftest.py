@@ -4,6 +4,9 @@ import pytest
 
 from tests.rigs.apis import ListeningGateway, clients_of, clients_onto
 
+# They run in processes of their own. Their conftest would keep this one from downloading models.
+collect_ignore = ["clients"]
+
 
 @pytest.fixture
 def gateway():

@@ -14,11 +14,8 @@ from torchberry.engine.kernel import binding
 
 RIGS, SOURCE = Path(__file__).parent, Path(binding.__file__).with_name("src")
 FLAGS = "-std=c++17 -O1 -march=native -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing"
-MACROS = {
-    "AVX-512": [],
-    "AVX-512 BF16": ["-DKERNEL_BF16"],
-    "AMX BF16": ["-DKERNEL_BF16", "-DKERNEL_AMX"],
-}
+MACROS = {"AVX-512": [], "AMX BF16": ["-DKERNEL_BF16", "-DKERNEL_AMX"]}
+"""The one for AMX has nearly all of the code of AVX-512 BF16."""
 IN_SOFTWARE = " in software"
 KERNELS = binding.instruction_sets()
 if "AVX2" in KERNELS:
