@@ -44,7 +44,9 @@ def pack_codes(
         return in_panels(values, gated).mT.contiguous()
 
     panels = by_panel(_in_words(functional.pad(codes.contiguous(), (0, -inputs % GROUP)), format))
-    kept, run = [by_panel(scales)], padded(inputs, GROUP) if run >= inputs else run
+    kept = [by_panel(scales)]
+    if run >= inputs:
+        run = padded(inputs, GROUP)
     book = CCodebook(kept[0].data_ptr(), None, FORMATS[scales.dtype], run, scales.shape[1])
     if isinstance(zeros, int):
         book.zero = zeros

@@ -57,7 +57,8 @@ def weight_bytes(
     size: float = cpu_codes.weight_bytes(program, checkpoint, plain)
     if quantize == "int4":
         for each in int4_linears(program, checkpoint):
-            size += each.outputs * each.inputs * (INT4_BITS / 8 - (each is not program.head))
+            replaced = 0 if each is program.head else plain  # the head is kept in both forms
+            size += each.outputs * each.inputs * (INT4_BITS / 8 - replaced)
     return int(size)
 
 

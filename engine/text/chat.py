@@ -82,9 +82,10 @@ class ChatTemplate:
             ),
             None,
         )
-        self.gap = self._gap()
+        with_thought = self._try([QUESTION, THOUGHT])
+        self.gap = self._gap(with_thought)
         """Between reasoning and the answer."""
-        self._shows_last_thought = "TRIAL_THOUGHT" in self._try([QUESTION, THOUGHT])
+        self._shows_last_thought = "TRIAL_THOUGHT" in with_thought
         self._stripped = self.thinking if self._strips_thinking() else None
         self._efforts = {effort: self._effort_variables(effort) for effort in ReasoningEffort}
         self.end_of_turn = self._end_of_turn()
@@ -210,10 +211,10 @@ class ChatTemplate:
             return None
         return "system" if "TRIAL_SYSTEM" in self._try([SYSTEM, QUESTION]) else "user"
 
-    def _gap(self) -> str:
+    def _gap(self, with_thought: str) -> str:
         if not self.thinking:
             return ""
-        before = self._try([QUESTION, THOUGHT]).partition("TRIAL_ANSWER")[0]
+        before = with_thought.partition("TRIAL_ANSWER")[0]
         gap = before[len(before.rstrip()) :]
         return gap if before.endswith(self.thinking.closer + gap) else self.thinking.gap
 

@@ -47,7 +47,8 @@ class Tower:
         self._model.load_state_dict(weights, assign=True)
         del weights  # so that each block's are freed as the kernel takes them
         if on_cpu:
-            if workspace := Workspace(kernel, threads) if kernel else None:
+            workspace = Workspace(kernel, threads) if kernel else None
+            if workspace:
                 use_kernel_blocks(self._model, workspace)
             keep_as_stored(self._model, workspace)
         else:

@@ -24,8 +24,9 @@ function selectionOf(schema, type, path, aliased = []) {
   if (path.filter((name) => name === type.name).length >= MAX_NESTING) return null;
   const inner = (held, aliased) => selectionOf(schema, held, [...path, type.name], aliased);
   const variants = type.possibleTypes?.map(({ name }) => schema.types.get(name));
+  const clashing = clashesAmong(variants ?? []);
   const fragment = (variant) => {
-    const selection = inner(variant, clashesAmong(variants));
+    const selection = inner(variant, clashing);
     return selection && `... on ${variant.name} ${selection}`;
   };
   const member = (field) => {
